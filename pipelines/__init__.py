@@ -1,0 +1,1 @@
+"""The application: a staged training job, configured with Hydra."""

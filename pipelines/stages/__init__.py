@@ -1,0 +1,1 @@
+"""The pipeline's stages. Each takes the job and makes gang calls."""

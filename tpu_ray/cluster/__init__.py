@@ -1,0 +1,1 @@
+"""Connecting to Ray, and finding and reserving a slice."""

@@ -1,0 +1,1 @@
+"""Facts in, findings out. Needs neither Ray nor a framework."""

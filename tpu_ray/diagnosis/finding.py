@@ -1,0 +1,107 @@
+"""What went wrong, where, and what to do about it."""
+
+import textwrap
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from tpu_ray.redaction import redact
+from tpu_ray.text import name_hosts, plain
+
+
+class Cause(StrEnum):
+    HOST_MISSING = "host_missing"
+    SLICE_BUSY = "slice_busy"
+    NO_TPU_DRIVER = "no_tpu_driver"
+    DEVICE_BUSY = "device_busy"
+    VERSION_MISMATCH = "version_mismatch"
+    BAD_ENVIRONMENT = "bad_environment"
+    NETWORK_BLOCKED = "network_blocked"
+    TOPOLOGY_UNAVAILABLE = "topology_unavailable"
+    CPU_FALLBACK = "cpu_fallback"
+    HOSTS_INDEPENDENT = "hosts_independent"
+    PROGRAM_MISMATCH = "program_mismatch"
+    HOST_STALLED = "host_stalled"
+    HOST_CRASHED = "host_crashed"
+    HOST_LOST = "host_lost"
+    PREEMPTED = "preempted"
+    USER_ERROR = "user_error"
+    UNSUPPORTED_CALL = "unsupported_call"
+    HBM_EXHAUSTED = "hbm_exhausted"
+    HOST_MEMORY_EXHAUSTED = "host_memory_exhausted"
+    STORAGE_NOT_SHARED = "storage_not_shared"
+    HARDWARE_FAULT = "hardware_fault"
+    PEER_FAILED = "peer_failed"
+    UNKNOWN = "unknown"
+
+
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    summary: str
+    fix: str
+    hosts: list[int] = field(default_factory=list)
+    """Ranks at fault. Empty when the evidence points to no host."""
+    evidence: str = ""
+    alternatives: list[Cause] = field(default_factory=list)
+    """Other causes that the evidence allows."""
+    severity: Severity = Severity.ERROR
+    check: str | None = None
+    """The name under which `skip_checks` turns off the check that found this."""
+
+    def __post_init__(self) -> None:
+        # These quote hosts' output, and go on to terminals, logs and MLflow.
+        for name in ("summary", "fix", "evidence"):
+            object.__setattr__(self, name, redact(plain(getattr(self, name))))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "cause": self.cause.value,
+            "hosts": list(self.hosts),
+            "summary": self.summary,
+            "evidence": self.evidence,
+            "fix": self.fix,
+            "alternatives": [cause.value for cause in self.alternatives],
+            "severity": self.severity.value,
+            "check": self.check,
+        }
+
+    def __str__(self) -> str:
+        where = f" on {name_hosts(self.hosts)}" if self.hosts else ""
+        lines = [f"{self.cause}{where}: {self.summary}"]
+        if self.evidence:
+            lines.append(textwrap.indent(self.evidence.rstrip(), "    "))
+        if self.alternatives:
+            lines.append(f"  Could also be: {', '.join(self.alternatives)}")
+        lines.append(f"  Fix: {self.fix}")
+        if self.check and self.severity is Severity.ERROR:
+            lines.append(f"  If this check is wrong about your pod, add '{self.check}' to skip_checks.")
+        return "\n".join(lines)
+
+
+class GangError(RuntimeError):
+    """A diagnosed failure. `diagnosis` is the first cause; `findings` holds it and all else that was found."""
+
+    def __init__(self, diagnosis: Diagnosis, findings: list[Diagnosis] | None = None) -> None:
+        super().__init__(diagnosis, findings)
+        self.diagnosis = diagnosis
+        self.findings = findings or [diagnosis]
+
+    def __str__(self) -> str:
+        others = [f for f in self.findings if f != self.diagnosis and f.severity is Severity.ERROR]
+        return "\n".join(str(finding) for finding in (self.diagnosis, *others))
+
+
+def first_error(findings: list[Diagnosis]) -> Diagnosis | None:
+    return next((finding for finding in findings if finding.severity is Severity.ERROR), None)
+
+
+def findings_json(findings: list[Diagnosis]) -> dict[str, Any]:
+    """The two keys that every `--json` report has."""
+    first = first_error(findings)
+    return {"diagnosis": first and first.to_json(), "findings": [finding.to_json() for finding in findings]}

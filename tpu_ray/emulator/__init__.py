@@ -1,0 +1,1 @@
+"""A pod of real Ray nodes on this machine."""

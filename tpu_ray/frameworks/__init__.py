@@ -1,0 +1,1 @@
+"""One protocol, and the frameworks behind it."""

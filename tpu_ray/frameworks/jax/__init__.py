@@ -1,0 +1,1 @@
+"""JAX behind the framework protocol."""

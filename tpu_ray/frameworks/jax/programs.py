@@ -1,0 +1,89 @@
+"""A workload as sharded programs, lowered from shapes alone: nothing is allocated, and no device is needed."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from tpu_ray.workload import Workload
+
+DATA_AXIS = "data"
+
+# Below this size, gathering an array costs more than its copies do.
+_SMALLEST_SHARDED = 2**10
+
+
+def data_mesh(devices: Sequence[Any]) -> Mesh:
+    """One axis over all devices, in an order that keeps neighbours on the torus next to each other."""
+    return jax.make_mesh((len(devices),), (DATA_AXIS,), (AxisType.Auto,), devices=devices)
+
+
+def _split_largest_axis(shape: tuple[int, ...], parts: int) -> PartitionSpec:
+    divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
+    if not divisible or np.prod(shape) < _SMALLEST_SHARDED:
+        return PartitionSpec()
+    return PartitionSpec(*[None] * max(divisible, key=lambda axis: shape[axis]), DATA_AXIS)
+
+
+def _shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+class Programs:
+    def __init__(self, workload: Workload, mesh: Mesh, *, seed: int, batch_size: int, sharded: bool) -> None:
+        self.mesh = mesh
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self.by_row = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
+        self._workload = workload
+        self._seed = seed
+        self._batch_size = batch_size
+        self._sharded = sharded
+
+    @cached_property
+    def state(self) -> Any:
+        """The state's shapes, dtypes and shardings."""
+
+        def place(leaf: Any) -> jax.ShapeDtypeStruct:
+            spec = _split_largest_axis(leaf.shape, self.mesh.size) if self._sharded else PartitionSpec()
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, spec))
+
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.tree.map(place, jax.eval_shape(self._init))
+
+    def global_batch(self, rows: Any) -> Any:
+        """The global batch's shapes, from any number of its rows."""
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(
+                (self._batch_size, *leaf.shape[1:]),
+                jax.dtypes.canonicalize_dtype(leaf.dtype),
+                sharding=self.by_row,
+            ),
+            rows,
+        )
+
+    def lower_init(self) -> jax.stages.Lowered:
+        return self.lower(self._init, out_shardings=_shardings(self.state))
+
+    def lower_step(self, rows: Any) -> jax.stages.Lowered:
+        return self.lower(
+            self._workload.step,
+            self.state,
+            self.global_batch(rows),
+            out_shardings=(_shardings(self.state), self.replicated),
+            donate_argnums=0,
+        )
+
+    def lower_evaluate(self, rows: Any) -> jax.stages.Lowered:
+        evaluate = self._workload.evaluate  # type: ignore[attr-defined]
+        return self.lower(evaluate, self.state, self.global_batch(rows), out_shardings=self.replicated)
+
+    def lower(self, function: Callable[..., Any], *shapes: Any, **options: Any) -> jax.stages.Lowered:
+        # With the mesh in scope, a workload can constrain its activations with a bare PartitionSpec("data").
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.jit(function, keep_unused=True, **options).lower(*shapes)
+
+    def _init(self) -> Any:
+        return self._workload.init(self._seed)

@@ -1,0 +1,1 @@
+"""Slice names and shapes, and who a host is."""

@@ -1,0 +1,41 @@
+"""Wording shared by every report."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[@-Z\\-_])")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MOST_RANGES = 8
+
+
+def plain(text: str) -> str:
+    """The text without anything that a terminal would obey."""
+    return _CONTROL_CHARACTER.sub("", _ESCAPE_SEQUENCE.sub("", text))
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """'0-2, 5', cut short so that a thousand hosts still fit on a line."""
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    ]
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES])
+    hidden = sum(len(run) for run in runs[_MOST_RANGES:])
+    return f"{shown} and {hidden} more" if hidden else shown
+
+
+def name_hosts(ranks: Iterable[int]) -> str:
+    """'host 2' or 'hosts 0-1, 3'."""
+    unique = set(ranks)
+    return f"{'host' if len(unique) == 1 else 'hosts'} {ranges(unique)}"
+
+
+def size(num_bytes: float | None) -> str:
+    """'30.75 GiB'. A reading that can't be had is 'unknown', never 0."""
+    if num_bytes is None:
+        return "unknown"
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if num_bytes >= 2**power:
+            return f"{num_bytes / 2**power:.2f} {unit}"
+    return f"{num_bytes:.0f} B"

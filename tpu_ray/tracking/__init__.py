@@ -1,0 +1,1 @@
+"""Events, the run folder and MLflow."""

@@ -1,0 +1,1 @@
+"""The step loop, checkpoints and recovery."""

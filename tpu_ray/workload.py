@@ -1,0 +1,48 @@
+"""What a user's model implements. docs/workloads.md has whole examples."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import numpy as np
+
+Split = Literal["train", "eval"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The part of one global batch that this host's devices own."""
+
+    seed: int
+    step: int
+    """Counts from 1; for the held-out split it counts evaluation batches."""
+    split: Split
+    batch_size: int
+    """Of the global batch."""
+    indices: tuple[int, ...]
+    """Positions in the global batch, in the order in which to return the rows."""
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def rngs(self) -> list[np.random.Generator]:
+        """A generator for each row, the same whichever host owns it and however many hosts there are."""
+        stream = (self.seed, int(self.split == "eval"), self.step)
+        return [np.random.default_rng((*stream, index)) for index in self.indices]
+
+
+@runtime_checkable
+class Workload(Protocol):
+    """A model, its data and its update. One instance lives on each host.
+
+    A workload may also have `evaluate(state, batch) -> metrics`, which is run on held-out batches.
+    """
+
+    def init(self, seed: int) -> Any:
+        """All that training changes: weights, optimizer state, random keys. This is what a checkpoint holds."""
+
+    def batch(self, rows: Rows) -> Any:
+        """NumPy arrays, alone or in dicts and tuples, each with one entry per row. Depends on `rows` alone."""
+
+    def step(self, state: Any, batch: Any) -> tuple[Any, Mapping[str, Any]]:
+        """One update on the global batch: the new state, and scalar metrics that include 'loss'."""
