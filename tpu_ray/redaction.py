@@ -8,15 +8,9 @@ from urllib.parse import unquote
 MASK = "***"
 
 _URI_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(@)")
-_QUERY_SECRET = re.compile(
-    r"([?&;][\w-]{0,40}(?:password|pwd|token|secret|key|sig)\w{0,20}=)([^\s&;'\"]+)", re.I
-)
-_SECRET_NAME = re.compile(
-    r"(?:^|[_.-])(?:\w*token|\w*secret|\w*passw(?:or)?d|pass|apikey|auth)(?:$|[_.-])|_key$", re.I
-)
-_TUNING_VARIABLE = re.compile(
-    r"(?:JAX|XLA|TPU|LIBTPU|PJRT|MEGASCALE|OMP|TF_CPP)_|(?:LD_LIBRARY_|PYTHON)?PATH$"
-)
+_QUERY_SECRET = re.compile(r"([?&;][\w-]{0,40}(?:password|pwd|token|secret|key|sig)\w{0,20}=)([^\s&;'\"]+)", re.I)
+_SECRET_NAME = re.compile(r"(?:^|[_.-])(?:\w*token|\w*secret|\w*passw(?:or)?d|pass|apikey|auth)(?:$|[_.-])|_key$", re.I)
+_TUNING_VARIABLE = re.compile(r"(?:JAX|XLA|TPU|LIBTPU|PJRT|MEGASCALE|OMP|TF_CPP)_|(?:LD_LIBRARY_|PYTHON)?PATH$")
 
 # Masking a shorter value wherever it occurs would shred the log.
 _SHORTEST_NAMED_SECRET = 4
@@ -44,9 +38,7 @@ def remember_env(env: Mapping[str, str]) -> None:
     """Any variable may be a secret, whatever its name, except the frameworks' own settings."""
     for name, value in env.items():
         remember_uri(value)
-        if is_secret_name(name) or (
-            len(value) >= _SHORTEST_POSSIBLE_SECRET and not _TUNING_VARIABLE.match(name)
-        ):
+        if is_secret_name(name) or (len(value) >= _SHORTEST_POSSIBLE_SECRET and not _TUNING_VARIABLE.match(name)):
             remember(value)
 
 

@@ -10,9 +10,7 @@ from tpu_ray.slices.generations import GENERATIONS, GIB, Generation, Topology
 
 _NAME = re.compile(r"(?:tpu[-_ ]?)?v?(\d[a-z]*)[-_ ](\d{1,9})", re.ASCII)
 _SPELLINGS = {"v5lite": GENERATIONS["v5e"]} | {
-    spelling: generation
-    for generation in GENERATIONS.values()
-    for spelling in (generation.name, generation.ray_name)
+    spelling: generation for generation in GENERATIONS.values() for spelling in (generation.name, generation.ray_name)
 }
 _CHIP_BOUNDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
 
@@ -98,9 +96,7 @@ def shapes_of(generation: Generation) -> list[SliceShape]:
     def chips_per_host(chips: int) -> int:
         return chips if chips <= 8 and generation.suffix_per_chip == 1 else min(chips, 4)
 
-    return [
-        SliceShape(generation, topology, chips_per_host(prod(topology))) for topology in generation.topologies
-    ]
+    return [SliceShape(generation, topology, chips_per_host(prod(topology))) for topology in generation.topologies]
 
 
 def resolve_slice(name: str) -> SliceShape:
