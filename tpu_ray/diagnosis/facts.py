@@ -1,0 +1,75 @@
+"""What the probes report about one host, and the checks read."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that has a chip's device file open."""
+
+    pid: int | None
+    """None when the kernel says that the device is busy, but the process is hidden from us."""
+    user: str
+    command: str
+    device: str
+
+    def __str__(self) -> str:
+        if self.pid is None:
+            return f"{self.device} is held by a process of another user or container"
+        return f"{self.device} is held by pid {self.pid} of {self.user}: {self.command}"
+
+
+class Source(StrEnum):
+    USER = "runtime.env"
+    ENVIRONMENT = "environment"
+    METADATA = "metadata"
+
+
+@dataclass(frozen=True)
+class Variable:
+    value: str
+    source: Source
+
+
+@dataclass(frozen=True)
+class Package:
+    version: str
+    pins: tuple[str, ...] = ()
+    """Its requirements on the other packages that we track, as its metadata words them."""
+
+
+@dataclass(frozen=True)
+class PythonFacts:
+    """The Python that a runtime would run in."""
+
+    executable: str
+    version: str = ""
+    packages: dict[str, Package] = field(default_factory=dict)
+    importable: frozenset[str] = frozenset()
+    """Includes what is there without a version, such as a source checkout on PYTHONPATH."""
+    error: str | None = None
+    """Why it could not be asked."""
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    rank: int
+    address: str
+    advertised_tpus: float
+    chips: int
+    """On the PCI bus."""
+    device_files: tuple[str, ...]
+    python: PythonFacts
+    actor_python_version: str
+    """Ray makes sure that the driver has the same minor version."""
+    variables: dict[str, Variable] = field(default_factory=dict)
+    forbidden_files: tuple[str, ...] = ()
+    """Device files that this user may not open."""
+    holders: tuple[Holder, ...] = ()
+    driver_pid: int | None = None
+    metadata_error: str | None = None
+
+    def value(self, name: str) -> str | None:
+        return variable.value if (variable := self.variables.get(name)) else None

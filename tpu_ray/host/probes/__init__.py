@@ -1,0 +1,1 @@
+"""What a host can find out about itself, without Ray and without a framework."""

@@ -1,0 +1,134 @@
+"""This host's chips, their device files, and who holds them."""
+
+import errno
+import os
+import re
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from tpu_ray.diagnosis.facts import Holder
+from tpu_ray.redaction import MASK, is_secret_name, redact
+from tpu_ray.slices.pci import DEVICE_IDS, host_root, tpu_functions
+from tpu_ray.text import plain
+
+_POLL_INTERVAL_S = 0.05
+_SHORTEST_OPEN_TIMEOUT_S = 0.5
+_LONGEST_COMMAND = 160
+_KEY_LIKE = re.compile(r"(?=[A-Za-z+]*\d)[A-Za-z0-9+]{16,}|(?=[a-z]*[A-Z])[A-Za-z]{24,}")
+
+
+def count_chips() -> int:
+    functions = tpu_functions(host_root())
+    return len(
+        {address.rpartition(".")[0] if kind == DEVICE_IDS["tpu7x"] else address for address, kind in functions.items()}
+    )
+
+
+def device_files() -> list[Path]:
+    root = host_root()
+    if accelerators := [path for path in root.glob("dev/accel*") if path.name.removeprefix("accel").isdigit()]:
+        return sorted(accelerators)
+    functions = tpu_functions(root)
+
+    def is_tpu(group: str) -> bool:
+        members = [path.name for path in root.glob(f"sys/kernel/iommu_groups/{group}/devices/*")]
+        # A sandbox may hide the groups, and its chips still work.
+        return any(member in functions for member in members) if members else bool(functions)
+
+    return sorted(path for path in root.glob("dev/vfio/*") if path.name.isdigit() and is_tpu(path.name))
+
+
+def chip_holders() -> list[Holder]:
+    """Other users' processes and other PID namespaces are hidden, so finding none does not prove the chips free."""
+    devices = {str(path.resolve()) for path in device_files()}
+    if not devices:
+        return []
+    holders = []
+    for pid in psutil.pids():
+        if held := devices.intersection(_open_files(pid)):
+            try:
+                process = psutil.Process(pid)
+                holders.append(Holder(pid, process.username(), safe_command(process.cmdline()), min(held)))
+            except psutil.Error:
+                continue  # It has just ended.
+    return holders
+
+
+def wait_for_release(timeout_s: float) -> list[Holder]:
+    """Those who still hold the chips at the deadline. Call it only while none of our runtimes is starting."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        # A killed process leaves /proc seconds before the kernel frees its VFIO groups.
+        holders = chip_holders() or _hidden_holders(max(deadline - time.monotonic(), _SHORTEST_OPEN_TIMEOUT_S))
+        if not holders or time.monotonic() >= deadline:
+            return holders
+        time.sleep(_POLL_INTERVAL_S)
+
+
+def safe_command(arguments: list[str]) -> str:
+    """A stranger's command line, short and without whatever looks like a secret."""
+    words = []
+    secret_follows = False
+    for argument in arguments:
+        if secret_follows:
+            words.append(MASK)
+            secret_follows = False
+            continue
+        # One argument may be many words: a `-c` program, or a process's own title.
+        for word in plain(redact(argument[: 8 * _LONGEST_COMMAND])).split():
+            names = re.findall(r"[\w.-]+", word) if "=" in word or word.startswith("-") else [word.strip("'\":{")]
+            if secret := next((name for name in names if _names_a_secret(name)), None):
+                words.append(word[: word.index(secret) + len(secret)])
+                secret_follows = word == argument and "=" not in word
+                if not secret_follows:
+                    words[-1] += f"={MASK}"
+                break
+            words.append(_KEY_LIKE.sub(MASK, word))
+    command = " ".join(words)
+    return command if len(command) <= _LONGEST_COMMAND else f"{command[:_LONGEST_COMMAND]}..."
+
+
+def _names_a_secret(word: str) -> bool:
+    return "/" not in word and not word.endswith(".py") and is_secret_name(word.replace("-", "_"))
+
+
+def _open_files(pid: int) -> list[str]:
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return []
+    files = []
+    for descriptor in descriptors:
+        try:
+            files.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+        except OSError:
+            continue
+    return files
+
+
+def _hidden_holders(timeout_s: float) -> list[Holder]:
+    """Opens each VFIO group, which only one process can. The open may block, so a thread does it."""
+    busy = [path for path in device_files() if path.parent.name == "vfio"]
+    if not busy:
+        return []
+    gave_up = threading.Event()
+
+    def cross_off_free_groups() -> None:
+        for path in list(busy):
+            if gave_up.is_set():  # By now a runtime may be opening these.
+                return
+            try:
+                os.close(os.open(path, os.O_RDONLY))
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    continue
+            busy.remove(path)
+
+    thread = threading.Thread(target=cross_off_free_groups, name="tpu-ray-vfio", daemon=True)
+    thread.start()
+    thread.join(timeout_s)
+    gave_up.set()
+    return [Holder(None, "", "", str(path)) for path in busy[:1]]
