@@ -1,0 +1,47 @@
+"""Causal attention whose memory grows with the sequence's length, not with its square."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def in_blocks(function: Callable[..., jax.Array], block: int, *arrays: jax.Array) -> jax.Array:
+    """`function(start, *slices)` over blocks of positions (axis 1), joined again.
+
+    What a block computes on the way is never kept: the backward pass computes it again, a block at a time.
+    """
+    length = arrays[0].shape[1]
+    if length <= block:
+        return function(0, *arrays)
+
+    def split(array: jax.Array) -> jax.Array:
+        return array.reshape(array.shape[0], length // block, block, *array.shape[2:]).swapaxes(0, 1)
+
+    one_block = jax.checkpoint(lambda inputs: function(*inputs), prevent_cse=False)
+    results: jax.Array = jax.lax.map(one_block, (jnp.arange(0, length, block), *map(split, arrays)))
+    return results.swapaxes(0, 1).reshape(results.shape[1], length, *results.shape[3:])
+
+
+def rotate(heads: jax.Array, base: float) -> jax.Array:
+    """Rotary position embedding, on [row, position, head, feature]."""
+    half = heads.shape[-1] // 2
+    frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
+    angles = jnp.arange(heads.shape[1], dtype=jnp.float32)[:, None, None] * frequencies
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    first, second = jnp.split(heads, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
+
+
+def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, block: int) -> jax.Array:
+    """All are [row, position, head, feature]. Neighbouring heads of queries share a head of keys and values."""
+    rows, length, kv_heads, features = keys.shape
+
+    def attend(start: int | jax.Array, grouped: jax.Array) -> jax.Array:
+        scores = jnp.einsum("bqhgf,bkhf->bhgqk", grouped, keys, preferred_element_type=jnp.float32)
+        visible = jnp.arange(length) <= start + jnp.arange(grouped.shape[1])[:, None]
+        weights = jax.nn.softmax(jnp.where(visible, scores * features**-0.5, -jnp.inf))
+        return jnp.einsum("bhgqk,bkhf->bqhgf", weights.astype(values.dtype), values)
+
+    return in_blocks(attend, block, queries.reshape(rows, length, kv_heads, -1, features)).reshape(queries.shape)
