@@ -1,0 +1,1 @@
+"""Text in, token windows out. docs/data.md describes the formats and limits."""
