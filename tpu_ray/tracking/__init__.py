@@ -1,1 +1,1 @@
-"""Events, the run folder and MLflow."""
+"""A run's record: written to its folder first, and from there to MLflow by a child process."""

@@ -1,0 +1,89 @@
+"""Turns events into what MLflow stores."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tpu_ray.tracking.run_folder import MLFLOW_STATUS
+
+_NOT_IN_A_NAME = re.compile(r"[^/\w.\- :]")
+_LONGEST_VALUE = 6000  # MLflow's limit for a param
+_LARGEST_INTEGER = 2**63 - 1
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    timestamp: int
+    step: int
+
+
+@dataclass
+class Batch:
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    points: dict[tuple[str, int], Point] = field(default_factory=dict)
+    artifacts: list[str] = field(default_factory=list)
+    status: str | None = None
+    last_event_ms: int = 0
+    unusable: set[str] = field(default_factory=set)  # metrics whose value or step is no number
+
+    def add(self, event: Mapping[str, Any]) -> None:
+        time_ms = _whole(event.get("time"), scale=1000) or self.last_event_ms
+        self.last_event_ms = max(self.last_event_ms, time_ms)
+        self.params.update((name, _text(value)) for name, value in _flatten(event.get("params")))
+        self.tags.update((name, _text(value)) for name, value in _flatten(event.get("tags")))
+        step = _whole(event.get("step") or 0)
+        for name, value in _flatten(event.get("metrics")):
+            number = _number(value)
+            if number is not None and step is not None:
+                self.points.setdefault((name, step), Point(name, number, max(time_ms, 0), step))
+            elif value is not None:
+                self.unusable.add(name)
+        if isinstance(names := event.get("artifacts"), list):
+            self.artifacts.extend(map(str, names))
+        if event["event"] == "run_ended":
+            self.status = MLFLOW_STATUS.get(str(event.get("status")), "FAILED")
+
+
+class StepSet:
+    """A bit a step, so that a run of millions of steps stays small."""
+
+    def __init__(self) -> None:
+        self._pages: dict[int, int] = {}
+
+    def add(self, step: int) -> None:
+        page, bit = divmod(step, 4096)
+        self._pages[page] = self._pages.get(page, 0) | 1 << bit
+
+    def __contains__(self, step: int) -> bool:
+        page, bit = divmod(step, 4096)
+        return bool(self._pages.get(page, 0) >> bit & 1)
+
+
+def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items() if isinstance(tree, Mapping) else ():
+        name = prefix + _NOT_IN_A_NAME.sub("_", key)
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.replace("\0", "").encode(errors="replace").decode()[:_LONGEST_VALUE]
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _whole(value: Any, scale: int = 1) -> int | None:
+    number = _number(value)
+    return int(number * scale) if number is not None and abs(number * scale) < _LARGEST_INTEGER else None

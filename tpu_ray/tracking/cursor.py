@@ -1,0 +1,78 @@
+"""What a launch owes to MLflow, and how much of it has arrived."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
+from tpu_ray.tracking.launch import EVENTS, Launch, launches
+
+
+@dataclass
+class Cursor:
+    store: str  # the tracking URI, its password hidden
+    experiment: str
+    run_name: str
+    run_key: str
+    started_ms: int  # also orders the launches of one run
+    continues: str | None = None  # the run that was asked for; `run_id` is the one that the store confirmed
+    earlier: tuple[str, int, int] | None = None  # the resumed launch: relative folder, number, `started_ms`
+    run_id: str | None = None
+    experiment_id: str | None = None
+    offset: int = 0  # in events.jsonl
+    artifacts: list[str] = field(default_factory=list)  # named by events, and not yet uploaded
+    status: str | None = None
+    last_event_ms: int | None = None
+    delivered: bool = False
+    problem: str | None = None
+
+    def rewind(self, launch: Launch) -> None:
+        self.offset, self.artifacts, self.delivered = launch.start_of(EVENTS) or 0, [], False
+
+    def follow(self, launch: Launch, earlier: Launch, its_cursor: "Cursor") -> None:
+        self.earlier = (os.path.relpath(earlier.folder, launch.folder), earlier.number, its_cursor.started_ms)
+
+    def save(self, launch: Launch) -> None:
+        replace_text(cursor_file(launch), json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+
+    def try_save(self, launch: Launch) -> None:
+        with suppress(OSError):  # a stale cursor only means that some events are offered again
+            if launch.path.exists():  # never bring back a folder that the user has deleted
+                self.save(launch)
+
+
+def cursor_file(launch: Launch) -> Path:
+    return launch.path / "mlflow.json"
+
+
+def load_cursor(launch: Launch) -> Cursor | None:
+    """None if the launch was not tracked, or a power cut took the file."""
+    try:
+        stored = json.loads(cursor_file(launch).read_bytes())
+    except (OSError, ValueError):
+        return None
+    check_version(stored, cursor_file(launch))
+    return Cursor(**{name: value for name, value in stored.items() if name in Cursor.__dataclass_fields__})
+
+
+def tracked_launches(folder: Path) -> list[tuple[Launch, Cursor]]:
+    """Newest first."""
+    return [(launch, cursor) for launch in launches(folder.resolve())[::-1] if (cursor := load_cursor(launch))]
+
+
+def lineage(launch: Launch) -> list[tuple[Launch, Cursor]]:
+    """This launch, the one that it resumed, and so on, as far as their folders still exist."""
+    found = []
+    cursor = load_cursor(launch)
+    while cursor:
+        found.append((launch, cursor))
+        if not cursor.earlier:
+            break
+        folder, number, started_ms = cursor.earlier
+        launch = Launch((launch.folder / folder).resolve(), number)
+        cursor = load_cursor(launch)
+        if cursor and cursor.started_ms != started_ms:  # deleted, and the path reused by another run
+            break
+    return found

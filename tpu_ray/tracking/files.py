@@ -1,0 +1,73 @@
+"""Writing files so that neither `kill -9` nor a full disk leaves a reader confused."""
+
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from tpu_ray.errors import InputError
+
+FORMAT_VERSION = 1
+
+_MOST_UNWRITTEN_BYTES = 4 * 2**20
+
+
+def check_version(stored: Mapping[str, Any], path: Path) -> None:
+    version = stored.get("version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this tpu_ray reads up to {FORMAT_VERSION}. Upgrade tpu_ray."
+        )
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid4().hex}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class LineFile:
+    """Appends lines. What a full disk refuses is held, up to a limit, and written with the next line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.RLock()  # a signal handler may write while its thread is writing
+        self._unwritten = b"\n" if _ends_inside_a_line(path) else b""
+
+    def append(self, line: str) -> None:
+        self._write(line.encode(errors="replace") + b"\n")
+
+    def flush(self) -> None:
+        self._write(b"")
+
+    def _write(self, new: bytes) -> None:
+        with self._lock:
+            data, self._unwritten = self._unwritten, b""
+            if len(data) < _MOST_UNWRITTEN_BYTES:
+                data += new
+            try:
+                descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+                try:
+                    while data:
+                        data = data[os.write(descriptor, data) :]
+                finally:
+                    os.close(descriptor)
+            except OSError:
+                self._unwritten = data + self._unwritten
+                raise
+
+
+def _ends_inside_a_line(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read(1) != b"\n"
+    except OSError:  # missing or empty
+        return False
