@@ -1,0 +1,11 @@
+"""The errors that TPU jobs print, as phrases. Harmless noise needs no entry: it matches none of them."""
+
+from tpu_ray.diagnosis.known_errors import cluster, echoes, installation, running, starting
+
+SIGNATURES = (
+    *starting.SIGNATURES,
+    *installation.SIGNATURES,
+    *running.SIGNATURES,
+    *cluster.SIGNATURES,
+    *echoes.SIGNATURES,
+)

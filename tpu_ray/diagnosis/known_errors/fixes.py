@@ -1,0 +1,84 @@
+"""The usual fix for each cause."""
+
+from tpu_ray.diagnosis.finding import Cause
+
+_DOCTOR = "`tpu-ray doctor --slice S`"
+_EXEC = "`tpu-ray exec --slice S script.py`"
+_RESUME = "`python -m pipelines.run +slice=S resume=auto`"
+
+FIXES = {
+    Cause.HOST_MISSING: f"Run `tpu-ray status` to see which host is absent. Start the job on all hosts with {_EXEC}.",
+    Cause.SLICE_BUSY: "Run `tpu-ray status` to see who holds the slice. Wait for that job, or ask its owner to end it.",
+    Cause.NO_TPU_DRIVER: (
+        "Run `ls /dev/accel* /dev/vfio/` on the host. If no chip is listed, recreate the VM with the runtime version "
+        "for its TPU generation. A container needs the devices passed in; on GKE, request google.com/tpu."
+    ),
+    Cause.DEVICE_BUSY: (
+        f"Run {_DOCTOR}, or `sudo lsof -w /dev/accel* /dev/vfio/*` on the host, to see who holds the chips. "
+        "End that process if it is yours, else ask its owner. Your own driver or notebook may be the one."
+    ),
+    Cause.VERSION_MISMATCH: (
+        f"Run {_DOCTOR} to compare versions. Install a matched set on every host: `pip install -U 'jax[tpu]'`, or "
+        "`pip install torch==X 'torch_xla[tpu]==X'`. Keep the two in separate environments, chosen by `runtime.python`."
+    ),
+    Cause.BAD_ENVIRONMENT: (
+        f"Run {_DOCTOR} to see each host's variables. Unset the one that is wrong, or set it with `runtime.env`."
+    ),
+    Cause.NETWORK_BLOCKED: (
+        f"Run {_DOCTOR} to find the blocked pair and port, and allow it in the firewall. "
+        "Start containers with `docker run --net=host`."
+    ),
+    Cause.TOPOLOGY_UNAVAILABLE: (
+        f"Start the program on every host at once: {_EXEC}. If it still fails, run {_DOCTOR} to check the VM image, "
+        "the device files and libtpu's version."
+    ),
+    Cause.CPU_FALLBACK: (
+        f"Run {_DOCTOR}. To see the real error, set `JAX_PLATFORMS=tpu,cpu` or `PJRT_DEVICE=TPU`. "
+        "If libtpu is missing, `pip install 'jax[tpu]'` or `pip install 'torch_xla[tpu]'`."
+    ),
+    Cause.HOSTS_INDEPENDENT: (
+        "Call `jax.distributed.initialize()`, `xr.use_spmd()` or `torch_xla.launch` before anything uses a device, "
+        f"give every host the same seed, and start the job with {_EXEC}."
+    ),
+    Cause.PROGRAM_MISMATCH: (
+        "Make every host run the same programs on the same shapes in the same order: look for device work under "
+        f"`if process_index == 0`, an uneven last batch, or iteration over a set. {_EXEC} gives all the same code."
+    ),
+    Cause.HOST_STALLED: (
+        f"Run it with {_EXEC} to get every host's stack. If the host was only slow, raise `stall_timeout_s`."
+    ),
+    Cause.HOST_CRASHED: (
+        "Read that host's last output and /tmp/tpu_logs, and run `sudo dmesg -T | tail -50` there. "
+        f"Then run {_DOCTOR}, and go on with {_RESUME}."
+    ),
+    Cause.HOST_LOST: f"Run `tpu-ray status` to see which host is gone. Once the slice is whole, run {_RESUME}.",
+    Cause.PREEMPTED: (
+        f"Recreate the slice or wait for it to return (`tpu-ray status`), then run {_RESUME} "
+        "with the same `checkpoint.dir`."
+    ),
+    Cause.USER_ERROR: f"Correct the code or input that the traceback points to, and run it again with {_EXEC}.",
+    Cause.UNSUPPORTED_CALL: (
+        "Replace the call that the traceback points to. `pip show jax torch_xla` gives the version to look it up in."
+    ),
+    Cause.HBM_EXHAUSTED: (
+        "Lower `train.batch_size` or set `train.sharding=fsdp`. `python -m pipelines.run +slice=S pipeline=fit` "
+        "says whether a setting fits, and `tpu-ray memory --slice S` shows what is in use."
+    ),
+    Cause.HOST_MEMORY_EXHAUSTED: (
+        "Watch `free -h` on the host. Use fewer loader workers, stream the data, load weights shard by shard, "
+        "or raise the container's memory limit."
+    ),
+    Cause.STORAGE_NOT_SHARED: "Use a folder that every host sees, such as `checkpoint.dir=gs://BUCKET/run`.",
+    Cause.HARDWARE_FAULT: (
+        f"Run {_DOCTOR}. If the same host fails again, recreate the slice and report it to Google Cloud with "
+        f"/tmp/tpu_logs. Go on with {_RESUME}."
+    ),
+    Cause.PEER_FAILED: (
+        "Look for the host that failed first: `cat host-*.log | tpu-ray explain`. "
+        "`tpu-ray status` shows whether one is gone."
+    ),
+    Cause.UNKNOWN: (
+        "Pass the whole log of every host, with /tmp/tpu_logs: `cat host-*.log | tpu-ray explain`. "
+        f"{_DOCTOR} checks the slice itself."
+    ),
+}

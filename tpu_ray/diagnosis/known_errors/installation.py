@@ -1,0 +1,210 @@
+"""Errors from packages, variables, and calls that this version or mode lacks."""
+
+from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.diagnosis.known_errors.signature import Role, Signature
+
+_FRAMEWORK = "{jax|jaxlib|torch_xla}"
+
+SIGNATURES = (
+    Signature(
+        Cause.VERSION_MISMATCH,
+        Role.CAUSE,
+        "libtpu and the framework come from different releases.",
+        [
+            "Mismatched PJRT plugin PJRT API version",
+            "Plugin PJRT API version ... is older than the minimum supported version",
+            "Unexpected PJRT_ ... size: expected",
+            "requires a {libtpu version|newer libtpu|more recent libtpu}",
+            "libtpu {version |}is too old",
+            "Failed to deserialize {the Mosaic module|StableHLO|portable artifact}",
+            "version incompatibility between the Mosaic kernel and the compiler",
+            "{GetPjrtApi not found in|not available in this library}",
+            "libtpu.so: undefined symbol",
+        ],
+    ),
+    Signature(
+        Cause.VERSION_MISMATCH,
+        Role.CAUSE,
+        "Packages that must match come from different releases.",
+        [
+            "{_XLAC|torch_xla/lib/|libtorch_|jaxlib/} ... .so: undefined symbol",
+            "ImportError: ... undefined symbol: {_ZN|_ZTI|_ZTV}",
+            "jaxlib is version ... but this version of jax requires",
+            "jaxlib version ... is newer than and incompatible with jax",
+            "This version of jax requires jaxlib version",
+            "Error: ... numpy.dtype size changed",
+            "Error: ... {_ARRAY_API not found|numpy.core.multiarray failed to import}",
+            "Op type not registered 'XRT",
+        ],
+    ),
+    Signature(
+        Cause.VERSION_MISMATCH,
+        Role.CAUSE,
+        "Ray or Python differs between the hosts.",
+        [
+            "Version mismatch: The cluster was started with",
+            "Error: Python minor versions differ between client and server",
+        ],
+        fix="Compare `ray --version` and `python --version` on every host, and install the same on all.",
+    ),
+    Signature(
+        Cause.VERSION_MISMATCH,
+        Role.SYMPTOM,
+        "Code asks for a name that the installed framework doesn't have.",
+        [
+            "AttributeError: {partially initialized |}module {jax|jaxlib|_XLAC} ... has no attribute",
+            f"ImportError: cannot import name ... from {_FRAMEWORK}",
+            "AttributeError: jax. ... was {removed|deprecated} in JAX",
+            f"No module named {_FRAMEWORK}.",
+        ],
+        alternatives=(Cause.UNSUPPORTED_CALL, Cause.USER_ERROR),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.CAUSE,
+        "The variables that describe the slice are missing, malformed or don't fit it.",
+        [
+            "slice_builder_worker_addresses {specified|must be set|compact encoding}",
+            "Expected ... worker addresses, got",
+            "SliceBuilder worker address must be of",
+            "'CLOUD_TPU_TASK_ID' not specified",
+            "Invalid task id specified by",
+            "Invalid --{deepsea|2a886c8}_",
+            "{Invalid|Malformed|Failed to parse} {TPU_WORKER_|TPU_PROCESS_|TPU_CHIPS_PER_|TPU_HOST_BOUNDS|TPU_VISIBLE_}",
+            "KeyError: {TPU_WORKER_|TPU_ACCELERATOR_TYPE|TPU_PROCESS_|TPU_NAME|ACCELERATOR_TYPE|WORKER_ID|COLAB_TPU_ADDR}",
+            "{coordinator_address should|Number of processes must|The process id of the current process must} be defined",
+            "process_id and num_processes must be nonnegative",
+            "Unexpected task registered with task_name",
+            "unsupported worker-network-endpoints format",
+            "environment variable {MASTER_ADDR|MASTER_PORT|RANK|WORLD_SIZE} expected, but not set",
+            "Failed to retrieve TPU slice name",
+        ],
+    ),
+    # libtpu also prints these when it only compiles, and goes on.
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.HINT,
+        "The TPU runtime could not learn which host this is.",
+        [
+            "Failed to get TPU metadata",
+            "could not determine TPU {worker|accelerator type}",
+        ],
+        alternatives=(Cause.NETWORK_BLOCKED,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.CAUSE,
+        "A framework setting is missing or has a value that this version doesn't know.",
+        [
+            "Missing XLA configuration",
+            "PJRT_DEVICE is not set",
+            "Unknown PJRT_DEVICE",
+            "Unknown {flag|flags} in {XLA_FLAGS|TF_XLA_FLAGS|LIBTPU_INIT_ARGS}",
+            "Unknown command line flag {xla_|megascale_|deepsea_|2a886c8_}",
+            "Error: ... is not in the list of known backends",
+        ],
+        fix="Run `env | grep -E 'XLA|PJRT|JAX|LIBTPU'`, and correct what the error names. torch_xla needs `PJRT_DEVICE=TPU`.",
+        alternatives=(Cause.VERSION_MISMATCH,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.CAUSE,
+        "A shared library is missing, or the loader can't find it.",
+        [
+            "{ImportError|OSError}: ... cannot open shared object file",
+            "error while loading shared libraries",
+            "ImportError: ... version {GLIBC_|GLIBCXX_|CXXABI_} ... not found",
+        ],
+        fix="Install the library, or add its folder to the path: `export LD_LIBRARY_PATH=FOLDER:$LD_LIBRARY_PATH`. For "
+        "libpython, `python -c 'import sysconfig; print(sysconfig.get_config_var(\"LIBDIR\"))'` prints the folder.",
+    ),
+    # Without 'Error:' this is JAX trying each backend in turn, which is harmless.
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "The framework or its TPU library is not installed in this Python environment.",
+        [
+            "Error: ... Failed to open ... libtpu.so",
+            "Error: ... libtpu not found",
+            "Error: ... {Unknown backend tpu|Unknown backend: 'tpu'|Backend 'tpu' is not in the list}",
+            "Error: No module named {jax|jaxlib|libtpu|torch_xla|_XLAC}$",
+            "jax requires jaxlib to be installed",
+            "JAX TPU support not installed",
+        ],
+        fix="On every host, `pip install 'jax[tpu]'` or `pip install 'torch_xla[tpu]'`, or point `runtime.python` at a Python that has it.",
+        alternatives=(Cause.VERSION_MISMATCH, Cause.NO_TPU_DRIVER),
+    ),
+    Signature(
+        Cause.UNSUPPORTED_CALL,
+        Role.CAUSE,
+        "get_xla_supported_devices no longer takes a device kind.",
+        [
+            "in get_xla_supported_devices ... TypeError: slice indices must be",
+            "get_xla_supported_devices() got an unexpected keyword",
+        ],
+        fix="Call `xm.get_xla_supported_devices()` with no argument, on every host: `tpu-ray exec --slice S script.py`.",
+    ),
+    Signature(
+        Cause.UNSUPPORTED_CALL,
+        Role.CAUSE,
+        "torch_xla can't answer a per-device query here: SPMD has one virtual device, and the CPU client keeps no memory figures.",
+        [
+            "Unknown device SPMD:",
+            "Check failed: ... spmd_device_str",
+            "MemoryInfo not supported for SPMD",
+            "GetAllocatorStats {is not supported|not implemented}",
+            "in get_memory_info ... {UNIMPLEMENTED|Check failed|not implemented}",
+        ],
+        fix="For memory, call `tpu_ray.device_memory()` instead of `xm.get_memory_info`, or run `tpu-ray memory --slice S`. "
+        "For the devices, call `xr.global_runtime_device_attributes()`.",
+    ),
+    Signature(
+        Cause.UNSUPPORTED_CALL,
+        Role.CAUSE,
+        "The runtime was started before a call that has to come first.",
+        [
+            "Runtime is already initialized. Do not use the XLA device",
+            "jax.distributed.initialize() must be called before",
+            "distributed.initialize should only be called once",
+            "Cannot replicate if number of devices",
+            "Check failed: ... InitializeComputationClient() can only be called once",
+        ],
+        fix="Call `torch_xla.launch` or `jax.distributed.initialize()` once, before anything uses a device, imports included.",
+        alternatives=(Cause.USER_ERROR,),
+    ),
+    Signature(
+        Cause.UNSUPPORTED_CALL,
+        Role.CAUSE,
+        "torch_xla doesn't have this name, and may have removed it.",
+        [
+            "AttributeError: module torch_xla ... has no attribute",
+        ],
+        fix="Use `xr.world_size()` for xrt_world_size and `xr.global_ordinal()` for get_ordinal. "
+        "For other names, see the release notes of the version in `pip show torch_xla`.",
+        alternatives=(Cause.VERSION_MISMATCH,),
+    ),
+    Signature(
+        Cause.UNSUPPORTED_CALL,
+        Role.CAUSE,
+        "This call doesn't work with this backend or mode.",
+        [
+            "XLA backend is not supported with SPMD",
+            "Error: ... {is not supported|not supported|cannot be used} {with|in|under|for} SPMD",
+            "Error: Unsupported nprocs",
+            "Please enable SPMD via",
+            "Multiprocess computations aren't implemented",
+            "Error: ... {not implemented for PJRT|only implemented for PJRT}",
+            "{RuntimeError|Bad StatusOr access|ValueError}: UNIMPLEMENTED:",
+        ],
+    ),
+    Signature(
+        Cause.UNSUPPORTED_CALL,
+        Role.CAUSE,
+        "One host asked for the value of an array that is spread over all of them.",
+        [
+            "Fetching value for jax.Array that spans non-addressable",
+        ],
+        fix="Call `multihost_utils.process_allgather(x, tiled=True)` on every host, or read `x.addressable_shards`.",
+        alternatives=(Cause.USER_ERROR,),
+    ),
+)

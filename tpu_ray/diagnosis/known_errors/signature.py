@@ -1,0 +1,35 @@
+"""What one kind of error looks like, and what it proves."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tpu_ray.diagnosis.finding import Cause
+
+
+class Role(Enum):
+    CAUSE = auto()
+    """Says what is wrong."""
+    SYMPTOM = auto()
+    """A failure that some cause elsewhere in the log would explain better."""
+    DEATH = auto()
+    """A process ended. After an echo, that is only how a survivor goes down."""
+    HINT = auto()
+    """Vague, or a warning that a healthy job may print too."""
+    ECHO = auto()
+    """A healthy host's complaint about another."""
+    AFTERMATH = auto()
+    """Follows almost any failure."""
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    cause: Cause
+    role: Role
+    summary: str
+    phrases: list[str]
+    """Any one is enough. `logs.phrases` has the notation."""
+    fix: str | None = None
+    """None for the cause's usual fix."""
+    alternatives: tuple[Cause, ...] = ()
+    witnessed: bool = False
+    """The host that prints this is not the one at fault."""

@@ -1,0 +1,1 @@
+"""Reads logs in any shape, and finds phrases and exceptions in them."""

@@ -1,0 +1,166 @@
+"""Untangles a window into what each process said, and tells its messages from the code that they quote."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from tpu_ray.diagnosis.logs.phrases import Phrase, squeeze
+from tpu_ray.diagnosis.logs.windows import ESCAPED_NEWLINE, Window
+
+_TIME = r"\d{4}-\d\d-\d\dT[\d:.]{8,20}Z "
+_HOSTS = r"\[hosts? \d[\d, -]{0,200}\]"
+_NAME = rf"(?:{_HOSTS}|\([^\n=]{{0,120}}(?:pid|ip)=\d[^)\n]{{0,60}}\)|\[(?:rank ?\d{{1,6}}|pod/[\w./-]{{1,200}})\]:?)"
+_PREFIX = re.compile(rf"(?:{_TIME})?((?:{_NAME} ?){{0,4}})")
+_EVERY_PREFIX = re.compile(rf"\n(?:{_TIME}|{_NAME} ?){{1,5}}")
+_OUR_PREFIX = re.compile(_HOSTS)
+_FURTHEST_PREFIX = 300
+
+_FRAME = re.compile(r'File "[^"]{1,500}", line \d+')
+_CODE = re.compile(
+    r"\s*(?:raise [A-Za-z_][\w.]*\(|assert |(?:print|warnings\.warn|log(?:ger|ging)?\.\w+)\(|>>> |-+> +\d+ |│ )"
+)
+_NUMBERED_CODE = re.compile(r" +\d+(?: |$)")
+_EXCEPTION = re.compile(r"((?:[A-Za-z_]\w*\.|<locals>\.){0,12}_?[A-Z][a-z0-9]\w*|[\w.]{0,200}Error)(?:\(\w+\))?(?::|$)")
+_NAMED_EXCEPTION = re.compile(r"(?:^|(?<=[\s\"]))((?:[A-Za-z_][\w.]{0,200})?(?:Error|Exception))(?:\(\w+\))?(?::|$)")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_SURVIVED = ("Exception ignored ", "--- Logging error ---")
+
+_EXCERPT_CHARACTERS = 300
+_EXCERPT_LINES = 4
+
+
+class Line(NamedTuple):
+    number: int
+    prefix: str
+    text: str
+
+
+@dataclass
+class Raised:
+    """An exception, with those that it was chained to. Lines are indices into `Voice.lines`."""
+
+    first_line: int
+    exceptions: list[tuple[str, int]] = field(default_factory=list)
+    """Each one's type and line."""
+    last_frame: int | None = None
+    survived: bool = False
+
+
+class Voice:
+    """The lines of one process, or all those that have no prefix."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.lines: list[Line] = []
+        self.raised: list[Raised] = []
+        self._open: Raised | None = None
+        self._frame_column: int | None = None
+        self._chaining = False
+
+    def hear(self, line: Line) -> None:
+        text = line.text
+        column = self._frame_column
+        if 'File "' in text and (frame := _FRAME.search(text)):
+            self._frame_column = frame.start()
+            self._traceback().last_frame = len(self.lines)
+        elif (column is not None and text[column : column + 2] == "  ") or _CODE.match(text):
+            return
+        elif "Traceback (most recent call" in text:
+            self._traceback()
+        elif self._open and _NUMBERED_CODE.match(text):
+            return
+        elif _CHAINED[0] in text or _CHAINED[1] in text:
+            self._chaining = True
+        elif text.startswith(_SURVIVED):
+            self._traceback().survived = True
+        elif name := self._exception_in(text):
+            self._traceback().exceptions.append((name, len(self.lines)))
+            self._open = self._frame_column = None
+        self.lines.append(line)
+
+    def _traceback(self) -> Raised:
+        if self._open is None:
+            if not (self._chaining and self.raised):
+                self.raised.append(Raised(len(self.lines)))
+            self._open, self._chaining = self.raised[-1], False
+        return self._open
+
+    def _exception_in(self, text: str) -> str | None:
+        found = None
+        if self._frame_column is not None:
+            # Frames are indented by two, so this holds behind a logger's prefix too.
+            found = _EXCEPTION.match(text, max(self._frame_column - 2, 0))
+        if found is None and ("Error" in text or "Exception" in text):
+            if self._open:
+                found = _NAMED_EXCEPTION.search(text, 0, _FURTHEST_PREFIX)
+            elif (found := _NAMED_EXCEPTION.match(text.lstrip())) and found[1] == "Error":
+                return None
+        return found[1] if found else None
+
+    @cached_property
+    def _squeezed(self) -> tuple[bytes, list[int]]:
+        lines = [squeeze(line.text) for line in self.lines]
+        return b"".join(lines), [0, *accumulate(map(len, lines))]
+
+    def find(self, phrase: Phrase) -> Iterator[tuple[int, int, int]]:
+        """For each match: its first line, its last line, and how far into the first it starts."""
+        text, starts = self._squeezed
+        for match in phrase.pattern.finditer(text):
+            first = bisect_right(starts, match.start()) - 1
+            last = bisect_right(starts, match.end() - 1) - 1
+            if phrase.starts_line and match.start() != starts[first]:
+                continue
+            if phrase.ends_line and match.end() != starts[last + 1]:
+                continue
+            yield first, last, match.start() - starts[first]
+
+    def quote(self, first: int, last: int, squeezed_offset: int = 0) -> str:
+        lines = self.lines[first : last + 1]
+        if len(lines) > _EXCERPT_LINES:
+            lines = lines[: _EXCERPT_LINES - 1] + lines[-1:]
+        offsets = [squeezed_offset] + [0] * len(lines)
+        return "\n".join(line.prefix + _excerpt(line.text, at) for line, at in zip(lines, offsets, strict=False))
+
+
+def _excerpt(text: str, squeezed_offset: int) -> str:
+    """Cut between words, since half a secret would escape redaction."""
+    at = bisect_right(range(len(text)), squeezed_offset, key=lambda end: len(squeeze(text[: end + 1])))
+    start, end = max(at - _EXCERPT_CHARACTERS, 0), at + _EXCERPT_CHARACTERS
+    head, tail = text[start:at], text[at:end]
+    if start:
+        head = "... " + head.partition(" ")[2]
+    if end < len(text):
+        tail = tail.rpartition(" ")[0] + " ..."
+    return (head + tail).strip()
+
+
+def without_prefixes(text: str) -> str:
+    return _EVERY_PREFIX.sub("\n", text)
+
+
+def voices(window: Window) -> tuple[list[Voice], range]:
+    """Who spoke, and the numbers of the lines that belong to this window."""
+    heard: dict[str, Voice] = {}
+    number = 0
+    bounds = []
+    for part in window:
+        bounds.append(number)
+        for raw in filter(None, part.split("\n")):
+            name, end = _speaker(raw)
+            voice = heard.get(name) or heard.setdefault(name, Voice(name))
+            prefix = raw[:end]
+            for text in raw[end:].split(ESCAPED_NEWLINE):
+                voice.hear(Line(number, prefix, text))
+                number += 1
+    return list(heard.values()), range(bounds[1], bounds[2])
+
+
+def _speaker(line: str) -> tuple[str, int]:
+    # A logger may have put its own prefix ahead of ours.
+    ours = _OUR_PREFIX.search(line, 0, _FURTHEST_PREFIX) if "[host" in line else None
+    prefix = _PREFIX.match(line, ours.start() if ours else 0)
+    return (prefix[1].rstrip(), prefix.end()) if prefix else ("", 0)

@@ -1,0 +1,182 @@
+"""Matches text against the known errors, and decides which match is the first cause."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+
+from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.diagnosis.known_errors import SIGNATURES
+from tpu_ray.diagnosis.known_errors.fixes import FIXES
+from tpu_ray.diagnosis.known_errors.signature import Role, Signature
+from tpu_ray.diagnosis.logs.phrases import Phrase, PhraseIndex, expand, squeeze
+from tpu_ray.diagnosis.logs.voices import Raised, Voice, voices, without_prefixes
+from tpu_ray.diagnosis.logs.windows import CHUNK_BYTES, Window, windows
+
+MOST_VOICES = 4096
+"""Per signature. More than any slice has hosts; it bounds memory where every line has a new prefix."""
+
+_USER_EXCEPTION = Signature(Cause.USER_ERROR, Role.SYMPTOM, "The program raised an exception.", [])
+_RUNTIME_EXCEPTION = Signature(
+    Cause.UNKNOWN, Role.AFTERMATH, "The job ended with an error that is not a known one.", [], witnessed=True
+)
+_OWN_REPORTS = {
+    cause: Signature(
+        cause, Role.SYMPTOM, "tpu-ray diagnosed this when it happened.", [f"{{^|GangError: }}{cause}{{ on host|:}}"]
+    )
+    for cause in Cause
+    if cause not in (Cause.UNKNOWN, Cause.PEER_FAILED, Cause.PREEMPTED)
+} | {
+    Cause.PREEMPTED: Signature(
+        Cause.PREEMPTED,
+        Role.SYMPTOM,
+        "tpu-ray diagnosed this when it happened.",
+        ["^preempted on host", "GangError: preempted"],
+    )
+}
+
+_NOT_THE_USERS_TYPE = re.compile(r"KeyboardInterrupt|SystemExit|^ray\.(?!.*RayTaskError)|BrokenProcessPool|ChildFailed")
+_NOT_THE_USERS_MESSAGE = re.compile(
+    r"\b(?:INTERNAL|UNKNOWN|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|DATA_LOSS|FAILED_PRECONDITION"
+    r"|RESOURCE_EXHAUSTED)\b|\.(?:cc|cpp):\d"
+)
+_NAMED_HOSTS = re.compile(r"(?:^\[| on )hosts? (\d[\d, -]*)")
+_RANGE = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?")
+
+_LOG_ORDER = {Role.CAUSE: 0, Role.SYMPTOM: 1, Role.DEATH: 2, Role.HINT: 3, Role.ECHO: 4, Role.AFTERMATH: 5}
+
+Position = tuple[int, int]
+
+
+@dataclass
+class _Sighting:
+    """Where one voice first showed one signature."""
+
+    signature: Signature
+    voice: str
+    position: Position
+    evidence: str = field(repr=False)
+    role: Role
+
+
+def recognise(text: str) -> Diagnosis | None:
+    """The best match for one host's traceback or last output. None for an ordinary exception, or for no match."""
+    pieces = (text[start : start + CHUNK_BYTES] for start in range(0, len(text), CHUNK_BYTES))
+    sightings = _ranked(_sightings(windows(pieces)))
+    causes = [seen for seen in sightings if seen.role is Role.CAUSE]
+    # An echo outranks all but a cause on this very host, so that a survivor is never blamed.
+    decisive = [seen for seen in sightings if seen.role is Role.ECHO or seen.signature is _USER_EXCEPTION]
+    decisive.sort(key=lambda seen: seen.position)
+    best = next(iter(causes + decisive + sightings), None)
+    if best is None or best.signature in (_USER_EXCEPTION, _RUNTIME_EXCEPTION):
+        return None
+    return _diagnosis([best])
+
+
+def diagnose(log: Iterable[Window]) -> list[Diagnosis]:
+    """One diagnosis for each cause that the log shows, the first cause first."""
+    by_cause: dict[Cause, list[_Sighting]] = {}
+    for seen in _ranked(_sightings(log)):
+        by_cause.setdefault(seen.signature.cause, []).append(seen)
+    if len(by_cause) > 1:
+        by_cause.pop(Cause.UNKNOWN, None)
+    return [_diagnosis(sightings) for sightings in by_cause.values()]
+
+
+def _ranked(sightings: list[_Sighting]) -> list[_Sighting]:
+    first_echo: dict[str, Position] = {}
+    for seen in sorted(sightings, key=lambda seen: seen.position):
+        if seen.role is Role.ECHO:
+            first_echo.setdefault(seen.voice, seen.position)
+        elif seen.role is Role.DEATH:
+            # Ray's own lines don't say which worker died, so after any echo they may well mean a survivor.
+            unattributed = seen.signature.witnessed or not seen.voice
+            if seen.voice in first_echo or (unattributed and first_echo):
+                seen.role = Role.AFTERMATH
+        elif seen.signature is _USER_EXCEPTION and seen.voice and seen.voice in first_echo:
+            seen.role = Role.AFTERMATH
+    # The sort is stable, so on one line the order of the tables decides.
+    return sorted(sightings, key=lambda seen: (_LOG_ORDER[seen.role], seen.position))
+
+
+def _diagnosis(sightings: list[_Sighting]) -> Diagnosis:
+    best = sightings[0]
+    signature = best.signature
+    hosts = {
+        host
+        for seen in sightings
+        if seen.role is best.role and not seen.signature.witnessed
+        for host in _hosts(seen.evidence.partition("] ")[2] or seen.evidence if _is_report(seen) else seen.voice)
+    }
+    return Diagnosis(
+        signature.cause,
+        signature.summary,
+        signature.fix or FIXES[signature.cause],
+        hosts=sorted(hosts),
+        evidence=best.evidence,
+        alternatives=list(signature.alternatives),
+    )
+
+
+def _is_report(seen: _Sighting) -> bool:
+    return seen.signature is _OWN_REPORTS.get(seen.signature.cause)
+
+
+def _hosts(text: str) -> Iterator[int]:
+    named = _NAMED_HOSTS.search(text)
+    for first, last in _RANGE.findall(named[1] if named else ""):
+        yield from range(int(first), min(int(last or first) + 1, int(first) + MOST_VOICES))
+
+
+@cache
+def _phrases() -> tuple[dict[Phrase, Signature], PhraseIndex]:
+    signatures = {
+        Phrase(text): signature
+        for signature in (*_OWN_REPORTS.values(), *SIGNATURES)
+        for phrase in signature.phrases
+        for text in expand(phrase)
+    }
+    return signatures, PhraseIndex(signatures)
+
+
+def _sightings(log: Iterable[Window]) -> list[_Sighting]:
+    signatures, index = _phrases()
+    found: dict[Signature, dict[str, _Sighting]] = {
+        signature: {} for signature in (*signatures.values(), _USER_EXCEPTION, _RUNTIME_EXCEPTION)
+    }
+    for count, window in enumerate(log):
+        text = "".join(window)
+        candidates = index.candidates(squeeze(without_prefixes(text)))
+        if not candidates and not any(mark in text for mark in ("Error", "Exception", "Traceback", 'File "')):
+            continue
+        phrases = {phrase: signature for phrase, signature in signatures.items() if phrase in candidates}
+        heard, own_lines = voices(window)
+        for voice in heard:
+            for signature, first, last, offset in _matches(voice, phrases):
+                position = (count, voice.lines[first].number)
+                earlier = found[signature].get(voice.name)
+                is_news = position < earlier.position if earlier else len(found[signature]) < MOST_VOICES
+                if is_news and position[1] in own_lines:
+                    evidence = voice.quote(first, last, offset)
+                    found[signature][voice.name] = _Sighting(signature, voice.name, position, evidence, signature.role)
+    return [seen for by_voice in found.values() for seen in by_voice.values()]
+
+
+def _matches(voice: Voice, phrases: dict[Phrase, Signature]) -> Iterator[tuple[Signature, int, int, int]]:
+    explained: set[int] = set()
+    for phrase, signature in phrases.items():
+        for first, last, offset in voice.find(phrase):
+            explained.update(range(first, last + 1))
+            yield signature, first, last, offset
+    for raised in voice.raised:
+        if raised.exceptions and not raised.survived and explained.isdisjoint(line for _, line in raised.exceptions):
+            last = raised.exceptions[-1][1]
+            first = raised.last_frame if raised.last_frame is not None and raised.last_frame < last else last
+            yield _USER_EXCEPTION if _is_the_users(voice, raised) else _RUNTIME_EXCEPTION, first, last, 0
+
+
+def _is_the_users(voice: Voice, raised: Raised) -> bool:
+    return not any(
+        _NOT_THE_USERS_TYPE.search(name) or _NOT_THE_USERS_MESSAGE.search(voice.lines[line].text)
+        for name, line in raised.exceptions
+    )
