@@ -15,6 +15,8 @@ PIECE_CHARACTERS = 2**16
 
 _JSON_SUFFIX = re.compile(r"\.(jsonl|json|ndjson|jsonlines|ldjson)(\.gz|\.gzip)?$", re.I)
 _TEXT_SUFFIX = re.compile(r"\.(txt|text|md|py)(\.gz|\.gzip)?$", re.I)
+# Shards are often named part-00000, and reading one as text would train on its JSON syntax.
+_RECORD_START = re.compile(r'\s*\{ *"[^"\n]*" *:')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 _MOST_FIELDS_LISTED = 20
@@ -25,7 +27,7 @@ def read_documents(location: str, text_field: str, on_read: Callable[[int], None
     pieces = cut_at_line_ends(read_text(location, on_read))
     first, second = next(pieces, ""), next(pieces, "")
     pieces = chain(filter(None, (first, second)), pieces)
-    if _JSON_SUFFIX.search(location) or (not _TEXT_SUFFIX.search(location) and _starts_with_record(first, text_field)):
+    if _JSON_SUFFIX.search(location) or (not _TEXT_SUFFIX.search(location) and _RECORD_START.match(first)):
         for text in _texts(pieces, shown(location), text_field):
             if text.strip():
                 yield cut_at_line_ends([text])
@@ -59,15 +61,6 @@ def _with_final_newline(pieces: Iterable[str]) -> Iterator[str]:
         yield piece
     if not piece.endswith("\n"):
         yield "\n"
-
-
-def _starts_with_record(text: str, text_field: str) -> bool:
-    """Shards are often named part-00000, and reading one as text would train on its JSON syntax."""
-    try:
-        record = json.loads(text.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(record, dict) and text_field in record
 
 
 def _lines(pieces: Iterable[str], name: str) -> Iterator[tuple[int, str]]:

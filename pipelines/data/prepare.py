@@ -80,8 +80,8 @@ def _caches(cache_dir: str | os.PathLike[str] | None, sources: list[Source]) -> 
     local = Cache(default_cache_dir())
     if not storage.is_remote(sources[0].location):
         return [local]
-    shared_folder = os.path.commonprefix([source.location for source in sources]).rpartition("/")[0]
-    return [Cache(f"{shared_folder}/{BUCKET_CACHE_FOLDER}"), local]
+    folder = os.path.commonpath([os.path.dirname(source.location.removeprefix(storage.GS)) for source in sources])
+    return [Cache(f"{storage.GS}{folder}/{BUCKET_CACHE_FOLDER}"), local]
 
 
 def _cache_key(sources: list[Source], text_field: str, tokenizer: Tokenizer) -> str:

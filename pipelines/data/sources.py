@@ -7,6 +7,7 @@ import stat
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from pipelines.data import storage
 from pipelines.data.storage import shown
@@ -82,7 +83,7 @@ def _find_local(location: str) -> list[Source]:
         if not matches:
             raise _not_found(location)
     seen: set[str] = set()
-    paths = []
+    paths: list[str] = []
     for match in matches:
         paths += _walk(match, _JUNK.fullmatch, seen) if os.path.isdir(match) else [match]
     return _local_sources(paths)
@@ -125,7 +126,7 @@ def _find_remote(location: str) -> list[Source]:
             raise _not_found(location) from None
     else:
         root, matches = location, {info["name"]: info}
-    objects = {}
+    objects: dict[str, dict[str, Any]] = {}
     for name, info in matches.items():
         objects.update(cloud.find(name, detail=True) if info["type"] == "directory" else {name: info})
     sources = []

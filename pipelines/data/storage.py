@@ -1,10 +1,12 @@
 """Local paths and gs:// URLs. Hosts import this too, so fsspec is loaded only for a URL."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from http import HTTPStatus
 from typing import IO, Any, cast
 
 from tpu_ray.errors import InputError
@@ -49,12 +51,18 @@ def cloud() -> Any:
     """The Cloud Storage file system."""
     import fsspec
 
+    logging.getLogger("gcsfs").addFilter(_has_no_traceback)
     # Looking for credentials would call Google, which a Cloud Storage emulator neither needs nor should be sent.
-    anonymous = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST") else {}
+    anonymous = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default") else {}
     try:
         return fsspec.filesystem("gs", use_listings_cache=False, requests_timeout=REQUEST_TIMEOUT_S, **anonymous)
     except ImportError as error:
         raise InputError('Reading gs:// needs the gcs extra: pip install ".[gcs]"') from error
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """gcsfs logs a traceback for an error that it also raises, and that we report in one line."""
+    return not record.exc_info
 
 
 @contextmanager
@@ -67,6 +75,8 @@ def as_os_error(location: str) -> Iterator[None]:
     except Exception as error:
         if not is_remote(location):
             raise
+        if getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED:
+            raise OSError("no valid Google credentials; run `gcloud auth application-default login`") from error
         raise OSError(f"{type(error).__name__}: {error}") from error
 
 
