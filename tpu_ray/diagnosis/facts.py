@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+PACKAGES = ("jax", "jaxlib", "libtpu", "torch", "torch_xla")
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -64,6 +66,7 @@ class HostFacts:
     python: PythonFacts
     actor_python_version: str
     """Ray makes sure that the driver has the same minor version."""
+    framework: str | None = None
     variables: dict[str, Variable] = field(default_factory=dict)
     forbidden_files: tuple[str, ...] = ()
     """Device files that this user may not open."""
@@ -73,3 +76,17 @@ class HostFacts:
 
     def value(self, name: str) -> str | None:
         return variable.value if (variable := self.variables.get(name)) else None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A port of one host, as another will dial it."""
+
+    rank: int
+    host: str
+    port: int
+    purpose: str = ""
+    error: str = field(default="", compare=False)
+    """Why dialling it failed."""
+    unsure: bool = field(default=False, compare=False)
+    """No connection was tried, as the name gave no address. A new pod's name can take a while to appear."""

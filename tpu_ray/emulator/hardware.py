@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tpu_ray.slices.identity import LIBTPU_PORT
 from tpu_ray.slices.pci import DEVICE_IDS, GOOGLE_VENDOR, files_per_chip
 from tpu_ray.slices.shape import SliceShape
 
@@ -9,7 +10,6 @@ _GOOGLE_NIC = "0x0042"
 _SUBSYSTEMS = {"v2": "0x004e", "v3": "0x004f"}
 _HAVE_ACCEL_FILES = ("v2", "v3", "v4")
 _FIRST_SLOT = 4
-_LIBTPU_PORT = 8471
 
 
 def install_chips(root: Path, shape: SliceShape) -> None:
@@ -48,8 +48,8 @@ def host_variables(shape: SliceShape, slice_name: str, worker_id: int) -> dict[s
         "CHIPS_PER_HOST_BOUNDS": chip_bounds,
     }
     if shape.generation.name == "tpu7x" and shape.hosts > 1:
-        variables["TPU_PROCESS_ADDRESSES"] = ",".join([f"127.0.0.1:{_LIBTPU_PORT}"] * shape.hosts)
-        variables["TPU_PROCESS_PORT"] = str(_LIBTPU_PORT)
+        variables["TPU_PROCESS_ADDRESSES"] = ",".join([f"127.0.0.1:{LIBTPU_PORT}"] * shape.hosts)
+        variables["TPU_PROCESS_PORT"] = str(LIBTPU_PORT)
     return variables
 
 

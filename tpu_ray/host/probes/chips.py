@@ -17,7 +17,8 @@ from tpu_ray.text import plain
 _POLL_INTERVAL_S = 0.05
 _SHORTEST_OPEN_TIMEOUT_S = 0.5
 _LONGEST_COMMAND = 160
-_KEY_LIKE = re.compile(r"(?=[A-Za-z+]*\d)[A-Za-z0-9+]{16,}|(?=[a-z]*[A-Z])[A-Za-z]{24,}")
+# A long run with several digits or capitals in it: a key, not a name.
+_KEY_LIKE = re.compile(r"(?=(?:[a-z_+-]*[A-Z0-9]){4})[A-Za-z0-9_+-]{16,}")
 
 
 def count_chips() -> int:
