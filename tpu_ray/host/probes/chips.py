@@ -17,6 +17,7 @@ from tpu_ray.text import plain
 _POLL_INTERVAL_S = 0.05
 _SHORTEST_OPEN_TIMEOUT_S = 0.5
 _LONGEST_COMMAND = 160
+_WORD = re.compile(r"[\w./-]+")
 # A long run with several digits or capitals in it: a key, not a name.
 _KEY_LIKE = re.compile(r"(?=(?:[a-z_+-]*[A-Z0-9]){4})[A-Za-z0-9_+-]{16,}")
 
@@ -71,29 +72,27 @@ def wait_for_release(timeout_s: float) -> list[Holder]:
 
 def safe_command(arguments: list[str]) -> str:
     """A stranger's command line, short and without whatever looks like a secret."""
-    words = []
+    shown = []
     secret_follows = False
     for argument in arguments:
+        text = plain(redact(argument[: 8 * _LONGEST_COMMAND]))
+        name = next((word for word in _WORD.finditer(text) if _names_a_secret(word[0])), None)
+        is_bare_name = name is not None and name[0] == text
         if secret_follows:
-            words.append(MASK)
-            secret_follows = False
-            continue
-        # One argument may be many words: a `-c` program, or a process's own title.
-        for word in plain(redact(argument[: 8 * _LONGEST_COMMAND])).split():
-            names = re.findall(r"[\w.-]+", word) if "=" in word or word.startswith("-") else [word.strip("'\":{")]
-            if secret := next((name for name in names if _names_a_secret(name)), None):
-                words.append(word[: word.index(secret) + len(secret)])
-                secret_follows = word == argument and "=" not in word
-                if not secret_follows:
-                    words[-1] += f"={MASK}"
-                break
-            words.append(_KEY_LIKE.sub(MASK, word))
-    command = " ".join(words)
+            text = MASK
+        elif name and not is_bare_name:
+            # One argument may be a whole `-c` program, and where its secret ends is anyone's guess.
+            text = f"{text[: name.end()]}={MASK}"
+        shown.append(_KEY_LIKE.sub(MASK, text))
+        secret_follows = is_bare_name
+    command = " ".join(" ".join(shown).split())
     return command if len(command) <= _LONGEST_COMMAND else f"{command[:_LONGEST_COMMAND]}..."
 
 
 def _names_a_secret(word: str) -> bool:
-    return "/" not in word and not word.endswith(".py") and is_secret_name(word.replace("-", "_"))
+    if "/" in word or word.endswith(".py"):
+        return False
+    return is_secret_name(word.replace("-", "_")) or word.lower() in ("authorization", "bearer")
 
 
 def _open_files(pid: int) -> list[str]:

@@ -34,7 +34,7 @@ def gather_facts(
         forbidden_files=tuple(str(path) for path in files if not os.access(path, os.R_OK | os.W_OK)),
         holders=tuple(chip_holders()),
         driver_pid=driver_pid,
-        python=inspect_python(python or sys.executable, env),
+        python=inspect_python(os.path.expanduser(python or sys.executable), env),
         actor_python_version=platform.python_version(),
         framework=framework,
         variables=variables,

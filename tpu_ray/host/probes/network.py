@@ -40,7 +40,8 @@ class Listeners:
         self._thread.start()
 
     def close(self) -> None:
-        self._stop.close()
+        with suppress(OSError):  # Closed already.
+            self._stop.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._opened.close()
 
