@@ -18,10 +18,15 @@ _SMALLEST_SHARDED = 2**10
 
 def data_mesh(devices: Sequence[Any]) -> Mesh:
     """One axis over all devices, in an order that keeps neighbours on the torus next to each other."""
-    return jax.make_mesh((len(devices),), (DATA_AXIS,), (AxisType.Auto,), devices=devices)
+    # JAX orders only one slice at a time.
+    slices: dict[int, list[Any]] = {}
+    for device in devices:
+        slices.setdefault(getattr(device, "slice_index", 0), []).append(device)
+    ordered = [jax.make_mesh((len(own),), (DATA_AXIS,), devices=own).devices for _, own in sorted(slices.items())]
+    return Mesh(np.concatenate(ordered), (DATA_AXIS,), (AxisType.Auto,))
 
 
-def _split_largest_axis(shape: tuple[int, ...], parts: int) -> PartitionSpec:
+def split_largest_axis(shape: tuple[int, ...], parts: int) -> PartitionSpec:
     divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
     if not divisible or np.prod(shape) < _SMALLEST_SHARDED:
         return PartitionSpec()
@@ -47,7 +52,7 @@ class Programs:
         """The state's shapes, dtypes and shardings."""
 
         def place(leaf: Any) -> jax.ShapeDtypeStruct:
-            spec = _split_largest_axis(leaf.shape, self.mesh.size) if self._sharded else PartitionSpec()
+            spec = split_largest_axis(leaf.shape, self.mesh.size) if self._sharded else PartitionSpec()
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, spec))
 
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
