@@ -62,7 +62,7 @@ class JaxLm:
     def step(self, state: State, batch: jax.Array) -> tuple[State, dict[str, Any]]:
         loss, grads = jax.value_and_grad(self._loss)(state["params"], batch)
         updates, opt_state = self._optimizer.update(grads, state["opt_state"], state["params"])
-        metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads), "tokens": batch[:, 1:].size}
+        metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads), "tokens": float(batch[:, 1:].size)}
         return {"params": optax.apply_updates(state["params"], updates), "opt_state": opt_state}, metrics
 
     def evaluate(self, state: State, batch: jax.Array) -> dict[str, Any]:
