@@ -1,20 +1,17 @@
 """A state's arrays, written and read by all hosts together with Orbax.
 
 This drives Orbax's handler and not its checkpointer. Committing is the store's job, and the checkpointer would leave
-the other hosts at a barrier until it times out when one fails to write. Hosts meet through JAX's coordinator and never
-through the devices, so nothing here compiles or can interleave with a step's collectives.
+the other hosts at a barrier until it times out when one fails to write.
 """
 
 import asyncio
 import ctypes
 import importlib.util
-import itertools
 import json
 import os
 import pathlib
+import re
 import threading
-import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote
@@ -22,24 +19,17 @@ from urllib.parse import quote
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_ray.errors import InputError
+from tpu_ray.frameworks.jax.save_meeting import Meeting
 
 FORMAT_VERSION = 1
 SAVE_TIMEOUT_S = 3600.0
 
 _MANIFEST = "arrays.json"
-_DONE = "done"
 _MOST_DIFFERENCES = 3
-
-# Every host saves the same states in the same order, so these agree.
-_save_numbers = itertools.count()
-
-
-class SaveFailedElsewhere(RuntimeError):
-    """Another host could not write its part. It raises the error itself."""
 
 
 class StateFiles:
@@ -59,17 +49,17 @@ class StateFiles:
         manifest = {"version": FORMAT_VERSION, "arrays": _describe(leaves)}
         # Orbax refuses arrays of size zero, and their shapes say all there is.
         arrays = {name: _key_data(leaf) for name, leaf in leaves.items() if leaf.size}
-        hosts = _Hosts(self._timeout_s)
+        meeting = Meeting(self._timeout_s)
         handler = _handler()
         try:
             if not _in_bucket(folder):
                 folder.mkdir(parents=True, exist_ok=True)
             writes = _start_writes(handler, folder, arrays) if arrays else []
         except Exception as error:
-            hosts.report_failure(error)
+            meeting.report_failure(error)
             raise
         self._thread = threading.Thread(
-            target=self._finish, args=(handler, folder, writes, manifest, hosts), name="checkpoint", daemon=True
+            target=self._finish, args=(handler, folder, writes, manifest, meeting), name="checkpoint", daemon=True
         )
         self._thread.start()
 
@@ -102,66 +92,24 @@ class StateFiles:
             restored.append(jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array)
         return jax.tree.unflatten(jax.tree.structure(shapes), restored)
 
-    def _finish(self, handler: Any, folder: Any, writes: list[Any], manifest: Any, hosts: "_Hosts") -> None:
+    def _finish(self, handler: Any, folder: Any, writes: list[Any], manifest: Any, meeting: Meeting) -> None:
         try:
             while writes:
-                writes.pop().result(timeout=hosts.remaining_s())
+                writes.pop().result(timeout=meeting.remaining_s())
             if jax.process_index() == 0:
-                hosts.await_reports(range(1, jax.process_count()))
+                meeting.await_reports(range(1, jax.process_count()))
                 # Orbax globs for the hosts' files, and only pathlib leaves a '[' in the folder's name alone.
                 handler.finalize(folder if _in_bucket(folder) else pathlib.Path(folder))
                 (folder / _MANIFEST).write_text(json.dumps(manifest))
-                hosts.report(_DONE)
+                meeting.report()
             else:
-                hosts.report(_DONE)
-                hosts.await_reports([0])
+                meeting.report()
+                meeting.await_reports([0])
         except Exception as error:
-            self._error = error
-            hosts.report_failure(error)
+            self._error = _as_storage_error(error, folder)
+            meeting.report_failure(self._error)
         finally:
             _return_freed_memory()
-
-
-class _Hosts:
-    """One save's meeting of all hosts: each reports to process 0, whose own report is the outcome."""
-
-    def __init__(self, timeout_s: float) -> None:
-        self._client = ocp.multihost.get_jax_distributed_client() if jax.process_count() > 1 else None
-        self._timeout_s = timeout_s
-        self._reported = False
-        if self._client:
-            self._client.wait_at_barrier("tpu_ray/save", int(timeout_s * 1000))
-        number = next(_save_numbers)
-        self._prefix = f"tpu_ray/save/{number}/"
-        self._deadline = time.monotonic() + timeout_s
-        if self._client and jax.process_index() == 0:
-            self._client.key_value_delete(f"tpu_ray/save/{number - 1}/")
-
-    def remaining_s(self) -> float:
-        return max(self._deadline - time.monotonic(), 0.001)
-
-    def report(self, outcome: str) -> None:
-        if self._client and not self._reported:
-            self._reported = True
-            self._client.key_value_set(f"{self._prefix}{jax.process_index()}", outcome)
-
-    def report_failure(self, error: Exception) -> None:
-        echo = isinstance(error, SaveFailedElsewhere)
-        self.report(str(error) if echo else f"Another host failed to save: {type(error).__name__}: {error}")
-
-    def await_reports(self, processes: Sequence[int]) -> None:
-        outcomes = [self._outcome(process) for process in processes]
-        if failures := [outcome for outcome in outcomes if outcome != _DONE]:
-            raise SaveFailedElsewhere(failures[0])
-
-    def _outcome(self, process: int) -> str:
-        assert self._client
-        try:
-            return str(self._client.blocking_key_value_get(f"{self._prefix}{process}", int(self.remaining_s() * 1000)))
-        except jax.errors.JaxRuntimeError as error:
-            if "DEADLINE_EXCEEDED" not in str(error):
-                raise
-            raise TimeoutError(f"Another host has not finished saving after {self._timeout_s:g} s") from None
 
 
 def _handler() -> Any:
@@ -179,6 +127,16 @@ def _start_writes(handler: Any, folder: Any, arrays: dict[str, Any]) -> list[Any
     # The calling thread may have an event loop running already.
     with ThreadPoolExecutor(1) as pool:
         return list(pool.submit(asyncio.run, handler.async_save(folder, args=ocp.args.PyTreeSave(arrays))).result())
+
+
+def _as_storage_error(error: Exception, folder: Any) -> Exception:
+    """Tensorstore calls a full disk RESOURCE_EXHAUSTED, which would read as a device out of memory."""
+    if not isinstance(error, ValueError) or not (
+        status := re.match(r"[A-Z_]+: (.*?)(?: \[\w[\w ]*='|$)", str(error), re.S)
+    ):
+        return error
+    code = re.search(r"os_error_code='(\d+)'", str(error))
+    return OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) if code else OSError(status[1])
 
 
 def _folder(location: str) -> Any:
@@ -233,7 +191,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _is_key(leaf: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def _key_data(leaf: Any) -> Any:
@@ -254,6 +212,6 @@ def _empty(leaf: Any) -> jax.Array:
 
 
 def _return_freed_memory() -> None:
-    """glibc would keep each writer thread's freed buffers, and the process would grow from save to save."""
+    """glibc would keep each writer thread's freed buffers, so the process would stay at its peak size."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -1,0 +1,175 @@
+import errno
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from tests.standins.gcs import fake_gcs
+from tpu_ray.errors import InputError
+from tpu_ray.training.checkpoint_store import CheckpointStore
+
+pytestmark = pytest.mark.slow
+
+CALL_TIMEOUT_S = 300
+
+
+def _call(name, *args):
+    from tests.unit import checkpoint_hosts
+
+    return getattr(checkpoint_hosts, name)(*args)
+
+
+@contextmanager
+def jax_processes(count, devices):
+    """Yields a function that calls one from checkpoint_hosts in every process."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(count)]
+    pids = [pool.submit(os.getpid).result() for pool in pools]
+
+    def results(futures):
+        return [future.result(CALL_TIMEOUT_S) for future in futures]
+
+    try:
+        results([pool.submit(_call, "join", port, count, index, devices) for index, pool in enumerate(pools)])
+        yield lambda *call: results([pool.submit(_call, *call) for pool in pools])
+    finally:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for pool in pools:
+            pool.shutdown()
+
+
+@pytest.fixture(scope="module")
+def gcs():
+    with fake_gcs() as gcs:
+        yield gcs
+
+
+@pytest.fixture(scope="module")
+def two_hosts(gcs):
+    with jax_processes(2, devices=2) as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def one_host(gcs):
+    with jax_processes(1, devices=3) as run:
+        yield run
+
+
+def save_and_commit(hosts, store, step, seed):
+    store.begin(step)
+    saved = hosts("save", store.state_location(step), seed)
+    store.commit(step, {}, [], keep=1)
+    return saved[0][0], [compiles for _, compiles in saved]
+
+
+@pytest.mark.parametrize("place", ["local", "gs"])
+def test_restores_every_bit_on_any_mesh_and_compiles_nothing(two_hosts, one_host, tmp_path, place):
+    store = CheckpointStore("gs://bucket/round trip" if place == "gs" else str(tmp_path / "run [1] #2"))
+    saved, compiles = save_and_commit(two_hosts, store, 5, seed=1)
+    assert compiles == [0, 0]
+    assert two_hosts("restore", store.state_location(5), 0) == [(saved, 0)] * 2
+    assert two_hosts("restore", store.state_location(5), -1) == [(saved, 0)] * 2
+    assert one_host("restore", store.state_location(5), -1) == [(saved, 0)]
+
+    # The same step again, from fewer hosts: nothing of the first save may be remembered.
+    again, compiles = save_and_commit(one_host, store, 5, seed=2)
+    assert (again != saved, compiles) == (True, [0])
+    assert two_hosts("restore", store.state_location(5), 0) == [(again, 0)] * 2
+    assert store.read(5) == {}
+
+
+def test_the_next_step_may_donate_the_state_at_once(two_hosts, tmp_path):
+    assert two_hosts("save_while_donating", str(tmp_path)) == [{1.0}, {1.0}]
+
+
+def test_python_scalars_and_an_empty_state_are_saved(two_hosts, tmp_path):
+    two_hosts("save_plain", str(tmp_path / "scalars"), {"count": 3, "rate": 0.5})
+    shapes = {"count": ((), "int32"), "rate": ((), "float32")}
+    assert two_hosts("restore_as", str(tmp_path / "scalars"), shapes) == [{"count": 3, "rate": 0.5}] * 2
+    two_hosts("save_plain", str(tmp_path / "empty"), {})
+    assert two_hosts("restore_as", str(tmp_path / "empty"), {}) == [{}, {}]
+
+
+def test_another_kind_of_state_or_a_newer_format_is_refused(one_host, tmp_path):
+    one_host("save_plain", str(tmp_path), {"count": 3})
+    with pytest.raises(InputError, match=r"state.count is int32\[\] there and float32\[2\] here; state.new is absent"):
+        one_host("restore_as", str(tmp_path), {"count": ((2,), "float32"), "new": ((), "int32")})
+    (tmp_path / "arrays.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(InputError, match="format version 2"):
+        one_host("restore_as", str(tmp_path), {"count": ((), "int32")})
+
+
+@pytest.mark.parametrize("full_process", [0, 1])
+def test_a_full_disk_fails_every_host_at_once_and_costs_nothing(two_hosts, tmp_path, full_process):
+    store = CheckpointStore(str(tmp_path))
+    saved, _ = save_and_commit(two_hosts, store, 1, seed=1)
+    errors = two_hosts("save_with_no_room", store.state_location(2), full_process)
+    own, echo = errors[full_process], errors[1 - full_process]
+    assert (type(own), own.errno) == (OSError, errno.EFBIG)
+    assert type(echo).__name__ == "SaveFailedElsewhere"
+    assert os.strerror(errno.EFBIG) in str(echo)
+
+    store.discard(2)
+    assert two_hosts("restore", store.state_location(1), 0) == [(saved, 0)] * 2
+    saved, _ = save_and_commit(two_hosts, store, 2, seed=2)
+    assert two_hosts("restore", store.state_location(2), 0) == [(saved, 0)] * 2
+
+
+def test_a_read_only_bucket_fails_the_save(two_hosts, gcs):
+    gcs.buckets.add("locked")
+    gcs.read_only.add("locked")
+    with pytest.raises(OSError, match="denied"):
+        two_hosts("save", "gs://locked/state", 1)
+
+
+def test_nothing_is_written_until_every_host_has_reached_the_save(two_hosts, tmp_path):
+    for process in (0, 1):
+        with pytest.raises(TimeoutError, match="Not every host has reached the save"):
+            two_hosts("save_alone", str(tmp_path), process)
+    assert os.listdir(tmp_path) == []
+    two_hosts("save_plain", str(tmp_path), {"count": 1})
+
+
+def test_a_save_cut_short_by_a_kill_costs_nothing(one_host, tmp_path):
+    store = CheckpointStore(str(tmp_path))
+    saved, _ = save_and_commit(one_host, store, 1, seed=1)
+    with jax_processes(2, devices=2) as doomed, pytest.raises(BrokenExecutor):
+        doomed("die_while_saving", store.state_location(2))
+    assert os.path.isdir(store.state_location(2))
+    assert (store.steps(), store.read(1)) == ([1], {})
+    assert one_host("restore", store.state_location(1), 0) == [(saved, 0)]
+    saved, _ = save_and_commit(one_host, store, 2, seed=2)
+    assert one_host("restore", store.state_location(2), 0) == [(saved, 0)]
+
+
+def test_memory_files_and_threads_stay_flat_from_save_to_save(two_hosts, tmp_path):
+    for usage in two_hosts("usage_after_each_save", str(tmp_path), 32):
+        early, late = (
+            [statistics.median(column) for column in zip(*part, strict=True)] for part in (usage[2:9], usage[-7:])
+        )
+        assert late[0] - early[0] < 20 * 2**20  # Each host writes 25 MiB a save.
+        assert late[1] <= early[1] + 2
+        assert late[2] <= early[2]
+
+
+def test_importing_starts_no_thread_and_no_backend():
+    script = """
+import sys, jax, psutil
+threads = psutil.Process().num_threads()
+import tpu_ray.frameworks.jax.checkpoint
+print(psutil.Process().num_threads() - threads, "ray" in sys.modules)
+jax.config.update("jax_num_cpu_devices", 2)  # Refused once a backend is up.
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["0", "False"]
