@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis
@@ -20,27 +20,25 @@ _USER_EXCEPTION = Signature(Cause.USER_ERROR, Role.SYMPTOM, "The program raised 
 _RUNTIME_EXCEPTION = Signature(
     Cause.UNKNOWN, Role.AFTERMATH, "The job ended with an error that is not a known one.", [], witnessed=True
 )
-_OWN_REPORTS = {
+_OWN_REPORTS: dict[Cause, Signature] = {
     cause: Signature(
-        cause, Role.SYMPTOM, "tpu-ray diagnosed this when it happened.", [f"{{^|GangError: }}{cause}{{ on host|:}}"]
-    )
-    for cause in Cause
-    if cause not in (Cause.UNKNOWN, Cause.PEER_FAILED, Cause.PREEMPTED)
-} | {
-    Cause.PREEMPTED: Signature(
-        Cause.PREEMPTED,
+        cause,
         Role.SYMPTOM,
         "tpu-ray diagnosed this when it happened.",
-        ["^preempted on host", "GangError: preempted"],
+        # Only a name with an underscore is unlikely to start someone else's line.
+        [f"^{cause} on host", f"GangError: {cause}", *([f"^{cause}:"] if "_" in cause else [])],
     )
+    for cause in Cause
+    if cause not in (Cause.UNKNOWN, Cause.PEER_FAILED)
 }
 
 _NOT_THE_USERS_TYPE = re.compile(r"KeyboardInterrupt|SystemExit|^ray\.(?!.*RayTaskError)|BrokenProcessPool|ChildFailed")
 _NOT_THE_USERS_MESSAGE = re.compile(
     r"\b(?:INTERNAL|UNKNOWN|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|DATA_LOSS|FAILED_PRECONDITION"
-    r"|RESOURCE_EXHAUSTED)\b|\.(?:cc|cpp):\d"
+    r"|RESOURCE_EXHAUSTED)\b|\.(?:cc|cpp|h):\d"
 )
-_NAMED_HOSTS = re.compile(r"(?:^\[| on )hosts? (\d[\d, -]*)")
+_PREFIXED_HOSTS = re.compile(r"\[hosts? ([\d, -]+)")
+_REPORTED_HOSTS = re.compile(rf"(?:{'|'.join(Cause)}) on hosts? ([\d, -]+)")
 _RANGE = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?")
 
 _LOG_ORDER = {Role.CAUSE: 0, Role.SYMPTOM: 1, Role.DEATH: 2, Role.HINT: 3, Role.ECHO: 4, Role.AFTERMATH: 5}
@@ -55,7 +53,7 @@ class _Sighting:
     signature: Signature
     voice: str
     position: Position
-    evidence: str = field(repr=False)
+    evidence: str
     role: Role
 
 
@@ -68,7 +66,7 @@ def recognise(text: str) -> Diagnosis | None:
     decisive = [seen for seen in sightings if seen.role is Role.ECHO or seen.signature is _USER_EXCEPTION]
     decisive.sort(key=lambda seen: seen.position)
     best = next(iter(causes + decisive + sightings), None)
-    if best is None or best.signature in (_USER_EXCEPTION, _RUNTIME_EXCEPTION):
+    if best is None or best.signature in (_USER_EXCEPTION, _RUNTIME_EXCEPTION) or best.signature.like_a_typo:
         return None
     return _diagnosis([best])
 
@@ -85,7 +83,8 @@ def diagnose(log: Iterable[Window]) -> list[Diagnosis]:
 
 def _ranked(sightings: list[_Sighting]) -> list[_Sighting]:
     first_echo: dict[str, Position] = {}
-    for seen in sorted(sightings, key=lambda seen: seen.position):
+    in_order = sorted(sightings, key=lambda seen: seen.position)
+    for seen in in_order:
         if seen.role is Role.ECHO:
             first_echo.setdefault(seen.voice, seen.position)
         elif seen.role is Role.DEATH:
@@ -95,19 +94,32 @@ def _ranked(sightings: list[_Sighting]) -> list[_Sighting]:
                 seen.role = Role.AFTERMATH
         elif seen.signature is _USER_EXCEPTION and seen.voice and seen.voice in first_echo:
             seen.role = Role.AFTERMATH
+    last_symptom = {seen.voice: seen.position for seen in in_order if _is_independent_symptom(seen)}
+    for seen in in_order:
+        # A process that went on to another failure had only logged this exception.
+        if seen.signature is _USER_EXCEPTION and last_symptom.get(seen.voice, seen.position) > seen.position:
+            seen.role = Role.AFTERMATH
     # The sort is stable, so on one line the order of the tables decides.
     return sorted(sightings, key=lambda seen: (_LOG_ORDER[seen.role], seen.position))
+
+
+def _is_independent_symptom(seen: _Sighting) -> bool:
+    """One that an exception on another host would not bring about."""
+    signature = seen.signature
+    if signature is _USER_EXCEPTION or seen.role is not Role.SYMPTOM:
+        return False
+    return signature.cause is Cause.HOST_LOST or not signature.witnessed
 
 
 def _diagnosis(sightings: list[_Sighting]) -> Diagnosis:
     best = sightings[0]
     signature = best.signature
-    hosts = {
-        host
-        for seen in sightings
-        if seen.role is best.role and not seen.signature.witnessed
-        for host in _hosts(seen.evidence.partition("] ")[2] or seen.evidence if _is_report(seen) else seen.voice)
-    }
+    hosts: set[int] = set()
+    for seen in sightings:
+        if seen.signature is _OWN_REPORTS.get(signature.cause):
+            hosts.update(_hosts(_REPORTED_HOSTS, seen.evidence))
+        elif seen.role is best.role and _is_at_fault(seen):
+            hosts.update(_hosts(_PREFIXED_HOSTS, seen.voice))
     return Diagnosis(
         signature.cause,
         signature.summary,
@@ -118,12 +130,13 @@ def _diagnosis(sightings: list[_Sighting]) -> Diagnosis:
     )
 
 
-def _is_report(seen: _Sighting) -> bool:
-    return seen.signature is _OWN_REPORTS.get(seen.signature.cause)
+def _is_at_fault(seen: _Sighting) -> bool:
+    demoted = seen.role is not seen.signature.role
+    return not (seen.signature.witnessed or demoted)
 
 
-def _hosts(text: str) -> Iterator[int]:
-    named = _NAMED_HOSTS.search(text)
+def _hosts(pattern: re.Pattern[str], text: str) -> Iterator[int]:
+    named = pattern.search(text)
     for first, last in _RANGE.findall(named[1] if named else ""):
         yield from range(int(first), min(int(last or first) + 1, int(first) + MOST_VOICES))
 

@@ -9,7 +9,7 @@ SIGNATURES = (
     Signature(
         Cause.HOST_MISSING,
         Role.HINT,
-        "Ray has no node with the resources that the job asks for. A host never joined, or advertises fewer chips than it has.",
+        "No Ray node has what the job asks for. A host never joined, or advertises fewer chips than it has.",
         [
             "No available node types can fulfill {resource request|placement group|cluster constraint}",
             "tasks with infeasible resource requests",
@@ -50,6 +50,7 @@ SIGNATURES = (
             "{in response to imminent node shutdown|impending-node-termination}",
             "{TERMINATE_ON_HOST_MAINTENANCE|terminateOnHostMaintenance|UNHEALTHY_MAINTENANCE}",
             "{had|due to|because of} a maintenance event",
+            "TPUPollingThread found TPU ... in state {PREEMPTED|TERMINATED}",
             "{Preempted by a pod|Preempted by pod|Preempted to accommodate|PreemptionByScheduler}",
         ],
         witnessed=True,
@@ -79,9 +80,22 @@ SIGNATURES = (
             "{ray.exceptions.NodeDiedError|LocalRayletDiedError|The task's local raylet died}",
             "Task failed {due to the node dying|because the node it was running on is dead}",
             "Raylet is terminated",
+            "Owner's node has crashed",
             "{NodeNotReady|Kubelet stopped posting node status}",
         ],
         alternatives=(Cause.PREEMPTED, Cause.HOST_MEMORY_EXHAUSTED, Cause.NETWORK_BLOCKED),
+        witnessed=True,
+    ),
+    Signature(
+        Cause.HOST_LOST,
+        Role.HINT,
+        "The TPU worker behind an XRT session restarted or went away.",
+        [
+            "Aborted: Session ... is not found",
+            "Cancelled by TearDown",
+            "{Unavailable:|UnavailableError:} From /job:{tpu_worker|worker}",
+        ],
+        alternatives=(Cause.PREEMPTED, Cause.PEER_FAILED),
         witnessed=True,
     ),
     Signature(

@@ -47,7 +47,8 @@ SIGNATURES = (
             "Coordination service has stopped",
             "{tried to connect with a different incarnation|Incarnation ID mismatch|wrong service incarnation}",
             # A bare 'Socket closed' could come from any client.
-            "{gRPC|grpc_message:} Socket closed ... grpc_status:14",
+            "gRPC Socket closed ... grpc_status:14",
+            "{Additional GRPC error information|^:UNKNOWN:Error received from peer} ... Socket closed",
             "RuntimeError: {Bad StatusOr access: |}UNAVAILABLE: ... {Socket closed|Connection reset by peer}",
         ],
         Cause.HOST_CRASHED,

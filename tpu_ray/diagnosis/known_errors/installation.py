@@ -3,6 +3,7 @@
 from tpu_ray.diagnosis.finding import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
+_SLICE_VARIABLE = "{TPU_WORKER_|TPU_PROCESS_|TPU_CHIPS_PER_|TPU_HOST_BOUNDS|TPU_VISIBLE_|TPU_ACCELERATOR_TYPE}"
 _FRAMEWORK = "{jax|jaxlib|torch_xla}"
 
 SIGNATURES = (
@@ -16,6 +17,7 @@ SIGNATURES = (
             "Unexpected PJRT_ ... size: expected",
             "requires a {libtpu version|newer libtpu|more recent libtpu}",
             "libtpu {version |}is too old",
+            "Unsupported Mosaic version",
             "Failed to deserialize {the Mosaic module|StableHLO|portable artifact}",
             "version incompatibility between the Mosaic kernel and the compiler",
             "{GetPjrtApi not found in|not available in this library}",
@@ -52,12 +54,13 @@ SIGNATURES = (
         Role.SYMPTOM,
         "Code asks for a name that the installed framework doesn't have.",
         [
-            "AttributeError: {partially initialized |}module {jax|jaxlib|_XLAC} ... has no attribute",
+            "AttributeError: {partially initialized |}module {jax|_XLAC|torch_xla} ... has no attribute",
             f"ImportError: cannot import name ... from {_FRAMEWORK}",
             "AttributeError: jax. ... was {removed|deprecated} in JAX",
             f"No module named {_FRAMEWORK}.",
         ],
         alternatives=(Cause.UNSUPPORTED_CALL, Cause.USER_ERROR),
+        like_a_typo=True,
     ),
     Signature(
         Cause.BAD_ENVIRONMENT,
@@ -70,9 +73,10 @@ SIGNATURES = (
             "'CLOUD_TPU_TASK_ID' not specified",
             "Invalid task id specified by",
             "Invalid --{deepsea|2a886c8}_",
-            "{Invalid|Malformed|Failed to parse} {TPU_WORKER_|TPU_PROCESS_|TPU_CHIPS_PER_|TPU_HOST_BOUNDS|TPU_VISIBLE_}",
-            "KeyError: {TPU_WORKER_|TPU_ACCELERATOR_TYPE|TPU_PROCESS_|TPU_NAME|ACCELERATOR_TYPE|WORKER_ID|COLAB_TPU_ADDR}",
-            "{coordinator_address should|Number of processes must|The process id of the current process must} be defined",
+            f"{{Invalid|Malformed|Failed to parse|KeyError:}} {_SLICE_VARIABLE}",
+            f"Error: {_SLICE_VARIABLE} ... {{is not set|must be set}}",
+            "KeyError: {TPU_NAME|ACCELERATOR_TYPE|COLAB_TPU_ADDR|XRT_TPU_CONFIG}",
+            "{coordinator_address should|Number of processes must|id of the current process must} be defined",
             "process_id and num_processes must be nonnegative",
             "Unexpected task registered with task_name",
             "unsupported worker-network-endpoints format",
@@ -88,6 +92,8 @@ SIGNATURES = (
         [
             "Failed to get TPU metadata",
             "could not determine TPU {worker|accelerator type}",
+            "common_lib.cc ... Failed to fetch URL on try",
+            "Error: ... {404|Not Found} ... /computeMetadata/v1/instance/attributes/",
         ],
         alternatives=(Cause.NETWORK_BLOCKED,),
     ),
@@ -103,7 +109,8 @@ SIGNATURES = (
             "Unknown command line flag {xla_|megascale_|deepsea_|2a886c8_}",
             "Error: ... is not in the list of known backends",
         ],
-        fix="Run `env | grep -E 'XLA|PJRT|JAX|LIBTPU'`, and correct what the error names. torch_xla needs `PJRT_DEVICE=TPU`.",
+        fix="Run `env | grep -E 'XLA|PJRT|JAX|LIBTPU'`, and correct what the error names. "
+        "torch_xla needs `PJRT_DEVICE=TPU`.",
         alternatives=(Cause.VERSION_MISMATCH,),
     ),
     Signature(
@@ -111,7 +118,7 @@ SIGNATURES = (
         Role.CAUSE,
         "A shared library is missing, or the loader can't find it.",
         [
-            "{ImportError|OSError}: ... cannot open shared object file",
+            "{ImportError|^OSError}: ... cannot open shared object file",
             "error while loading shared libraries",
             "ImportError: ... version {GLIBC_|GLIBCXX_|CXXABI_} ... not found",
         ],
@@ -131,7 +138,8 @@ SIGNATURES = (
             "jax requires jaxlib to be installed",
             "JAX TPU support not installed",
         ],
-        fix="On every host, `pip install 'jax[tpu]'` or `pip install 'torch_xla[tpu]'`, or point `runtime.python` at a Python that has it.",
+        fix="On every host, `pip install 'jax[tpu]'` or `pip install 'torch_xla[tpu]'`, "
+        "or point `runtime.python` at a Python that has it.",
         alternatives=(Cause.VERSION_MISMATCH, Cause.NO_TPU_DRIVER),
     ),
     Signature(
@@ -142,20 +150,24 @@ SIGNATURES = (
             "in get_xla_supported_devices ... TypeError: slice indices must be",
             "get_xla_supported_devices() got an unexpected keyword",
         ],
-        fix="Call `xm.get_xla_supported_devices()` with no argument, on every host: `tpu-ray exec --slice S script.py`.",
+        fix="Call `xm.get_xla_supported_devices()` with no argument, "
+        "on every host: `tpu-ray exec --slice S script.py`.",
     ),
     Signature(
         Cause.UNSUPPORTED_CALL,
         Role.CAUSE,
-        "torch_xla can't answer a per-device query here: SPMD has one virtual device, and the CPU client keeps no memory figures.",
+        "torch_xla can't answer a per-device query here: SPMD has one virtual device, "
+        "and the CPU client keeps no memory figures.",
         [
             "Unknown device SPMD:",
             "Check failed: ... spmd_device_str",
             "MemoryInfo not supported for SPMD",
+            "GetMemoryInfo {not implemented|is not supported|not supported}",
             "GetAllocatorStats {is not supported|not implemented}",
             "in get_memory_info ... {UNIMPLEMENTED|Check failed|not implemented}",
         ],
-        fix="For memory, call `tpu_ray.device_memory()` instead of `xm.get_memory_info`, or run `tpu-ray memory --slice S`. "
+        fix="For memory, call `tpu_ray.device_memory()` instead of `xm.get_memory_info`, "
+        "or run `tpu-ray memory --slice S`. "
         "For the devices, call `xr.global_runtime_device_attributes()`.",
     ),
     Signature(
@@ -169,18 +181,19 @@ SIGNATURES = (
             "Cannot replicate if number of devices",
             "Check failed: ... InitializeComputationClient() can only be called once",
         ],
-        fix="Call `torch_xla.launch` or `jax.distributed.initialize()` once, before anything uses a device, imports included.",
+        fix="Call `torch_xla.launch` or `jax.distributed.initialize()` once, "
+        "before anything uses a device, imports included.",
         alternatives=(Cause.USER_ERROR,),
     ),
     Signature(
         Cause.UNSUPPORTED_CALL,
         Role.CAUSE,
-        "torch_xla doesn't have this name, and may have removed it.",
+        "torch_xla has removed this call.",
         [
-            "AttributeError: module torch_xla ... has no attribute",
+            "AttributeError: module torch_xla ... has no attribute {xrt_world_size|get_ordinal}",
         ],
-        fix="Use `xr.world_size()` for xrt_world_size and `xr.global_ordinal()` for get_ordinal. "
-        "For other names, see the release notes of the version in `pip show torch_xla`.",
+        fix="Use `xr.world_size()` for xrt_world_size and `xr.global_ordinal()` for get_ordinal, "
+        "after `import torch_xla.runtime as xr`.",
         alternatives=(Cause.VERSION_MISMATCH,),
     ),
     Signature(

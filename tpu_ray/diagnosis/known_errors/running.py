@@ -3,6 +3,7 @@
 from tpu_ray.diagnosis.finding import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
+_EXHAUSTED = "{RESOURCE_EXHAUSTED|Resource exhausted|ResourceExhaustedError}:"
 _CHECKPOINT_FILE = "{.orbax-checkpoint-tmp|ocdbt.process_|manifest.ocdbt|.distcp|array_metadatas}"
 
 SIGNATURES = (
@@ -14,8 +15,8 @@ SIGNATURES = (
             "Ran out of memory {in memory space hbm|on HBM}",
             "{Exceeded hbm capacity|exceeds available HBM|CompileTimeHbmOom}",
             "Attempting to {allocate|reserve} ... That was not possible",
-            "{RESOURCE_EXHAUSTED|Resource exhausted}: ... {Error allocating device buffer|Error loading program}",
-            "{RESOURCE_EXHAUSTED|Resource exhausted}: ... {space=hbm|of hbm|in hbm|_HBM0|Failed to allocate request for}",
+            f"{_EXHAUSTED} ... {{Error allocating device buffer|Error loading program}}",
+            f"{_EXHAUSTED} ... {{space=hbm|of hbm|in hbm|_HBM0|Failed to allocate request for}}",
             "Runtime{Buffer|Program}AllocationFailure",
             "Allocation (size= ... would exceed memory ... space=hbm",
         ],
@@ -29,7 +30,8 @@ SIGNATURES = (
             "{CompileTimeScopedVmemOom|exceeded scoped vmem limit}",
             "would exceed memory ... space={vmem|smem}",
         ],
-        fix="Use smaller blocks in that kernel, or raise its limit: `export LIBTPU_INIT_ARGS=--xla_tpu_scoped_vmem_limit_kib=65536`.",
+        fix="Use smaller blocks in that kernel, or raise its limit: "
+        "`export LIBTPU_INIT_ARGS=--xla_tpu_scoped_vmem_limit_kib=65536`.",
     ),
     Signature(
         Cause.HBM_EXHAUSTED,
@@ -72,7 +74,7 @@ SIGNATURES = (
         [
             "^Killed$",
             "Killed {python|/usr/bin/python}",
-            "{terminated with signal|died with <Signals.|killed by signal|killed by} SIGKILL",
+            "{terminated with signal|died with <Signals.|killed by signal|was killed by} SIGKILL",
             "is killed by signal: Killed",
             "{exit code|exit code:|exit status|exitcode:} {137|-9}",
         ],
@@ -137,8 +139,10 @@ SIGNATURES = (
             "NOT_FOUND: Error {writing|opening|reading} ... local file",
             "Timed out waiting for array_metadatas base directory creation",
             "Directory path mismatch in multi-process save",
+            "Unable to set up cluster storage",
+            "Check that all nodes in the cluster have read/write access",
             f"No such file or directory: ... {_CHECKPOINT_FILE}",
-            f"{_CHECKPOINT_FILE} ... {{No such file or directory|does not exist}}",
+            f"Error: ... {_CHECKPOINT_FILE} ... {{No such file or directory|does not exist}}",
         ],
         alternatives=(Cause.USER_ERROR,),
     ),
@@ -177,6 +181,7 @@ SIGNATURES = (
         [
             "{Core halted unexpectedly|Accelerator device halted prematurely|RuntimeUnexpectedCoreHalt}",
             "Fatal error occurred during TPU execution",
+            "Halt is unexpected, all pending programs will fail",
         ],
         alternatives=(Cause.PROGRAM_MISMATCH, Cause.HARDWARE_FAULT, Cause.USER_ERROR),
     ),

@@ -33,3 +33,5 @@ class Signature:
     alternatives: tuple[Cause, ...] = ()
     witnessed: bool = False
     """The host that prints this is not the one at fault."""
+    like_a_typo: bool = False
+    """A slip in the user's code reads the same, and that is the likelier reading of a live failure."""

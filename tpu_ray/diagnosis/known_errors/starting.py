@@ -35,7 +35,7 @@ SIGNATURES = (
         "The TPU runtime could not open a chip.",
         [
             "Couldn't open {iommu group|device:} /dev/",
-            "TPU platform already registered for platform",
+            "Error: ... TPU platform already registered for platform",
         ],
         alternatives=(Cause.NO_TPU_DRIVER, Cause.BAD_ENVIRONMENT),
     ),
@@ -48,13 +48,15 @@ SIGNATURES = (
             "open(/dev/vfio/ ... ): Operation not permitted",
             "Couldn't mmap: {Resource temporarily unavailable|Cannot allocate memory|Operation not permitted}",
         ],
-        fix="Check `ls -l /dev/accel* /dev/vfio/` and `ulimit -l`. A container needs the devices and `--ulimit memlock=-1`.",
+        fix="Check `ls -l /dev/accel* /dev/vfio/` and `ulimit -l`. "
+        "A container needs the devices and `--ulimit memlock=-1`.",
         alternatives=(Cause.NO_TPU_DRIVER, Cause.DEVICE_BUSY),
     ),
     Signature(
         Cause.NO_TPU_DRIVER,
         Role.CAUSE,
-        "The TPU runtime sees no chips: the VM image has no driver for them, a container lacks the devices, or this is not a TPU host.",
+        "The TPU runtime sees no chips: the VM image has no driver for them, a container lacks the devices, "
+        "or this is not a TPU host.",
         [
             "No {jellyfish|ba16c7433|dragonfish|pufferfish|viperfish|ghostlite} device found",
             "TPU initialization failed: No ... {device|devices} found",
@@ -63,7 +65,7 @@ SIGNATURES = (
             "Couldn't open vfio container",
             "was requested but no hardware is found",
         ],
-        alternatives=(Cause.BAD_ENVIRONMENT,),
+        alternatives=(Cause.BAD_ENVIRONMENT, Cause.VERSION_MISMATCH),
     ),
     Signature(
         Cause.NO_TPU_DRIVER,
@@ -80,7 +82,8 @@ SIGNATURES = (
     Signature(
         Cause.TOPOLOGY_UNAVAILABLE,
         Role.SYMPTOM,
-        "The TPU runtime could not assemble the slice. Often the program was not started on every host, but a wrong VM image or libtpu gives the same text.",
+        "The TPU runtime could not assemble the slice. Often the program was not started on every host, "
+        "but a wrong VM image or libtpu gives the same text.",
         [
             "Failed to get global TPU topology",
             "Mesh build {failed|was incomplete}",

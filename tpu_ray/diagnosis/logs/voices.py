@@ -19,15 +19,17 @@ _EVERY_PREFIX = re.compile(rf"\n(?:{_TIME}|{_NAME} ?){{1,5}}")
 _OUR_PREFIX = re.compile(_HOSTS)
 _FURTHEST_PREFIX = 300
 
-_FRAME = re.compile(r'File "[^"]{1,500}", line \d+')
+_FRAME = re.compile(r'File "[^"]{1,500}", line \d+(?:, in |\s*$)')
 _CODE = re.compile(
-    r"\s*(?:raise [A-Za-z_][\w.]*\(|assert |(?:print|warnings\.warn|log(?:ger|ging)?\.\w+)\(|>>> |-+> +\d+ |│ )"
+    r"\s*(?:raise [A-Za-z_][\w.]*\(|assert |(?:print|warnings\.warn|log(?:ger|ging)?\.\w+)\(|>>> |-+> +\d+ |│[ ❱]+\d+ )"
 )
 _NUMBERED_CODE = re.compile(r" +\d+(?: |$)")
 _EXCEPTION = re.compile(r"((?:[A-Za-z_]\w*\.|<locals>\.){0,12}_?[A-Z][a-z0-9]\w*|[\w.]{0,200}Error)(?:\(\w+\))?(?::|$)")
 _NAMED_EXCEPTION = re.compile(r"(?:^|(?<=[\s\"]))((?:[A-Za-z_][\w.]{0,200})?(?:Error|Exception))(?:\(\w+\))?(?::|$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_SURVIVED = ("Exception ignored ", "--- Logging error ---")
+_SURVIVED = ("Exception ignored ", "--- Logging error", "Error in atexit", "ERROR:jax._src.xla_bridge:Jax plugin")
+_NEW_RECORD = re.compile(r"[IWEF]\d{4} |\[?\d{4}-\d\d-\d\d|\[?(?:DEBUG|INFO|WARNING|ERROR)\b|Traceback \(")
+_LONGEST_PAUSE_IN_TRACEBACK = 30
 
 _EXCERPT_CHARACTERS = 300
 _EXCERPT_LINES = 4
@@ -37,13 +39,15 @@ class Line(NamedTuple):
     number: int
     prefix: str
     text: str
+    starts_record: bool
+    """False where it may be the rest of a wrapped message."""
 
 
 @dataclass
 class Raised:
     """An exception, with those that it was chained to. Lines are indices into `Voice.lines`."""
 
-    first_line: int
+    last_line: int
     exceptions: list[tuple[str, int]] = field(default_factory=list)
     """Each one's type and line."""
     last_frame: int | None = None
@@ -61,11 +65,13 @@ class Voice:
         self._frame_column: int | None = None
         self._chaining = False
 
-    def hear(self, line: Line) -> None:
-        text = line.text
+    def hear(self, number: int, prefix: str, text: str) -> None:
         column = self._frame_column
-        if 'File "' in text and (frame := _FRAME.search(text)):
-            self._frame_column = frame.start()
+        frame = _FRAME.search(text) if 'File "' in text else None
+        starts_record = bool(_NEW_RECORD.match(text))
+        if self._open and len(self.lines) - self._open.last_line > _LONGEST_PAUSE_IN_TRACEBACK:
+            self._open = None
+        if frame:
             self._traceback().last_frame = len(self.lines)
         elif (column is not None and text[column : column + 2] == "  ") or _CODE.match(text):
             return
@@ -78,15 +84,18 @@ class Voice:
         elif text.startswith(_SURVIVED):
             self._traceback().survived = True
         elif name := self._exception_in(text):
+            starts_record = self._open is None
             self._traceback().exceptions.append((name, len(self.lines)))
-            self._open = self._frame_column = None
-        self.lines.append(line)
+            self._open = None
+        self._frame_column = frame.start() if frame else None
+        self.lines.append(Line(number, prefix, text, starts_record))
 
     def _traceback(self) -> Raised:
         if self._open is None:
             if not (self._chaining and self.raised):
                 self.raised.append(Raised(len(self.lines)))
             self._open, self._chaining = self.raised[-1], False
+        self._open.last_line = len(self.lines)
         return self._open
 
     def _exception_in(self, text: str) -> str | None:
@@ -103,7 +112,8 @@ class Voice:
 
     @cached_property
     def _squeezed(self) -> tuple[bytes, list[int]]:
-        lines = [squeeze(line.text) for line in self.lines]
+        # A phrase can't cross a newline, so two records never add up to one error.
+        lines = [b"\n" * line.starts_record + squeeze(line.text) for line in self.lines]
         return b"".join(lines), [0, *accumulate(map(len, lines))]
 
     def find(self, phrase: Phrase) -> Iterator[tuple[int, int, int]]:
@@ -112,11 +122,12 @@ class Voice:
         for match in phrase.pattern.finditer(text):
             first = bisect_right(starts, match.start()) - 1
             last = bisect_right(starts, match.end() - 1) - 1
-            if phrase.starts_line and match.start() != starts[first]:
+            offset = match.start() - starts[first] - self.lines[first].starts_record
+            if phrase.starts_line and offset:
                 continue
             if phrase.ends_line and match.end() != starts[last + 1]:
                 continue
-            yield first, last, match.start() - starts[first]
+            yield first, last, offset
 
     def quote(self, first: int, last: int, squeezed_offset: int = 0) -> str:
         lines = self.lines[first : last + 1]
@@ -154,7 +165,7 @@ def voices(window: Window) -> tuple[list[Voice], range]:
             voice = heard.get(name) or heard.setdefault(name, Voice(name))
             prefix = raw[:end]
             for text in raw[end:].split(ESCAPED_NEWLINE):
-                voice.hear(Line(number, prefix, text))
+                voice.hear(number, prefix, text)
                 number += 1
     return list(heard.values()), range(bounds[1], bounds[2])
 

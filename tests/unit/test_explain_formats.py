@@ -1,0 +1,134 @@
+"""However a log is packed, wrapped or padded, the answer is the same."""
+
+import gzip
+import io
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
+from tpu_ray.diagnosis.explain import explain, recognise
+from tpu_ray.diagnosis.finding import Cause, Severity
+from tpu_ray.diagnosis.logs.phrases import Phrase, PhraseIndex
+from tpu_ray.diagnosis.logs.windows import CHUNK_BYTES
+
+BUSY = ERRORS[Cause.DEVICE_BUSY][-1]
+PREFIXES = ["", "[host 2] ", "\x1b[36m(Actor pid=1, ip=10.0.0.2)\x1b[0m ", "[rank3]: ", "2026-01-02T03:04:05.678Z "]
+PACKINGS = {
+    "utf-8": str.encode,
+    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "two gzips": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
+    "invalid bytes": lambda text: b"\xc3\x28\x80\n" + text.encode() + b"\xe2\x82",
+    "json": lambda text: json.dumps({"textPayload": "start\n" + text}).encode(),
+}
+
+
+class Pipe:
+    """Can't seek, and gives no more than one piece a read."""
+
+    def __init__(self, pieces):
+        self._pieces = iter(pieces)
+        self._rest = b""
+
+    def read(self, size):
+        data = self._rest or next(self._pieces, b"")
+        self._rest = data[size:]
+        return data[:size]
+
+
+def first_cause(data):
+    return explain(io.BytesIO(data))[0].cause
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@given(st.sampled_from(EVERY_ERROR), st.sampled_from(PREFIXES), st.lists(st.sampled_from(NOISE), max_size=3))
+def test_packing_and_prefixes_change_nothing(packing, error, prefix, noise):
+    cause, text = error
+    assert first_cause(PACKINGS[packing](prefixed(prefix, "\n".join([*noise, text, *noise, ""])))) is cause
+
+
+@given(st.sampled_from(EVERY_ERROR), st.sampled_from(PREFIXES), st.integers(50, 120), st.booleans())
+def test_wrapping_changes_nothing(error, prefix, width, at_spaces):
+    cause, text = error
+    lines = textwrap.wrap(text, width) if at_spaces else [text[at : at + width] for at in range(0, len(text), width)]
+    assert first_cause(prefixed(prefix, "\n".join(lines)).encode()) is cause
+
+
+@given(st.binary(max_size=300), st.sampled_from([b"", b"\x1f\x8b", b"\x1f\x8b\x08\0", b"\xff\xfe", b"[host 1] "]))
+def test_any_bytes_get_an_answer(data, start):
+    assert explain(io.BytesIO(start + data))[0].fix
+
+
+@given(st.text(max_size=200))
+def test_no_text_before_a_cause_hides_it(text):
+    assert recognise(f"{text}\n\n{BUSY}").cause is Cause.DEVICE_BUSY
+
+
+@given(st.text("abc", min_size=1, max_size=30), st.text("abc", max_size=20), st.text("abc", max_size=20))
+def test_the_index_agrees_with_a_plain_search(literal, before, after):
+    phrase = Phrase(literal)
+    for text in (before + literal + after, before + literal[:-1] + after):
+        assert (phrase in PhraseIndex([phrase]).candidates(text.encode())) == (literal in text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filler", [b"step 1 " * 20 + b"\n", b"x"], ids=["lines", "one line"])
+def test_an_error_is_found_across_a_chunk_boundary(filler):
+    for overhang in range(0, len(BUSY), 15):
+        padding = (filler * (CHUNK_BYTES // len(filler) + 1))[: CHUNK_BYTES - overhang]
+        assert first_cause(padding + BUSY.encode() + padding) is Cause.DEVICE_BUSY
+
+
+@pytest.mark.slow
+def test_quoted_source_stays_source_across_a_chunk_boundary():
+    text = traceback("NameError: log", source=f"log('{BUSY}')").encode()
+    for overhang in range(0, len(text), 20):
+        padding = (b"step " * 20 + b"\n") * (CHUNK_BYTES // 100)
+        found = explain(io.BytesIO(padding[: CHUNK_BYTES - overhang - 1] + b"\n" + text + padding))
+        assert [finding.cause for finding in found] == [Cause.USER_ERROR]
+
+
+@pytest.mark.parametrize("packing", ["gzip", "utf-16"])
+def test_a_pipe_may_give_one_byte_at_a_time(packing):
+    assert explain(Pipe(bytes([byte]) for byte in PACKINGS[packing](BUSY)))[0].cause is Cause.DEVICE_BUSY
+
+
+def test_a_cut_off_gzip_is_read_as_far_as_it_goes_and_says_so():
+    packed = gzip.compress("\n".join([BUSY, *NOISE]).encode())
+    found, warning = explain(io.BytesIO(packed[:-40]))
+    assert found.cause is Cause.DEVICE_BUSY
+    assert (warning.severity, "gzip" in warning.summary) == (Severity.WARNING, True)
+
+
+MEASURE = """
+import sys, psutil
+from tpu_ray.diagnosis.explain import explain
+
+class Watched:
+    peak_bytes = 0
+
+    def read(self, size):
+        self.peak_bytes = max(self.peak_bytes, psutil.Process().memory_info().rss)
+        return sys.stdin.buffer.read(size)
+
+stream = Watched()
+print(explain(stream)[0].cause, stream.peak_bytes)
+"""
+
+
+@pytest.mark.slow
+def test_100_mb_on_one_line_unpacks_and_is_read_in_bounded_memory():
+    log = gzip.compress(b"step 12 loss 2.3125 " * 50_000) * 100 + gzip.compress(BUSY.encode())
+    done = subprocess.run([sys.executable, "-c", MEASURE], input=log, capture_output=True, check=True)
+    cause, peak_bytes = done.stdout.decode().split()
+    assert cause == Cause.DEVICE_BUSY
+    assert int(peak_bytes) < 70_000_000
