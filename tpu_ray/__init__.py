@@ -1,19 +1,29 @@
-"""Makes a multi-host TPU slice behave like one machine."""
+"""Makes a multi-host TPU slice behave like one machine. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpu_ray.diagnosis.finding import GangError
+    from tpu_ray.emulator.pod import emulate
+    from tpu_ray.gang.arguments import per_host
+    from tpu_ray.gang.gang import reserve
+    from tpu_ray.runtime.context import current_host, device_memory, report
     from tpu_ray.workload import Rows, Workload
 
-__all__ = ["GangError", "Rows", "Workload"]
+__all__ = ["GangError", "Rows", "Workload", "current_host", "device_memory", "emulate", "per_host", "report", "reserve"]
 
 # Imported on first use: runtimes and `tpu-ray --help` must not load Ray.
 _HOMES = {
     "GangError": "diagnosis.finding",
     "Rows": "workload",
     "Workload": "workload",
+    "current_host": "runtime.context",
+    "device_memory": "runtime.context",
+    "emulate": "emulator.pod",
+    "per_host": "gang.arguments",
+    "report": "runtime.context",
+    "reserve": "gang.gang",
 }
 
 

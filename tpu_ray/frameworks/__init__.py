@@ -1,1 +1,28 @@
 """One protocol, and the frameworks behind it."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from tpu_ray.errors import InputError
+from tpu_ray.frameworks.protocol import Framework
+
+# By name: the module whose arrays it converts, and its class.
+_FRAMEWORKS = {
+    "jax": ("jax", "tpu_ray.frameworks.jax.framework:Jax"),
+}
+
+
+@cache
+def framework_class(name: str) -> type[Framework]:
+    if name not in _FRAMEWORKS:
+        raise InputError(f"There is no framework called {name!r}. Choose one of: {', '.join(_FRAMEWORKS)}.")
+    found: type[Framework] = resolve_name(_FRAMEWORKS[name][1])
+    return found
+
+
+def converters() -> list[Callable[[Any], Any]]:
+    """For the frameworks that this process has imported; there can be no arrays of the others."""
+    return [framework_class(name).portable for name, (module, _) in _FRAMEWORKS.items() if module in sys.modules]

@@ -1,0 +1,47 @@
+"""Connecting this process to a Ray cluster that is already running."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray.exceptions import AuthenticationError
+
+from tpu_ray.errors import InputError
+
+_DIAL_TIMEOUT_S = 3
+
+
+def answers(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), _DIAL_TIMEOUT_S).close()
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def ray_answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    return port.isdecimal() and answers(host.strip("[]"), int(port))
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Leaves the cluster running afterwards."""
+    if "://" in address:
+        raise InputError(
+            f"{address} is not the address of a Ray cluster's GCS, such as 10.0.0.2:6379. "
+            "From outside the cluster, start the command with `ray job submit`."
+        )
+    # Ray itself would retry for minutes.
+    if not ray_answers(address):
+        raise InputError(f"No Ray cluster answers at {address!r}. Give auto, emulate or a cluster's HOST:PORT.")
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (AuthenticationError, ConnectionError) as error:
+        raise InputError(f"Could not join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -1,0 +1,153 @@
+"""Takes whole slices with one placement group."""
+
+import getpass
+import os
+import random
+import socket
+import time
+import uuid
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from tpu_ray.cluster.survey import autoscaler_could_add, survey
+from tpu_ray.diagnosis.availability import why_unavailable
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.slices.inventory import POD_TYPE_LABEL, SLICE_LABEL, LiveSlice, TpuNode, head_resource
+from tpu_ray.slices.shape import SliceShape
+from tpu_ray.timeouts import Timeouts
+
+_POLL_S = 0.2
+# A group over idle nodes is placed at once. One that is still pending has lost a race.
+_PLACEMENT_S = 3
+# Ray's count of free resources trails a release, so even a wait of zero looks for this long.
+_SHORTEST_WAIT_S = 1
+_REMINDER_S = 30
+
+
+@dataclass(frozen=True)
+class Reservation:
+    group: PlacementGroup
+    slices: list[LiveSlice]
+
+    @property
+    def nodes(self) -> list[TpuNode]:
+        """By rank, which is also the order of the group's bundles."""
+        return [node for live in self.slices for node in live.members]
+
+    def release(self) -> None:
+        remove_placement_group(self.group)
+
+
+def reserve_slices(
+    shape: SliceShape,
+    count: int,
+    timeouts: Timeouts,
+    status: Callable[[str], None],
+    avoid: Callable[[], Collection[str]],
+    *,
+    replacing: bool = False,
+) -> Reservation:
+    """All or nothing. When `replacing` a lost slice, it waits as if there were an autoscaler."""
+    started = time.monotonic()
+    shown, shown_at = "", started
+    with ExitStack() as requests:
+        requested = False
+        while True:
+            slices = survey(avoid())
+            free = [live for live in slices if live.shape.name == shape.name and live.state == "free"]
+            if chosen := _choose(free, count):
+                requests.close()
+                requested = False
+                if reservation := _try_to_place(chosen):
+                    return reservation
+            findings = why_unavailable(slices, shape, count) or [_unplaceable(shape)]
+            growing = autoscaler_could_add(shape, slices)
+            if growing and not requested and not chosen:
+                requests.callback(remove_placement_group, _request_heads(shape, count))
+                requested = True
+            if growing or replacing:
+                limit_s = timeouts.new_slice_s
+            else:
+                limit_s = timeouts.slice_busy_s if findings[0].cause is Cause.SLICE_BUSY else timeouts.slice_join_s
+            waited_s = time.monotonic() - started
+            if waited_s > max(limit_s, _SHORTEST_WAIT_S):
+                raise GangError(findings[0], findings)
+            reason = findings[0].summary + ("; the autoscaler has been asked for one" if growing else "")
+            if waited_s > _SHORTEST_WAIT_S and (reason != shown or time.monotonic() - shown_at > _REMINDER_S):
+                status(f"Waiting for a {shape.name} ({waited_s:.0f} of {limit_s:.0f} s): {reason}")
+                shown, shown_at = reason, time.monotonic()
+            time.sleep(_POLL_S)
+
+
+def _choose(free: list[LiveSlice], count: int) -> list[LiveSlice] | None:
+    """Slices of one form. Shuffled, so that drivers that race rarely want the same one."""
+    for first in random.SystemRandom().sample(free, len(free)):
+        alike = [live for live in free if live is not first and live.shape == first.shape]
+        if len(alike) >= count - 1:
+            return sorted([first, *alike[: count - 1]], key=lambda live: live.name)
+    return None
+
+
+def _try_to_place(slices: list[LiveSlice]) -> Reservation | None:
+    bundles, selectors = [], []
+    for live in slices:
+        for node in live.members:
+            wanted = ("TPU", head_resource(live.shape))
+            bundles.append({name: node.resources[name] for name in wanted if name in node.resources})
+            selectors.append({SLICE_LABEL: live.name, "ray.io/node-id": node.node_id})
+            if node.resources.get("TPU") not in (1, 2, 4, 8):
+                raise GangError(_unusable_count(live, node))
+    group = placement_group(bundles, "STRICT_SPREAD", name=_holder_name(), bundle_label_selector=selectors)
+    with ExitStack() as undo:
+        undo.callback(remove_placement_group, group)
+        if not group.wait(_PLACEMENT_S):
+            return None
+        undo.pop_all()
+    return Reservation(group, slices)
+
+
+def _request_heads(shape: SliceShape, count: int) -> PlacementGroup:
+    """Unpinned demand for the head resource is the signal that autoscalers know."""
+    return placement_group(
+        [{head_resource(shape): 1}] * count,
+        "STRICT_SPREAD",
+        name=_holder_name(),
+        bundle_label_selector=[{POD_TYPE_LABEL: shape.pod_type}] * count,
+    )
+
+
+def _holder_name() -> str:
+    user = f"uid {os.getuid()}"
+    with suppress(KeyError, OSError):  # Containers often run as a user without a name.
+        user = getpass.getuser()
+    return f"tpu_ray {user}@{socket.gethostname()} pid {os.getpid()} #{uuid.uuid4().hex[:6]}"
+
+
+def _unplaceable(shape: SliceShape) -> Diagnosis:
+    return Diagnosis(
+        Cause.SLICE_BUSY,
+        f"a {shape.name} looks free, but Ray did not place a group on it",
+        "Look for other jobs with `ray list placement-groups`, and for a failing node with `ray status`.",
+        alternatives=[Cause.HOST_LOST],
+    )
+
+
+def _unusable_count(live: LiveSlice, node: TpuNode) -> Diagnosis:
+    count = node.resources.get("TPU", 0)
+    return Diagnosis(
+        Cause.BAD_ENVIRONMENT if count else Cause.NO_TPU_DRIVER,
+        f"Ray counts {count:g} TPU on worker {node.worker_id} of {live.name}, "
+        f"which has {live.shape.chips_per_host} chips",
+        "Check `ls /dev/accel* /dev/vfio` on that host, and restart Ray there without a TPU entry in --resources.",
+        hosts=[node.worker_id or 0],
+    )
+
+
+def require_connection() -> None:
+    """Without this, Ray would quietly start a cluster of its own, with no slice in it."""
+    if not ray.is_initialized():
+        raise RuntimeError("Ray is not connected. Call ray.init() first, or use `with tpu_ray.emulate(name):`.")

@@ -1,0 +1,59 @@
+"""Reads the cluster's TPU nodes from Ray."""
+
+from collections.abc import Collection
+
+import ray
+
+from tpu_ray.cluster import ray_internals
+from tpu_ray.slices.inventory import SLICE_LABEL, LiveSlice, TpuNode, group_into_slices, head_resource
+from tpu_ray.slices.shape import SliceShape
+from tpu_ray.text import plain
+
+
+def _is_tpu_resource(name: str) -> bool:
+    return name == "TPU" or (name.startswith("TPU-") and name.endswith("-head"))
+
+
+def _group_holders() -> dict[str, str]:
+    holders = {}
+    for group in ray.util.placement_group_table().values():
+        if group["state"] not in ("CREATED", "RESCHEDULING"):
+            continue
+        job = group["placement_group_id"][-8:]
+        for index, node_id in group["bundles_to_node_id"].items():
+            if any(map(_is_tpu_resource, group["bundles"][index])):
+                holders[node_id] = f"{plain(group['name']) or 'a placement group'} (Ray job {job})"
+    return holders
+
+
+def survey(avoid: Collection[str] = ()) -> list[LiveSlice]:
+    """`avoid` holds the ids of nodes that are not to be used again."""
+    leaving = ray_internals.draining_nodes() | set(avoid)
+    free = ray_internals.free_resources_by_node()
+    holders = _group_holders()
+    nodes = []
+    for node in ray.nodes():
+        node_id, resources = node["NodeID"], node["Resources"]
+        if not node["Alive"] or SLICE_LABEL not in node["Labels"]:
+            continue
+        in_use = any(
+            free.get(node_id, resources).get(name, 0) < total
+            for name, total in resources.items()
+            if _is_tpu_resource(name)
+        )
+        held_by = holders.get(node_id, "a task or actor (see `ray list actors`)" if in_use else None)
+        address, port = node["NodeManagerAddress"], node["NodeManagerPort"]
+        nodes.append(TpuNode(node_id, address, port, node["Labels"], resources, held_by, node_id in leaving))
+    return group_into_slices(nodes)
+
+
+def autoscaler_could_add(shape: SliceShape, slices: list[LiveSlice]) -> bool:
+    present = sum(live.shape.name == shape.name for live in slices)
+    for resources, most in ray_internals.autoscaler_groups():
+        heads = [name for name in resources if _is_tpu_resource(name) and name != "TPU"]
+        # A cluster without an autoscaler lists each of its own nodes as a group, with that node's `node:` resource.
+        is_template = not any(name.startswith("node:") for name in resources)
+        fits = head_resource(shape) in heads or ("TPU" in resources and not heads)
+        if is_template and fits and (most < 0 or most > present):
+            return True
+    return False

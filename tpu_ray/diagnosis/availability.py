@@ -1,0 +1,70 @@
+"""Why a cluster has no slice to give."""
+
+from collections import Counter
+
+from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.slices.inventory import LiveSlice
+from tpu_ray.slices.shape import SliceShape
+from tpu_ray.text import ranges
+
+_MOST_LISTED = 8
+
+
+def describe(live: LiveSlice) -> str:
+    """What follows a slice's state in a report."""
+    if live.state != "incomplete":
+        return f"held by {'; '.join(live.holders[:_MOST_LISTED])}" if live.holders else ""
+    problems = []
+    if live.missing:
+        problems.append(f"worker {ranges(live.missing)} missing")
+    if live.doubled:
+        problems.append(f"worker {ranges(live.doubled)} doubled")
+    return ", ".join(problems) or f"{len(live.members)} nodes for {live.shape.hosts} hosts"
+
+
+def diagnose_slice(live: LiveSlice) -> Diagnosis | None:
+    summary = f"{live.name} ({live.shape.name}) is {live.state}: {describe(live)}"
+    if live.state == "free":
+        return None
+    if live.state == "busy":
+        return Diagnosis(
+            Cause.SLICE_BUSY,
+            summary,
+            "Wait for that job or end it; `tpu-ray status` shows who has each slice. "
+            "To queue for longer, raise the timeout slice_busy_s.",
+            hosts=[node.worker_id or 0 for node in live.nodes if node.held_by],
+        )
+    suspects = [node for node in live.nodes if node.leaving or node.worker_id in live.doubled] or live.nodes
+    evidence = "\n".join(
+        f"worker {node.worker_id}: {node.address}, node {node.node_id[:8]}{' (leaving)' if node.leaving else ''}"
+        for node in suspects[:_MOST_LISTED]
+    )
+    if live.doubled or not live.missing:
+        fix = (
+            "Each host needs one Ray node and a TPU_WORKER_ID of its own. "
+            "Correct the variable, or end the extra node, and restart Ray on that host."
+        )
+        return Diagnosis(Cause.BAD_ENVIRONMENT, summary, fix, live.doubled, evidence)
+    fix = (
+        "Run `ray start --address=HEAD_ADDRESS:6379` on each missing host, or bring back its VM or pod. "
+        "`tpu-ray status` shows when the slice is whole."
+    )
+    return Diagnosis(Cause.HOST_MISSING, summary, fix, live.missing, evidence)
+
+
+def why_unavailable(slices: list[LiveSlice], shape: SliceShape, wanted: int) -> list[Diagnosis]:
+    """Busy slices come first, since waiting may be all that they need."""
+    matching = [live for live in slices if live.shape.name == shape.name]
+    findings = [finding for live in matching if (finding := diagnose_slice(live))]
+    findings.sort(key=lambda finding: finding.cause is not Cause.SLICE_BUSY)
+    if len(matching) < wanted:
+        present = ", ".join(f"{count} x {name}" for name, count in Counter(s.shape.name for s in slices).items())
+        absent = Diagnosis(
+            Cause.HOST_MISSING,
+            f"the cluster has {len(matching) or 'no'} {shape.name} slice(s), and {wanted} is needed",
+            "Ask for a slice that `tpu-ray status` lists, or run `ray start --address=HEAD_ADDRESS:6379` on every "
+            "host of the slice. To work without a TPU, use `--cluster emulate` (`cluster=emulate` in the pipeline).",
+            evidence=f"Slices in the cluster: {present or 'none'}",
+        )
+        findings.insert(0, absent)
+    return findings[:_MOST_LISTED]

@@ -1,0 +1,99 @@
+"""Which of the hosts in trouble is the cause, and which only echo it."""
+
+import signal
+from dataclasses import replace
+
+from tpu_ray.diagnosis.evidence import Exited, Raised, Trouble, Unreachable
+from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.diagnosis.signatures import recognise
+
+_LONGEST_EVIDENCE = 6000
+_LONGEST_MESSAGE = 300
+_MOST_FINDINGS = 4
+
+
+def diagnose_trouble(rank: int, trouble: Trouble, call: str) -> Diagnosis:
+    match trouble:
+        case Raised():
+            diagnosis = _raised(trouble, call)
+        case Exited():
+            diagnosis = _exited(trouble)
+        case Unreachable():
+            diagnosis = _unreachable(trouble)
+    return replace(diagnosis, hosts=[rank], evidence=_shortened(diagnosis.evidence))
+
+
+def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
+    """From one finding a host, in the order of their arrival: equal ones merged, and echoes last."""
+    groups: dict[tuple[Cause, str], list[Diagnosis]] = {}
+    for finding in findings:
+        wording = "" if finding.cause is Cause.PEER_FAILED else finding.summary
+        groups.setdefault((finding.cause, wording), []).append(finding)
+    merged = [replace(group[0], hosts=sorted({rank for f in group for rank in f.hosts})) for group in groups.values()]
+    causes = [finding for finding in merged if finding.cause is not Cause.PEER_FAILED]
+    return causes[:_MOST_FINDINGS] or merged
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_EVIDENCE // 2
+    return text if len(text) <= _LONGEST_EVIDENCE else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _raised(raised: Raised, call: str) -> Diagnosis:
+    if raised.diagnosis:
+        return raised.diagnosis
+    if known := recognise(raised.traceback):
+        return replace(known, evidence=raised.traceback)
+    summary = f"{call} raised {raised.message.splitlines()[0][:_LONGEST_MESSAGE]}"
+    if raised.message.startswith("ModuleNotFoundError"):
+        fix = "Install the module on every host, name it in the job's runtime_env, or put it beside your script."
+    else:
+        fix = "Correct the code at the end of this traceback."
+    return Diagnosis(Cause.USER_ERROR, summary, fix, evidence=raised.traceback)
+
+
+def _exited(exited: Exited) -> Diagnosis:
+    if exited.out_of_memory:
+        return Diagnosis(
+            Cause.HOST_MEMORY_EXHAUSTED,
+            "the kernel killed the runtime for lack of host memory",
+            "Hold less data in the host's RAM, or raise its container's memory limit. `tpu-ray memory` shows it.",
+            evidence=exited.last_output,
+        )
+    # A process that was killed from outside wrote nothing about it, so its last words are no evidence.
+    from_outside = -exited.code in (signal.SIGKILL, signal.SIGTERM)
+    if not from_outside and (known := recognise(exited.last_output)):
+        return replace(known, evidence=exited.last_output)
+    if -exited.code == signal.SIGTERM:
+        return Diagnosis(
+            Cause.PREEMPTED,
+            "the runtime was ended by SIGTERM",
+            "Start it again. To lose no work, use the pipeline with checkpoint.dir, or `tpu-ray exec --max-restarts 3`.",
+            evidence=exited.last_output,
+            alternatives=[Cause.HOST_CRASHED],
+        )
+    how = f"exited with status {exited.code}" if exited.code >= 0 else f"was killed by {_signal_name(-exited.code)}"
+    return Diagnosis(
+        Cause.HOST_CRASHED,
+        f"the runtime {how}",
+        "Start it again with gang.restart(). If it recurs, read that host's last output and `sudo dmesg | tail`.",
+        evidence=exited.last_output,
+    )
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _unreachable(lost: Unreachable) -> Diagnosis:
+    fix = "See whether its VM is up with `tpu-ray status`, and reserve a slice again. The pipeline does so by itself."
+    if lost.preempted:
+        return Diagnosis(Cause.PREEMPTED, "the host was preempted", fix, evidence=lost.reason)
+    if not lost.node_answers:
+        summary = "the host's Ray node no longer answers"
+        return Diagnosis(Cause.HOST_LOST, summary, fix, [], lost.reason, [Cause.PREEMPTED, Cause.NETWORK_BLOCKED])
+    # Ray lists running out of memory among its guesses for every dead worker, so only its own kill counts.
+    if "running low on memory" in lost.reason:
+        return replace(_exited(Exited(0, lost.reason, True)), summary="Ray killed the actor for lack of host memory")
+    fix = "Start it again with gang.restart(). The actor's log is in the Ray dashboard."
+    return Diagnosis(Cause.HOST_CRASHED, "the host's actor is gone, though its node is up", fix, evidence=lost.reason)

@@ -1,0 +1,42 @@
+"""Warnings about a run that works, but more slowly than it should."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from tpu_ray.diagnosis.evidence import Progress
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
+
+STEPS_COMPARED = 20
+_RECOMPILES_TOLERATED = 4
+_NOTICEABLE_SHARE = 0.25
+_NOTICEABLE_S = 0.01
+
+
+def diagnose_slow_host(own_work_s: Sequence[Sequence[float]], step_s: float) -> Diagnosis | None:
+    """Steps end together everywhere, so this compares the time that each host spends before it joins a step."""
+    usual_s = median(median(host) for host in own_work_s)
+    margin_s = max(usual_s / 2, step_s * _NOTICEABLE_SHARE, _NOTICEABLE_S)
+    # Steadily: in four steps out of five.
+    slow = [rank for rank, host in enumerate(own_work_s) if sorted(host)[len(host) // 5] > usual_s + margin_s]
+    if not slow:
+        return None
+    return Diagnosis(
+        Cause.HOST_STALLED,
+        f"steadily slower than the rest: {median(own_work_s[slow[0]]):.3f} s to prepare a step, against {usual_s:.3f} s",
+        "Every step waits for it. Look at its data source, and at what else runs there (`top`).",
+        slow,
+        severity=Severity.WARNING,
+    )
+
+
+def diagnose_recompiling(progress: Sequence[Progress]) -> Diagnosis | None:
+    hosts = [rank for rank, host in enumerate(progress) if host.recompiles > _RECOMPILES_TOLERATED]
+    if not hosts:
+        return None
+    return Diagnosis(
+        Cause.USER_ERROR,
+        f"the step keeps recompiling: {progress[hosts[0]].recompiles} of the recent steps compiled something",
+        "Pad batches to one shape, and jit once, outside the loop. JAX_LOG_COMPILES=1 shows what is compiled.",
+        hosts,
+        severity=Severity.WARNING,
+    )

@@ -1,0 +1,154 @@
+"""Which host the others are waiting for."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+from tpu_ray.diagnosis.evidence import HostView, Phase
+from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.text import name_hosts
+
+_FRAMEWORK_FRAME = re.compile(r"/(?:jax|jaxlib|orbax|torch_xla|torch/distributed|tpu_ray/frameworks)/")
+_WAITING_LINE = re.compile(r"block_until_ready|device_get|all_?reduce|all_?gather|barrier|psum|\.item\(")
+_MOST_GROUPS = 4
+_MOST_FRAMES = 8
+
+
+def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
+    """`what` says what did not happen in time, and `setting` names the deadline that would allow more."""
+    evidence = describe_hosts(views)
+    if silent := [view.rank for view in views if view.stack is None]:
+        summary = f"{what}; no answer from {name_hosts(silent)}"
+        fix = "See whether the VM is up with `tpu-ray status`."
+        return Diagnosis(Cause.HOST_LOST, summary, fix, silent, evidence, [Cause.HOST_STALLED])
+    for rule in (_stopped, _behind, _outside_collective, _still_running, _odd_stack):
+        if (verdict := rule(views)) and 0 < len(verdict[0]) < len(views) + (rule is _stopped):
+            hosts, reason = verdict
+            skipped = any(view.idle for view in views if view.rank in hosts)
+            fix = (
+                "Every host must make the same collective calls. Look for a branch on the rank or on the host's data."
+                if skipped
+                else f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
+            )
+            others = [Cause.PROGRAM_MISMATCH] if skipped or rule in (_still_running, _odd_stack) else []
+            return Diagnosis(Cause.HOST_STALLED, f"{what}; {name_hosts(hosts)} {reason}", fix, hosts, evidence, others)
+    in_collective = all(map(_in_collective, views))
+    return Diagnosis(
+        Cause.HOST_STALLED,
+        f"{what}; no host stands out",
+        f"Look at the stacks above. If the work just takes this long, raise {setting}.",
+        evidence=evidence,
+        alternatives=[Cause.PROGRAM_MISMATCH, Cause.NETWORK_BLOCKED, Cause.HARDWARE_FAULT] if in_collective else [],
+    )
+
+
+def diagnose_start(views: list[HostView], waited_s: float) -> Diagnosis:
+    """For runtimes that never finished starting."""
+    evidence = describe_hosts(views)
+    what = f"the runtimes had not started after {waited_s:.0f} s"
+    absent = [view.rank for view in views if view.stack is None or view.stack.stopped] or [
+        view.rank for view in views if view.progress.phase not in (Phase.JOINING, Phase.FINDING_DEVICES, None)
+    ]
+    if not absent and any(view.progress.phase is Phase.JOINING for view in views):
+        # A script that has not imported its framework is in no phase, and is waiting for nobody.
+        absent = [view.rank for view in views if view.progress.phase is None]
+    if absent:
+        fix = "Every host must start the framework. Look at what these are doing; if it is just slow, raise init_s."
+        return Diagnosis(Cause.HOST_MISSING, f"{what}: {name_hosts(absent)} did not arrive", fix, absent, evidence)
+    if joining := [view.rank for view in views if view.progress.phase is Phase.JOINING]:
+        return Diagnosis(
+            Cause.NETWORK_BLOCKED,
+            f"{what}: every host is up, but they did not meet at the coordinator",
+            "Run `tpu-ray doctor` to test the ports, and unset any proxy variables on the hosts.",
+            joining if len(joining) < len(views) else [],
+            evidence,
+            [Cause.BAD_ENVIRONMENT],
+        )
+    waiting = [view.rank for view in views if not view.idle]
+    return Diagnosis(
+        Cause.TOPOLOGY_UNAVAILABLE,
+        f"{what}: the hosts met, but their devices did not come up",
+        "Run `tpu-ray doctor`, and read /tmp/tpu_logs on the hosts. If all is in order, recreate the slice.",
+        waiting if len(waiting) < len(views) else [],
+        evidence,
+        [Cause.NETWORK_BLOCKED, Cause.DEVICE_BUSY, Cause.BAD_ENVIRONMENT, Cause.HARDWARE_FAULT],
+    )
+
+
+def describe_hosts(views: list[HostView]) -> str:
+    """Every host's steps and stack, equal ones grouped and the rarest first."""
+    groups: dict[str, list[int]] = defaultdict(list)
+    for view in views:
+        groups[_describe(view)].append(view.rank)
+    ordered = sorted(groups.items(), key=lambda group: len(group[1]))
+    shown = ordered if len(ordered) <= _MOST_GROUPS else [*ordered[: _MOST_GROUPS - 1], ordered[-1]]
+    lines = [f"{name_hosts(ranks)}: {text}" for text, ranks in shown]
+    if len(ordered) > _MOST_GROUPS:
+        lines.append(f"... and {len(ordered) - _MOST_GROUPS} more stacks")
+    return "\n".join(lines)
+
+
+def _describe(view: HostView) -> str:
+    if view.stack is None:
+        return "no answer"
+    progress, facts = view.progress, []
+    if progress.dispatched is not None:
+        facts.append(f"dispatched step {progress.dispatched}, finished {progress.finished}")
+    if progress.phase:
+        facts.append(progress.phase)
+    if view.stack.stopped:
+        facts.append("stopped by a signal")
+    if view.idle:
+        return "; ".join([*facts, "returned from the call"])
+    frames = [*view.stack.frames[-_MOST_FRAMES:], f"  {view.stack.source_line}"] if view.stack.frames else ["no stack"]
+    return "\n  ".join(["; ".join(facts), *frames]).rstrip()
+
+
+Verdict = tuple[list[int], str] | None
+
+
+def _ranks(views: list[HostView], test: Callable[[HostView], bool]) -> list[int]:
+    return [view.rank for view in views if test(view)]
+
+
+def _in_collective(view: HostView) -> bool:
+    if view.idle or not view.stack or not view.stack.frames:
+        return False
+    if _FRAMEWORK_FRAME.search(view.stack.frames[-1]):
+        return view.progress.phase is not Phase.COMPILING
+    return bool(_WAITING_LINE.search(view.stack.source_line)) if view.stack.source_line else view.stack.on_lock
+
+
+def _stopped(views: list[HostView]) -> Verdict:
+    return _ranks(views, lambda view: bool(view.stack and view.stack.stopped)), "is stopped by a signal"
+
+
+def _behind(views: list[HostView]) -> Verdict:
+    if any(view.progress.dispatched is None for view in views):
+        return None
+    positions = {view.rank: (view.progress.dispatched or 0, view.progress.finished or 0) for view in views}
+    last = min(positions.values())
+    behind = [view for view in views if positions[view.rank] == last]
+    # Hosts that wait for one that ran ahead, skipping a collective, are behind through no fault of theirs.
+    if all(map(_in_collective, behind)) and not all(map(_in_collective, views)):
+        return None
+    return [view.rank for view in behind], "is behind the others"
+
+
+def _outside_collective(views: list[HostView]) -> Verdict:
+    return _ranks(views, lambda view: not _in_collective(view)), "is not in the collective that the others wait in"
+
+
+def _still_running(views: list[HostView]) -> Verdict:
+    return _ranks(views, lambda view: not view.idle), "is still running, and the others have returned"
+
+
+def _odd_stack(views: list[HostView]) -> Verdict:
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for view in views:
+        # Each host has the user's files in a folder of its own.
+        groups[tuple(frame.rpartition("/")[2] for frame in view.stack.frames) if view.stack else ()].append(view.rank)
+    most = set(max(groups.values(), key=len))
+    if len(most) * 2 <= len(views):
+        return None
+    return _ranks(views, lambda view: view.rank not in most), "is somewhere else than the others"

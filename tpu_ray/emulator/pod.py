@@ -1,0 +1,142 @@
+"""An emulated pod: real Ray nodes with a TPU host's labels, resources and variables."""
+
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import ray
+
+from tpu_ray.cluster import ray_internals
+from tpu_ray.cluster.connection import connected
+from tpu_ray.emulator import registry
+from tpu_ray.emulator.hardware import host_variables, install_chips
+from tpu_ray.emulator.machine import Machine
+from tpu_ray.errors import InputError
+from tpu_ray.host.probes.memory import host_memory
+from tpu_ray.slices.inventory import EMULATED_LABEL
+from tpu_ray.slices.shape import SliceShape, resolve_slice
+from tpu_ray.text import size
+
+# A node, its actor and a runtime with a small model in it.
+_BYTES_PER_HOST = 800 * 2**20
+_BYTES_FOR_HEAD = 1200 * 2**20
+
+
+class Pod:
+    """What `emulate` gives. Hosts are named by rank: the worker id, counted on across slices."""
+
+    def __init__(self, folder: Path, shape: SliceShape, host_env: Mapping[int, Mapping[str, str]]) -> None:
+        self.address = f"{registry.LOOPBACK}:{_free_port()}"
+        self._folder = folder
+        self._shape = shape
+        self._host_env = host_env
+        self._head: list[Machine] = []
+        self._hosts: dict[int, Machine] = {}
+
+    def kill_host(self, rank: int) -> None:
+        """Ends every process of the host at once, as when its VM is lost."""
+        if rank not in self._hosts:
+            raise InputError(f"The pod has no host {rank}.")
+        self._hosts[rank].kill()
+
+    def replace_host(self, rank: int) -> None:
+        """Puts a new, empty VM in the host's place, as the cloud does after a loss."""
+        self.kill_host(rank)
+        self._boot_host(rank)
+        self._hosts[rank].start_ray()
+
+    def _start(self, num_hosts: int, dashboard: bool) -> None:
+        head = Machine(self._folder, "head")
+        head.boot(
+            {},
+            head=True,
+            gcs_server_port=int(self.address.rpartition(":")[2]),
+            include_dashboard=dashboard,
+            dashboard_port=_free_port(),
+            no_monitor=True,
+            _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+            # Declared, so that Ray looks for no TPU even on a machine that has one.
+            resources={"TPU": 0},
+        )
+        self._head.append(head)
+        for rank in range(num_hosts):
+            self._boot_host(rank)
+        head.start_ray()
+        # Side by side, but not too many: a raylet gives up on its agents after a fixed 15 s.
+        with ThreadPoolExecutor(2 * len(os.sched_getaffinity(0))) as starting:
+            list(starting.map(Machine.start_ray, self._hosts.values()))
+
+    def _boot_host(self, rank: int) -> None:
+        slice_index, worker_id = divmod(rank, self._shape.hosts)
+        host = Machine(self._folder, f"host{rank}")
+        install_chips(host.folder / "root", self._shape)
+        variables = host_variables(self._shape, f"emulated-{self._shape.name}-{slice_index}", worker_id)
+        # Ray asks the cloud's metadata address for any of its four variables that is empty.
+        changes = {name: value for name, value in self._host_env.get(rank, {}).items() if value or name not in variables}
+        host.boot(
+            {**variables, "TPU_RAY_HOST_ROOT": str(host.folder / "root"), **changes},
+            head=False,
+            gcs_address=self.address,
+            num_cpus=2,
+            resources={"TPU": self._shape.chips_per_host},
+            labels={EMULATED_LABEL: "true"},
+        )
+        self._hosts[rank] = host
+
+    def _stop(self) -> None:
+        for machine in (*self._hosts.values(), *self._head):
+            machine.kill()
+
+
+def _free_port() -> int:
+    with socket.create_server((registry.LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def check_memory(shape: SliceShape, num_slices: int) -> None:
+    hosts = shape.hosts * num_slices
+    available = host_memory().bytes_available
+    needed = _BYTES_FOR_HEAD + hosts * _BYTES_PER_HOST
+    if needed > available:
+        raise InputError(
+            f"Emulating {shape.name} ({hosts} hosts) needs about {size(needed)} of memory, and {size(available)} is "
+            f"available: enough for {max(0, available - _BYTES_FOR_HEAD) // _BYTES_PER_HOST} hosts. "
+            "Choose a smaller slice."
+        )
+
+
+@contextmanager
+def emulate(
+    name: str,
+    num_slices: int = 1,
+    host_env: Mapping[int, Mapping[str, str]] | None = None,
+    *,
+    dashboard: bool = True,
+) -> Iterator[Pod]:
+    """Starts a pod on this machine and connects Ray to it. `host_env` adds variables to hosts, by rank."""
+    shape = resolve_slice(name)
+    if num_slices < 1:
+        raise InputError(f"num_slices must be at least 1, not {num_slices}.")
+    num_hosts = shape.hosts * num_slices
+    if strangers := [rank for rank in host_env or {} if rank not in range(num_hosts)]:
+        raise InputError(f"host_env names host {strangers[0]!r}, but the ranks are 0 to {num_hosts - 1}.")
+    if ray.is_initialized():
+        raise InputError("This process is already connected to Ray. Call ray.shutdown() before emulate().")
+    check_memory(shape, num_slices)
+    with ExitStack() as undo:
+        folder = Path(tempfile.mkdtemp(prefix="", dir=registry.root()))
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        (folder / "token").write_text(secrets.token_hex(32))
+        pod = Pod(folder, shape, host_env or {})
+        registry.register(folder, pod.address)
+        undo.enter_context(ray_internals.ray_settings(registry.client_variables(folder, pod.address)))
+        undo.callback(pod._stop)
+        pod._start(num_hosts, dashboard)
+        undo.enter_context(connected(pod.address))
+        yield pod

@@ -1,0 +1,135 @@
+"""Starts JAX on one host of a slice."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tpu_ray.diagnosis.agreement import Devices
+from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.frameworks.protocol import DeviceMemory, Engine, ImportHook, Launch, Phases
+from tpu_ray.frameworks.rendezvous import await_coordinator, host_and_port
+
+if TYPE_CHECKING:
+    from tpu_ray.workload import Workload
+
+_COMPILE_EVENTS = "/jax/core/compile/"
+# The driver's deadlines give a better diagnosis than JAX's, so JAX's must not expire first.
+_NEVER_S = 7 * 24 * 3600
+
+
+class Jax:
+    modules: ClassVar[tuple[str, ...]] = ("jax", "tpu_ray.frameworks.jax.devices")
+    training_modules: ClassVar[tuple[str, ...]] = ("tpu_ray.frameworks.jax.engine", "optax")
+
+    def __init__(self, launch: Launch, phases: Phases) -> None:
+        self._launch = launch
+        self._phases = phases
+        self._peaks: dict[int, int] = {}
+
+    @staticmethod
+    def variables(launch: Launch) -> dict[str, str]:
+        variables = {
+            # It would swallow SIGTERM.
+            "JAX_ENABLE_PREEMPTION_SERVICE": "false",
+            # Kernels embed their source's path, and each host has the user's files in a folder of its own.
+            "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": r"^.*/tpu-ray-\w+/(?:code|script)/",
+        }
+        if launch.emulated:
+            return variables | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(launch.shape.devices_per_host)}
+        # Naming the TPU makes a missing libtpu an error, where JAX would otherwise fall back to the CPU.
+        return variables | {"JAX_PLATFORMS": "tpu,cpu"}
+
+    @staticmethod
+    def portable(value: Any) -> Any:
+        jax = sys.modules["jax"]
+        if isinstance(value, jax.Device):
+            return repr(value)
+        if not isinstance(value, jax.Array):
+            return value
+        if not (value.is_fully_addressable or value.is_fully_replicated):
+            raise ValueError(
+                f"An array of shape {value.shape} is sharded across hosts, so no host can return it. Return its "
+                "addressable_shards' data, or jax.experimental.multihost_utils.process_allgather(x, tiled=True)."
+            )
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return jax.device_get(jax.random.key_data(value) if is_key else value)
+
+    def start(self) -> Devices:
+        with self._phases.phase(Phase.IMPORTING):
+            import jax
+        self._join(jax)
+        # A second rendezvous, inside libtpu.
+        with self._phases.phase(Phase.FINDING_DEVICES):
+            devices = jax.devices()
+        return Devices(
+            devices[0].platform, jax.process_index(), jax.process_count(), jax.local_device_count(), len(devices)
+        )
+
+    def start_on_import(self, when_imported: ImportHook) -> None:
+        when_imported("jax", self._join)
+
+    def _join(self, jax: ModuleType) -> None:
+        """Starts no backend, so a script's XLA_FLAGS and jax.config calls still take effect."""
+        launch = self._launch
+        with self._phases.phase(Phase.JOINING):
+            await_coordinator(launch)
+            jax.distributed.initialize(
+                coordinator_address=host_and_port(launch.coordinator),
+                coordinator_bind_address=host_and_port(launch.coordinator),
+                num_processes=launch.num_hosts,
+                process_id=launch.process_id,
+                cluster_detection_method="deactivate",
+                initialization_timeout=_NEVER_S,
+                heartbeat_timeout_seconds=_NEVER_S,
+                shutdown_timeout_seconds=_NEVER_S,
+            )
+        # Code written for a pod calls this itself, and a second call would raise.
+        jax.distributed.initialize = lambda *args, **kwargs: None
+        if launch.emulated:
+            from tpu_ray.frameworks.jax.emulated import link_hosts_at
+
+            link_hosts_at(launch.address)
+        jax.monitoring.register_scalar_listener(self._compile_began)
+        jax.monitoring.register_event_duration_secs_listener(self._compile_ended)
+
+    def _compile_began(self, event: str, value: float, **details: Any) -> None:
+        if event.startswith(_COMPILE_EVENTS):
+            self._phases.enter(Phase.COMPILING)
+
+    def _compile_ended(self, event: str, duration_s: float, **details: Any) -> None:
+        if event.startswith(_COMPILE_EVENTS):
+            self._phases.leave(Phase.COMPILING)
+
+    def process_index(self) -> int:
+        # The emulator's is known without a backend, and a script may yet want to configure that.
+        if self._launch.emulated:
+            return self._launch.process_id
+        import jax
+
+        return jax.process_index()
+
+    def sum_over_devices(self, value: int) -> int:
+        from tpu_ray.frameworks.jax.devices import sum_over_devices
+
+        return sum_over_devices(value)
+
+    def device_memory(self) -> list[DeviceMemory]:
+        from tpu_ray.frameworks.jax import devices, emulated
+
+        if self._launch.emulated:
+            return emulated.device_memory(self._launch, self._peaks)
+        return devices.device_memory(self._launch.rank)
+
+    @contextmanager
+    def hold_pattern(self, num_bytes: int) -> Iterator[list[str]]:
+        from tpu_ray.frameworks.jax.devices import hold_pattern
+
+        with hold_pattern(num_bytes) as faulty:
+            yield faulty
+
+    def engine(self, workload: "Workload", *, seed: int, batch_size: int, sharded: bool) -> Engine:
+        from tpu_ray.frameworks.jax.engine import JaxEngine
+
+        return JaxEngine(workload, seed=seed, batch_size=batch_size, sharded=sharded)

@@ -1,0 +1,132 @@
+"""What tpu_ray needs from a framework."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from tpu_ray.diagnosis.agreement import Devices
+from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.slices.shape import SliceShape
+
+if TYPE_CHECKING:
+    from tpu_ray.workload import Workload
+
+ImportHook = Callable[[str, Callable[[ModuleType], None]], None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that one start of one runtime depends on."""
+
+    rank: int
+    num_hosts: int
+    shape: SliceShape
+    framework: str | None
+    emulated: bool
+    address: str
+    process_id: int
+    """The id to offer the framework. Number 0 serves the coordinator."""
+    coordinator: tuple[str, int]
+    user_variables: frozenset[str]
+    """Set by the user, and so not ours to change."""
+    fresh_variables: Mapping[str, str]
+    """Those that change from start to start. libtpu reads them when it loads, not at import."""
+    preload: tuple[str, ...]
+    """Imported ahead of time. None of them may touch a device."""
+    for_script: bool
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """None is a reading that can't be had."""
+
+    rank: int
+    device: str
+    bytes_used: int | None
+    bytes_limit: int | None
+    peak_bytes: int | None
+    emulated: bool
+
+
+class Phases(Protocol):
+    def enter(self, phase: Phase) -> None: ...
+
+    def leave(self, phase: Phase) -> None: ...
+
+    def phase(self, phase: Phase) -> AbstractContextManager[None]: ...
+
+
+class Engine(Protocol):
+    """A workload and its state on this host's devices. `kind` is "step" or "evaluate"."""
+
+    rows: tuple[int, ...]
+    """The positions in the global batch that this host's devices own."""
+
+    def program(self, kind: str, batch: Any) -> str:
+        """The text of what would run on this batch. Hosts compare it before anything runs."""
+
+    def compile(self, kind: str, batch: Any) -> int | None:
+        """Returns the bytes that it needs on each device, if they are known."""
+
+    def has_compiled(self, kind: str, batch: Any) -> bool: ...
+
+    def export_compiled(self) -> bytes:
+        """What `import_compiled` needs, on any host, to compile nothing."""
+
+    def import_compiled(self, exported: bytes) -> None: ...
+
+    def initialize(self) -> None: ...
+
+    def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
+        """Starts the work, and returns what waits for its metrics."""
+
+    def checksums(self) -> dict[str, int]:
+        """Of each array in the state, whatever its sharding. A replicated array's is of this host's own copy."""
+
+    def weights(self, name: str) -> Any:
+        """One whole array of the state, by its name in `checksums`, as NumPy. A collective call."""
+
+    def start_save(self, location: str) -> None: ...
+
+    def saving(self) -> bool: ...
+
+    def wait_for_save(self) -> None: ...
+
+    def restore(self, location: str) -> None: ...
+
+
+class Framework(Protocol):
+    """Importing its module must not import the framework, since `variables` have to be set first."""
+
+    modules: ClassVar[tuple[str, ...]]
+    """Worth importing ahead of time."""
+    training_modules: ClassVar[tuple[str, ...]]
+
+    def __init__(self, launch: Launch, phases: Phases) -> None: ...
+
+    @staticmethod
+    def variables(launch: Launch) -> dict[str, str]: ...
+
+    @staticmethod
+    def portable(value: Any) -> Any:
+        """A stand-in for the value that can be unpickled without a backend, or the value itself."""
+
+    def start(self) -> Devices:
+        """Meets the other hosts and takes the chips."""
+
+    def start_on_import(self, when_imported: ImportHook) -> None:
+        """Leaves the import and the devices to a script, and makes its hosts meet when it gets there."""
+
+    def process_index(self) -> int: ...
+
+    def sum_over_devices(self, value: int) -> int:
+        """One collective, to which each of this host's devices adds the value."""
+
+    def device_memory(self) -> list[DeviceMemory]: ...
+
+    def hold_pattern(self, num_bytes: int) -> AbstractContextManager[list[str]]:
+        """Keeps this much on every local device, and gives those that did not read back what was written."""
+
+    def engine(self, workload: "Workload", *, seed: int, batch_size: int, sharded: bool) -> Engine: ...

@@ -1,0 +1,59 @@
+"""A call on its way through the gang."""
+
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+from tpu_ray.gang.arguments import Packed
+
+
+class Kind(Enum):
+    PLAIN = auto()
+    START = auto()
+    """Starts the framework. If it fails anywhere, no runtime is of any use."""
+    STEP = auto()
+    """Watched for stalls from its start. Other calls are watched once they use `report`."""
+    SCRIPT = auto()
+    """Has succeeded on a host when the runtime exits with status 0."""
+
+
+@dataclass
+class GangCall:
+    name: str
+    packed: Packed | None
+    kind: Kind = Kind.PLAIN
+    timeout_s: float | None = None
+    deadline_name: str = "timeout_s"
+    code: dict[str, bytes] = field(default_factory=dict)
+    released: list[int] = field(default_factory=list)
+    future: Future[list[bytes]] = field(default_factory=Future)
+    number: int = -1
+    replies: dict[int, bytes | None] = field(default_factory=dict)
+    """By rank; None where the host raised."""
+    began: float = 0
+    """When it got to the front of the queue."""
+
+
+class PendingCall:
+    """What `submit` gives."""
+
+    def __init__(self, future: Future[list[bytes]], after: Callable[[], None]) -> None:
+        self._future = future
+        self._after = after
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def result(self) -> list[Any]:
+        """Waits for every host, and gives their results in rank order. Raises GangError if any host failed."""
+        wait([self._future])
+        self._after()
+        return self._results
+
+    @cached_property
+    def _results(self) -> list[Any]:
+        return [pickle.loads(reply) for reply in self._future.result()]

@@ -1,0 +1,168 @@
+"""A gang's life: reserve, check, start, restart, move, release. `Gang` is its public face."""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from tpu_ray.cluster.reservation import reserve_slices
+from tpu_ray.diagnosis.agreement import diagnose_devices
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity, first_error
+from tpu_ray.gang.arguments import pack
+from tpu_ray.gang.calls import GangCall, Kind, PendingCall
+from tpu_ray.gang.hosts import Hosts
+from tpu_ray.gang.launch import plan_launches
+from tpu_ray.gang.local_code import LocalCode
+from tpu_ray.gang.monitor import Monitor
+from tpu_ray.gang.observer import Observer
+from tpu_ray.gang.output import HostOutput
+from tpu_ray.gang.preflight import Preflight, run_preflight
+from tpu_ray.gang.spawned import SpawnedObjects
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.host.probes.chips import wait_for_release
+from tpu_ray.runtime.serve import start_framework
+from tpu_ray.slices.inventory import LiveSlice
+
+# A node that was announced for maintenance may survive it, and is fit for use again.
+_AVOID_S = 300
+
+
+class Crew:
+    def __init__(self, spec: GangSpec, observer: Observer) -> None:
+        self.spec = spec
+        self.observer = observer
+        self.objects = SpawnedObjects()
+        self.monitor: Monitor | None = None
+        self._hosts: Hosts | None = None
+        self._preflight: Preflight | None = None
+        self._output = HostOutput(observer.output)
+        self._code = LocalCode()
+        self._generation = 0
+        self._avoid_until: dict[str, float] = {}
+
+    @property
+    def hosts(self) -> Hosts:
+        if self._hosts is None:
+            raise RuntimeError("The gang has been released. Reserve a new one.")
+        return self._hosts
+
+    @property
+    def slices(self) -> list[LiveSlice]:
+        return self.hosts.reservation.slices
+
+    @property
+    def holds_slice(self) -> bool:
+        return self._hosts is not None
+
+    def nodes_to_avoid(self) -> list[str]:
+        return [node_id for node_id, until in self._avoid_until.items() if until > time.monotonic()]
+
+    def reserve(self, *, replacing: bool = False) -> None:
+        spec = self.spec
+        reservation = reserve_slices(
+            spec.shape, spec.num_slices, spec.timeouts, self.observer.status, self.nodes_to_avoid, replacing=replacing
+        )
+        with ExitStack() as undo:
+            undo.callback(reservation.release)
+            self._hosts, self._preflight = Hosts(reservation, spec), None
+            undo.pop_all()
+        self.hosts.ask_all(lambda _, actor: actor.probe.remote(int))
+
+    def check(self) -> Preflight:
+        """Runs once for each set of hosts. Raises, with all findings, if any is an error."""
+        if self._preflight is None:
+            self._preflight = run_preflight(self.hosts, self.spec)
+            self.observer.event("preflight", variables=self._preflight.variables)
+            for finding in self._preflight.findings:
+                if finding.severity is Severity.WARNING:
+                    self.observer.warning(finding)
+        if error := first_error(self._preflight.findings):
+            findings, self._preflight = self._preflight.findings, None
+            raise GangError(error, findings)
+        return self._preflight
+
+    def start(self) -> None:
+        """New runtimes on the hosts that are held, in place of any that run."""
+        self._retire_runtimes()
+        stale = self.check().stale_variables
+        self._wait_for_chips()
+        launches = plan_launches(self.hosts, self.spec)
+        self._generation += 1
+        self._code = LocalCode()
+        self.objects.forget()
+        self.hosts.ask_all(lambda rank, actor: actor.start.remote(self._generation, launches[rank], stale[rank]))
+        self.monitor = Monitor(self.hosts, self._generation, self.spec.timeouts, self.observer, self._output)
+        seen = self.submit(start_framework, name="start", kind=Kind.START, timeout_s=self.spec.timeouts.init_s).result()
+        if seen[0] is not None and "devices" not in self.spec.skip_checks:
+            live = self.slices[0]
+            if finding := diagnose_devices(seen, "cpu" if live.emulated else "tpu", live.shape.devices_per_host):
+                finding = replace(finding, check="devices")
+                self.monitor.stop(finding)
+                raise GangError(finding)
+
+    def leave(self, ranks: Collection[int]) -> None:
+        """Gives the slice up, and keeps away from these hosts of it."""
+        self._avoid_until |= {self.hosts.nodes[rank].node_id: time.monotonic() + _AVOID_S for rank in ranks}
+        self._release()
+
+    def submit(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        kwargs: dict[str, Any] | None = None,
+        name: str | None = None,
+        kind: Kind = Kind.PLAIN,
+        timeout_s: float | None = None,
+        deadline_name: str = "timeout_s",
+    ) -> PendingCall:
+        num_hosts = len(self.hosts.nodes)
+        if self.monitor is None:
+            raise RuntimeError("The gang has no runtimes. Call gang.restart().")
+        packed = pack(function, args, kwargs or {}, num_hosts, self.objects.reduce, timeout_s)
+        name = name or getattr(function, "__name__", None) or type(function).__name__
+        call = GangCall(name, packed, kind, timeout_s, deadline_name, released=self.objects.take_released())
+        # Under the lock, so that no other thread's call gets ahead of the files that it needs.
+        with self._code.lock:
+            call.code = self._code.unsent()
+            self.monitor.submit(call)
+        return PendingCall(call.future, (lambda: None) if kind is Kind.STEP else self._output.flush)
+
+    def run(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> list[Any]:
+        """A call of tpu_ray's own, which always has a deadline."""
+        limit_s, setting = self.spec.timeouts.slow_phase_s, "the timeout slow_phase_s"
+        return self.submit(function, *args, name=name, timeout_s=limit_s, deadline_name=setting).result()
+
+    def stop_runtimes(self, why: str) -> None:
+        if self.monitor:
+            self.monitor.stop(Diagnosis(Cause.USER_ERROR, why, "Call gang.restart() to start new runtimes."))
+
+    def close(self) -> None:
+        try:
+            self._release()
+        finally:
+            self._output.close()
+
+    def _release(self) -> None:
+        hosts, self._hosts = self._hosts, None
+        try:
+            self.stop_runtimes("the gang was released while this call was running")
+        finally:
+            monitor, self.monitor = self.monitor, None
+            if hosts:
+                hosts.close(monitor.unreachable if monitor else ())
+
+    def _retire_runtimes(self) -> None:
+        self.stop_runtimes("the gang was restarted while this call was running")
+        self.monitor = None
+        if self._generation:
+            self.hosts.revive()
+
+    def _wait_for_chips(self) -> None:
+        """The kernel frees them seconds after their owner has gone, and libtpu does not try twice."""
+        if "chips_free" in self.spec.skip_checks:
+            return
+        limit_s = self.spec.timeouts.chips_free_s
+        if any(self.hosts.ask_all(lambda _, actor: actor.probe.remote(wait_for_release, limit_s))):
+            self._preflight = None
+            self.check()

@@ -1,0 +1,125 @@
+"""The public face of a gang."""
+
+import atexit
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
+
+from tpu_ray.cluster.reservation import require_connection
+from tpu_ray.frameworks.protocol import DeviceMemory
+from tpu_ray.gang.calls import PendingCall
+from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.observer import Observer
+from tpu_ray.gang.spawned import Handle
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.runtime import pickling
+from tpu_ray.runtime.context import device_memory
+from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.timeouts import Timeouts
+
+
+def reserve(
+    name: str,
+    *,
+    framework: str | None = "jax",
+    env: Mapping[str, str] | None = None,
+    python: str | None = None,
+    num_slices: int = 1,
+    skip_checks: Collection[str] = (),
+    timeouts: Mapping[str, float] | None = None,
+) -> "Gang":
+    """Takes an intact, idle slice, checks it, and starts a runtime on each of its hosts."""
+    python = None if python is None else str(python)
+    spec = GangSpec(resolve_slice(name), framework, dict(env or {}), python, num_slices, skip_checks, Timeouts.of(timeouts))
+    require_connection()
+    crew = Crew(spec, Observer())
+    try:
+        crew.reserve()
+        crew.start()
+    except BaseException:
+        crew.close()
+        raise
+    gang = Gang(crew)
+    atexit.register(gang.close)
+    return gang
+
+
+class Gang:
+    """Every call runs on all hosts, in one order, and gives a list of results by rank."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+
+    @property
+    def num_hosts(self) -> int:
+        return len(self._crew.hosts.nodes)
+
+    def run(
+        self, fn: Callable[..., Any], /, *args: Any, kwargs: dict[str, Any] | None = None, timeout_s: float | None = None
+    ) -> list[Any]:
+        return self._wait(self.submit(fn, *args, kwargs=kwargs, timeout_s=timeout_s))
+
+    def submit(
+        self, fn: Callable[..., Any], /, *args: Any, kwargs: dict[str, Any] | None = None, timeout_s: float | None = None
+    ) -> PendingCall:
+        """`run` without waiting. `timeout_s` counts from when the calls before this one have ended."""
+        if not callable(fn):
+            raise TypeError(f"A gang runs a function, not {type(fn).__name__}. Pass the function, without calling it.")
+        return self._crew.submit(fn, *args, kwargs=kwargs, timeout_s=timeout_s)
+
+    def spawn(
+        self, cls: Callable[..., Any], /, *args: Any, kwargs: dict[str, Any] | None = None, timeout_s: float | None = None
+    ) -> Any:
+        """Keeps an instance on each host. Calling a method of what this returns is a gang call."""
+        spawned = _Spawned(self, getattr(cls, "__name__", "object"))
+        key = self._crew.objects.register(spawned)
+        self._wait(self._crew.submit(pickling.spawn, key, cls, args, kwargs or {}, name=spawned._name, timeout_s=timeout_s))
+        return spawned
+
+    def memory(self) -> list[DeviceMemory]:
+        """A reading for each device, by rank."""
+        return [reading for host in self._crew.run(device_memory) for reading in host]
+
+    def restart(self) -> None:
+        """New runtimes on the same hosts. Spawned objects are gone."""
+        self._crew.start()
+
+    def close(self) -> None:
+        """Ends the runtimes and releases the slice."""
+        atexit.unregister(self.close)
+        self._crew.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _wait(self, pending: PendingCall) -> list[Any]:
+        try:
+            return pending.result()
+        except KeyboardInterrupt as interrupt:
+            # Left running, the call would hold up every later one, with nobody waiting for it.
+            if not pending.done():
+                self._crew.stop_runtimes("a call was interrupted")
+                interrupt.add_note("The gang's runtimes were stopped. Call gang.restart() to start new ones.")
+            raise
+
+
+class _Spawned(Handle):
+    def __init__(self, gang: Gang, name: str) -> None:
+        self._gang = gang
+        self._name = name
+
+    def __getattr__(self, method: str) -> Callable[..., list[Any]]:
+        # Notebooks and pickle probe for special methods, and each probe would be a gang call.
+        if method.startswith("_"):
+            raise AttributeError(method)
+
+        def call(*args: Any, **kwargs: Any) -> list[Any]:
+            name = f"{self._name}.{method}"
+            return self._gang._wait(self._gang._crew.submit(pickling.call_method, self, method, args, kwargs, name=name))
+
+        return call
+
+    def __repr__(self) -> str:
+        return f"<{self._name} on every host>"

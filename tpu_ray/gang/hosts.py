@@ -1,0 +1,98 @@
+"""One actor on each host of a reservation."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tpu_ray.cluster.connection import answers
+from tpu_ray.cluster.reservation import Reservation
+from tpu_ray.diagnosis.evidence import Unreachable
+from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.host.actor import HostActor
+
+_Actor = ray.remote(HostActor)
+# Ray would narrow the chips that it shows an actor, which on tpu7x cuts the host out of its slice.
+_LEAVE_CHIPS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}}
+_CLOSE_TIMEOUT_S = 5
+
+Request = Callable[[int, Any], Any]
+"""Given a rank and its actor, makes one remote call."""
+
+
+class Hosts:
+    def __init__(self, reservation: Reservation, spec: GangSpec) -> None:
+        self.reservation = reservation
+        self.nodes = reservation.nodes
+        self._spec = spec
+        self.actors = [self._create(rank) for rank in range(len(self.nodes))]
+
+    def revive(self) -> None:
+        """Replaces actors that are dead or silent. Raises if their node has gone too."""
+        outcomes = self.try_all(lambda _, actor: actor.probe.remote(int), self._spec.timeouts.heartbeat_s)
+        for rank, outcome in enumerate(outcomes):
+            if isinstance(outcome, Exception):
+                if (finding := self.diagnose(rank, outcome)).cause in (Cause.HOST_LOST, Cause.PREEMPTED):
+                    raise GangError(finding)
+                ray.kill(self.actors[rank])
+                self.actors[rank] = self._create(rank)
+
+    def try_all(self, request: Request, timeout_s: float) -> list[Any]:
+        """Each host's answer, or the exception that stands in for it."""
+        refs = [request(rank, actor) for rank, actor in enumerate(self.actors)]
+        ready = set(ray.wait(refs, num_returns=len(refs), timeout=timeout_s)[0])
+        outcomes = []
+        for ref in refs:
+            try:
+                outcomes.append(ray.get(ref) if ref in ready else TimeoutError(f"no answer within {timeout_s:g} s"))
+            except RayError as error:
+                outcomes.append(error)
+        return outcomes
+
+    def ask_all(self, request: Request) -> list[Any]:
+        outcomes = self.try_all(request, self._spec.timeouts.actor_s)
+        if failed := [(rank, error) for rank, error in enumerate(outcomes) if isinstance(error, Exception)]:
+            findings = first_causes([self.diagnose(rank, error) for rank, error in failed])
+            raise GangError(findings[0], findings)
+        return outcomes
+
+    def diagnose(self, rank: int, error: Exception) -> Diagnosis:
+        if isinstance(error, RayTaskError) or "ModuleNotFoundError" in str(error):
+            fix = "Install the same tpu_ray on every host as on the driver, and check that host's disk and variables."
+            return Diagnosis(Cause.BAD_ENVIRONMENT, "the host's actor failed", fix, [rank], str(error))
+        if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+            summary = "the job's runtime_env could not be set up"
+            return Diagnosis(Cause.BAD_ENVIRONMENT, summary, "Correct the runtime_env.", [rank], str(error))
+        node = self.nodes[rank]
+        # Ray takes many seconds to declare a node dead, and its port tells at once.
+        node_answers = answers(node.address, node.raylet_port)
+        preempted = isinstance(error, RayActorError) and error.preempted
+        return diagnose_trouble(rank, Unreachable(str(error), node_answers, preempted), "")
+
+    def close(self, unreachable: Collection[int]) -> None:
+        """Killing an actor ends its runtime too. Asking first means that it has ended when this returns."""
+        if not ray.is_initialized():
+            return
+        try:
+            closing = [actor.close.remote() for rank, actor in enumerate(self.actors) if rank not in unreachable]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT_S)
+        finally:
+            for actor in self.actors:
+                with suppress(RayError, ValueError):
+                    ray.kill(actor)
+            self.reservation.release()
+
+    def _create(self, rank: int) -> Any:
+        node = self.nodes[rank]
+        slice_name = self.reservation.slices[rank * len(self.reservation.slices) // len(self.nodes)].name
+        return _Actor.options(
+            num_cpus=0,
+            resources={"TPU": node.resources["TPU"]},
+            runtime_env=_LEAVE_CHIPS_VISIBLE,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.reservation.group, rank),
+        ).remote(f"{slice_name} worker {node.worker_id}", self._spec.python, dict(self._spec.env))

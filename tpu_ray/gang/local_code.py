@@ -1,0 +1,101 @@
+"""The user's own modules, which the hosts can't import unless we bring them."""
+
+import os
+import site
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpu_ray.errors import InputError
+from tpu_ray.text import size
+
+MOST_BYTES = 64 * 2**20
+# Files that nothing has imported yet come along too, in case a call does, but never at much cost.
+_MOST_UNIMPORTED_BYTES = 8 * 2**20
+
+_INSTALLED = tuple(
+    os.path.join(os.path.realpath(folder), "")
+    for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+)
+
+
+def _is_local(path: str) -> bool:
+    real = os.path.join(os.path.realpath(path), "")
+    return not real.startswith(_INSTALLED) and not {"site-packages", "dist-packages"} & set(Path(real).parts)
+
+
+def _sources(top: Path) -> list[Path]:
+    """None for a package with compiled parts: that has to be installed, and a copy of half of it would hide it."""
+    if top.is_file():
+        return [top] if top.suffix == ".py" else []
+    sources = []
+    for folder, folders, files in os.walk(top):
+        folders[:] = [name for name in folders if name.isidentifier() and name != "site-packages"]
+        if any(name.endswith(".so") for name in files):
+            return []
+        sources += [path for name in files if name.endswith(".py") and (path := Path(folder, name)).is_file()]
+    return sources
+
+
+def _imported(name: str) -> Iterator[Path]:
+    # Through __dict__, since lazy modules import things when they are asked for an attribute.
+    attributes = getattr(sys.modules.get(name), "__dict__", {})
+    for location in attributes.get("__path__") or [attributes.get("__file__")]:
+        if isinstance(location, str) and Path(location).stem == name and _is_local(location):
+            yield Path(location)
+
+
+def _importable(folder: str) -> Iterator[Path]:
+    if os.path.isdir(folder) and os.access(folder, os.R_OK) and _is_local(folder):
+        for entry in sorted(Path(folder).iterdir()):
+            is_module = entry.suffix == ".py" or os.path.isfile(entry / "__init__.py")
+            if is_module and entry.stem.isidentifier() and entry.stem not in sys.stdlib_module_names:
+                yield entry
+
+
+class LocalCode:
+    """Remembers what one start of the runtimes has been sent."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._modules_seen = 0
+        self._names_seen = {"tpu_ray", "__main__"}
+        self._sent: set[str] = set()
+        self._folders_seen: set[str] = set()
+        self._bytes_sent = 0
+
+    def unsent(self) -> dict[str, bytes]:
+        """Python files by their path below the import root."""
+        files: dict[str, bytes] = {}
+        if len(sys.modules) == self._modules_seen:
+            return files
+        for name in [name for name in list(sys.modules) if "." not in name and name not in self._names_seen]:
+            for top in _imported(name):
+                if not self._add(top, files, MOST_BYTES):
+                    raise InputError(
+                        f"Your local modules come to over {size(MOST_BYTES)} with {top}. "
+                        "Install that on the hosts and on the driver, or give it in the job's runtime_env."
+                    )
+            self._names_seen.add(name)
+        for folder in [os.path.abspath(entry) for entry in sys.path]:
+            if folder not in self._folders_seen:
+                self._folders_seen.add(folder)
+                taken = self._names_seen | {name.partition("/")[0].removesuffix(".py") for name in self._sent}
+                for top in _importable(folder):
+                    if top.stem not in taken:
+                        self._add(top, files, _MOST_UNIMPORTED_BYTES)
+        self._modules_seen = len(sys.modules)
+        return files
+
+    def _add(self, top: Path, files: dict[str, bytes], most_bytes: int) -> bool:
+        sources = {str(path.relative_to(top.parent)): path for path in _sources(top) if os.access(path, os.R_OK)}
+        new = {name: path for name, path in sources.items() if name not in self._sent}
+        num_bytes = sum(path.stat().st_size for path in new.values())
+        if self._bytes_sent + num_bytes > most_bytes:
+            return False
+        files.update({name: path.read_bytes() for name, path in new.items()})
+        self._sent.update(new)
+        self._bytes_sent += num_bytes
+        return True

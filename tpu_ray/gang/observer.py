@@ -1,0 +1,42 @@
+"""How a gang tells its owner what is going on. Methods may be called from any thread, and must be quick."""
+
+import logging
+import re
+from typing import Any
+
+from tpu_ray.cluster.ray_internals import ray_prints_actor_output
+from tpu_ray.diagnosis.finding import Diagnosis
+from tpu_ray.text import name_hosts
+
+_log = logging.getLogger("tpu_ray")
+# Gloo's greetings, and the informational lines of XLA's native logger.
+_CHATTER = re.compile(r"(?:\[Gloo\]|I\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl)|.*peer ranks")
+
+
+def is_chatter(line: str) -> bool:
+    return bool(_CHATTER.match(line))
+
+
+def marked(ranks: list[int], line: str) -> str:
+    return f"[{name_hosts(ranks)}] {line}"
+
+
+class Observer:
+    """As it is, it suits a script or a notebook."""
+
+    def status(self, text: str) -> None:
+        _log.warning("%s", text)
+
+    def warning(self, diagnosis: Diagnosis) -> None:
+        _log.warning("Warning: %s", diagnosis)
+
+    def output(self, lines: list[tuple[list[int], str]]) -> None:
+        """Lines that runtimes printed, each with the ranks that printed it. This one may block."""
+        shown = [marked(ranks, line) for ranks, line in lines if not is_chatter(line)]
+        if shown and not ray_prints_actor_output():
+            print("\n".join(shown), flush=True)
+
+    def event(self, name: str, **fields: Any) -> None:
+        """`runtime_started` (rank, pid), `report` (rank, step, metrics) and `preflight` (variables)."""
+        if name == "preflight":
+            _log.info("Variables by host:\n%s", fields["variables"])

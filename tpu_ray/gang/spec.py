@@ -1,0 +1,60 @@
+"""What a gang was asked to be."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from tpu_ray import frameworks, redaction
+from tpu_ray.diagnosis.checks import CHECKS
+from tpu_ray.errors import InputError
+from tpu_ray.slices.shape import SliceShape
+from tpu_ray.timeouts import Timeouts
+
+CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state")
+
+
+@dataclass(frozen=True)
+class GangSpec:
+    shape: SliceShape
+    framework: str | None = "jax"
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    python: str | None = None
+    num_slices: int = 1
+    skip_checks: Collection[str] = ()
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    for_training: bool = False
+    """Imports what training needs ahead of time, so that a restart does not."""
+    for_script: bool = False
+    """Imports nothing and touches no device: the script does that itself."""
+
+    def __post_init__(self) -> None:
+        if self.framework is not None:
+            frameworks.framework_class(self.framework)
+        if self.num_slices < 1:
+            raise InputError(f"num_slices must be at least 1, not {self.num_slices}.")
+        if isinstance(self.skip_checks, str):
+            object.__setattr__(self, "skip_checks", [self.skip_checks])
+        if unknown := [name for name in self.skip_checks if name not in CHECK_NAMES]:
+            raise InputError(f"There is no check called {unknown[0]!r}. They are: {', '.join(CHECK_NAMES)}.")
+        for name, value in self.env.items():
+            if not re.fullmatch(r"[^=\s\0]+", name):
+                raise InputError(f"{name.partition('=')[0]!r} can't be the name of a variable.")
+            if not isinstance(value, str) or "\0" in value:
+                raise InputError(f"The value of the variable {name} must be text, not {type(value).__name__}.")
+        redaction.remember_env(self.env)
+
+    @property
+    def num_hosts(self) -> int:
+        return self.shape.hosts * self.num_slices
+
+    @property
+    def num_devices(self) -> int:
+        return self.shape.devices * self.num_slices
+
+    @property
+    def preload(self) -> tuple[str, ...]:
+        if self.for_script or self.framework is None:
+            return ()
+        framework = frameworks.framework_class(self.framework)
+        training = (*framework.training_modules, "tpu_ray.training.trainer") if self.for_training else ()
+        return (*framework.modules, *training)

@@ -1,0 +1,96 @@
+"""Decides when the hosts have been quiet for too long. It is told the time, and does nothing itself."""
+
+from dataclasses import dataclass
+
+from tpu_ray.diagnosis.evidence import Phase, Progress
+from tpu_ray.gang.calls import GangCall, Kind
+from tpu_ray.timeouts import Timeouts
+
+STALL_WARNING_S = 10
+_WARN_AFTER_STEPS = 3
+_FAIL_AFTER_STEPS = 10
+# Until a step has been timed, nothing says that it is not a long one.
+_UNTIMED_WARNING_S = 60
+_UNTIMED_FACTOR = 2
+_STARTING = (Phase.JOINING, Phase.FINDING_DEVICES)
+
+
+@dataclass(frozen=True)
+class Alarm:
+    fatal: bool
+    waited_s: float
+    what: str
+    setting: str
+    while_starting: bool = False
+
+
+class Watchdog:
+    def __init__(self, timeouts: Timeouts, num_hosts: int, now: float) -> None:
+        self.progress = [Progress(phase=Phase.IMPORTING)] * num_hosts
+        self._timeouts = timeouts
+        self._moved_at = [now] * num_hosts
+        self._stopped = [False] * num_hosts
+        self._eased_at = self._printed_at = self._warned_at = now
+        self._silence_allowed_s = timeouts.silence_s
+
+    def observe(self, rank: int, progress: Progress, now: float) -> None:
+        if progress != self.progress[rank]:
+            self._moved_at[rank] = now
+            # The others were only waiting for this host, so their time starts again when it is done.
+            if self.progress[rank].phase:
+                self._eased_at = now
+            self.progress[rank] = progress
+
+    def observe_process(self, rank: int, stopped: bool) -> None:
+        self._stopped[rank] = stopped
+
+    def observe_output(self, now: float) -> None:
+        self._printed_at = now
+
+    def check(self, call: GangCall, now: float) -> Alarm | None:
+        """For the oldest call in flight."""
+        waited_s = now - call.began
+        if call.timeout_s is not None and waited_s > call.timeout_s:
+            what = f"{call.name} did not return within {call.timeout_s:g} s"
+            return Alarm(True, waited_s, what, call.deadline_name, call.kind is Kind.START)
+        busy = [rank for rank in range(len(self.progress)) if rank not in call.replies]
+        if call.kind is Kind.SCRIPT and (alarm := self._check_script_start(busy, now)):
+            return alarm
+        watched = [rank for rank in busy if call.kind is Kind.STEP or self.progress[rank].reported_in == call.number]
+        if watched:
+            since = max(min(self._moved_at[rank] for rank in watched), call.began, self._eased_at)
+            return self._check_steps(since, now)
+        since = max(call.began, self._printed_at, *self._moved_at)
+        if now - since > self._silence_allowed_s:
+            self._silence_allowed_s *= 2
+            what = f"{call.name} has been silent for {now - since:.0f} s"
+            return Alarm(False, now - since, what, "the timeout silence_s", call.kind is Kind.START)
+        return None
+
+    def _check_script_start(self, busy: list[int], now: float) -> Alarm | None:
+        waiting = [rank for rank in busy if self.progress[rank].phase in _STARTING]
+        if not waiting:
+            return None
+        waited_s = now - min(self._moved_at[rank] for rank in waiting)
+        # A host whose script has ended will never arrive.
+        hopeless = len(busy) < len(self.progress) and waited_s > STALL_WARNING_S / 2
+        return Alarm(True, waited_s, "", "", True) if hopeless or waited_s > self._timeouts.init_s else None
+
+    def _check_steps(self, since: float, now: float) -> Alarm | None:
+        timed = [host.longest_step_s for host in self.progress if host.longest_step_s is not None]
+        stall_s, setting = self._timeouts.stall_s, "stall_timeout_s"
+        if any(self._stopped):
+            warn_s, fail_s = STALL_WARNING_S / 2, stall_s
+        elif any(host.phase for host in self.progress):
+            fail_s, setting = self._timeouts.slow_phase_s, "the timeout slow_phase_s"
+            warn_s = fail_s / 2
+        elif timed:
+            warn_s = max(STALL_WARNING_S, _WARN_AFTER_STEPS * max(timed))
+            fail_s = max(stall_s, _FAIL_AFTER_STEPS * max(timed))
+        else:
+            warn_s, fail_s = _UNTIMED_WARNING_S, _UNTIMED_FACTOR * stall_s
+        quiet_s = now - since
+        if quiet_s <= fail_s and (quiet_s <= warn_s or self._warned_at > since):
+            return None
+        self._warned_at = now
+        return Alarm(quiet_s > fail_s, quiet_s, f"no step has finished for {quiet_s:.0f} s", setting)

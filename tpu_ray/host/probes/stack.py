@@ -1,0 +1,75 @@
+"""Reads a runtime's stack from outside."""
+
+import json
+import linecache
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tpu_ray.diagnosis.evidence import Stack
+from tpu_ray.runtime.serve import STACK_FILE, STACK_SIGNAL
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_DUMP_TIMEOUT_S = 1.5
+_QUIET_S = 0.05
+
+Frame = tuple[str, int, str]
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
+def read_stack(pid: int, folder: Path) -> Stack:
+    stopped, on_lock, frames = is_stopped(pid), False, []
+    with suppress(OSError):
+        on_lock = "futex" in Path(f"/proc/{pid}/wchan").read_text()
+        if not stopped and _handles_stack_signal(pid):
+            frames = _ask_runtime(pid, folder / STACK_FILE)
+    frames = frames or _ask_py_spy(pid)
+    linecache.checkcache()
+    source_line = linecache.getline(*frames[-1][:2]).strip() if frames else ""
+    # Without the host's own folder, equal stacks compare equal. The frames that carry a call say nothing.
+    shown = (f"{file.removeprefix(f'{folder}/code/')}:{line} in {name}" for file, line, name in frames)
+    theirs = tuple(frame for frame in shown if "/tpu_ray/runtime/" not in frame and "<frozen " not in frame)
+    return Stack(theirs, source_line, stopped, on_lock)
+
+
+def _handles_stack_signal(pid: int) -> bool:
+    """The signal would kill a process that is still starting."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())
+    return bool(caught and int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1)
+
+
+def _ask_runtime(pid: int, file: Path) -> list[Frame]:
+    os.truncate(file, 0)
+    os.kill(pid, STACK_SIGNAL)
+    deadline, dump = time.monotonic() + _DUMP_TIMEOUT_S, ""
+    while time.monotonic() < deadline:
+        time.sleep(_QUIET_S)
+        before, dump = dump, file.read_text(errors="replace")
+        if dump and dump == before:
+            break
+    main_thread = dump.rstrip().rpartition("\n\n")[2]
+    return [(name, int(line), function) for name, line, function in reversed(_FRAME.findall(main_thread))]
+
+
+def _ask_py_spy(pid: int) -> list[Frame]:
+    """For a process that can't run its handler. It comes with Ray, but may have no right to attach."""
+    program = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+    with suppress(OSError, ValueError, LookupError, subprocess.SubprocessError):
+        command = [program or "py-spy", "dump", "--nonblocking", "--json", "--pid", str(pid)]
+        threads = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=_DUMP_TIMEOUT_S).stdout)
+        main = next((thread for thread in threads if thread["thread_name"] == "MainThread"), threads[-1])
+        return [(frame["filename"], frame["line"], frame["name"]) for frame in reversed(main["frames"])]
+    return []

@@ -1,0 +1,80 @@
+"""What code running on a host can ask about it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tpu_ray.frameworks.protocol import DeviceMemory, Framework, Launch
+from tpu_ray.runtime.channel import Channel
+from tpu_ray.runtime.messages import Reported
+from tpu_ray.runtime.progress import ProgressReporter
+
+
+@dataclass(frozen=True)
+class Host:
+    rank: int
+    """The worker id, counted on across slices. Every message names hosts by it."""
+    slice_index: int
+    worker_id: int
+    process_index: int
+    """The framework's own numbering, which the slice assigns. It is not the rank."""
+    num_hosts: int
+
+
+@dataclass
+class Runtime:
+    launch: Launch
+    framework: Framework | None
+    channel: Channel
+    progress: ProgressReporter
+    code_folder: Path
+    call_number: int = 0
+    attachments: list[bytes] = field(default_factory=list)
+    objects: dict[int, Any] = field(default_factory=dict)
+
+
+_runtime: Runtime | None = None
+
+
+def activate(runtime: Runtime) -> None:
+    global _runtime
+    _runtime = runtime
+
+
+def this_runtime() -> Runtime:
+    if _runtime is None:
+        raise RuntimeError("This works only on a host: inside a gang call, or in a script run by `tpu-ray exec`.")
+    return _runtime
+
+
+def current_host() -> Host:
+    runtime = this_runtime()
+    launch = runtime.launch
+    slice_index, worker_id = divmod(launch.rank, launch.shape.hosts)
+    index = runtime.framework.process_index() if runtime.framework else launch.process_id
+    return Host(launch.rank, slice_index, worker_id, index, launch.num_hosts)
+
+
+def report(step: int, **metrics: Any) -> None:
+    """Marks a step as finished, for the watchdog and MLflow. Off a host it does nothing, so scripts stay portable."""
+    if _runtime is None:
+        return
+    # Converting waits for the device, so the step has really finished by the time it is reported.
+    values = {name: _number(name, value) for name, value in metrics.items()}
+    _runtime.progress.finished(int(step), dispatched=int(step), reported_in=_runtime.call_number)
+    _runtime.channel.send(Reported(int(step), values))
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"The metric {name!r} must be one number, not {type(value).__name__}: {error}") from None
+
+
+def device_memory() -> list[DeviceMemory]:
+    """A reading for each of this host's devices."""
+    framework = this_runtime().framework
+    if framework is None:
+        raise RuntimeError("Device memory is read through a framework, and this gang was reserved without one.")
+    return framework.device_memory()

@@ -1,0 +1,50 @@
+"""Imports once, then forks a runtime whenever the actor asks. It never touches a device itself."""
+
+import gc
+import os
+import pickle
+import socket
+import warnings
+from contextlib import suppress
+from importlib import import_module
+
+from tpu_ray import frameworks
+from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.runtime.serve import serve, show_stack_on_signal
+
+_LONGEST_REQUEST = 2**20
+
+
+def _prepare(launch: Launch) -> None:
+    if launch.framework:
+        variables = frameworks.framework_class(launch.framework).variables(launch)
+        os.environ.update({name: value for name, value in variables.items() if name not in launch.user_variables})
+    for name in launch.preload:
+        # The runtime meets the same error when it needs the module, and can report it.
+        with suppress(ImportError):
+            import_module(name)
+    gc.freeze()
+
+
+def main(control_descriptor: int) -> None:
+    control = socket.socket(fileno=control_descriptor)
+    prepared = False
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, _LONGEST_REQUEST, 2)
+        if not request:
+            os._exit(0)
+        launch: Launch = pickle.loads(request)
+        if not prepared:
+            show_stack_on_signal()
+            _prepare(launch)
+            prepared = True
+        with warnings.catch_warnings(action="ignore"):  # Only idle BLAS threads exist, and they survive a fork.
+            pid = os.fork()
+        if pid == 0:
+            control.close()
+            serve(launch, *descriptors)
+            return
+        for descriptor in descriptors:
+            os.close(descriptor)
+        control.send(str(pid).encode())
+        control.send(str(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])).encode())

@@ -1,0 +1,53 @@
+"""What a runtime, its actor and the driver say to each other. Users' objects travel only as opaque bytes."""
+
+import pickle
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpu_ray.diagnosis.evidence import Raised
+
+LENGTH = struct.Struct("!Q")
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    function: bytes = b""
+    """With the arguments that all hosts share."""
+    attachments: list[bytes] = field(default_factory=list)
+    """This host's own arguments, and the values of ObjectRefs."""
+    code: dict[str, bytes] = field(default_factory=dict)
+    """The user's local files that the host does not have yet."""
+    released: list[int] = field(default_factory=list)
+    """Spawned objects that the driver has let go of."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    number: int
+    outcome: bytes | Raised
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Reported:
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A preemption is coming."""
+
+    reason: str
+    takes_host: bool
+
+
+def frame(message: Any) -> bytes:
+    body = pickle.dumps(message, protocol=5)
+    return LENGTH.pack(len(body)) + body

@@ -1,0 +1,75 @@
+"""Tells the actor how far this runtime has got, ahead of time: once stuck, it could not."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tpu_ray.diagnosis.evidence import NewInputs, Phase, Progress
+
+_STEPS_REMEMBERED = 20
+
+
+class ProgressReporter:
+    def __init__(self, send: Callable[[Progress], None]) -> None:
+        self._send = send
+        self._lock = threading.RLock()
+        self._progress = Progress()
+        self._phases: list[Phase] = []
+        self._phases_this_step: set[Phase] = set()
+        self._last_finish: float | None = None
+        self._step_times_s: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._compiled: deque[bool] = deque(maxlen=_STEPS_REMEMBERED)
+
+    def dispatched(self, step: int) -> None:
+        self._update(dispatched=step, new_inputs=None)
+
+    def finished(self, step: int, **changes: Any) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if self._last_finish is not None:
+                self._compiled.append(Phase.COMPILING in self._phases_this_step)
+                if not self._phases_this_step:
+                    self._step_times_s.append(now - self._last_finish)
+            self._last_finish = now
+            self._phases_this_step.clear()
+            longest_s = max(self._step_times_s, default=None)
+            self._update(finished=step, longest_step_s=longest_s, recompiles=sum(self._compiled), **changes)
+
+    def hold(self, inputs: NewInputs) -> None:
+        self._update(new_inputs=inputs)
+
+    def enter(self, phase: Phase) -> None:
+        with self._lock:
+            self._phases.append(phase)
+            self._show_phase()
+
+    def leave(self, phase: Phase) -> None:
+        with self._lock:
+            if phase in self._phases:
+                self._phases.remove(phase)
+            self._phases_this_step.add(phase)
+            self._show_phase()
+
+    @contextmanager
+    def phase(self, phase: Phase) -> Iterator[None]:
+        self.enter(phase)
+        try:
+            yield
+        finally:
+            self.leave(phase)
+
+    def announce(self) -> None:
+        self._send(self._progress)
+
+    def _show_phase(self) -> None:
+        if (phase := next(iter(self._phases), None)) != self._progress.phase:
+            self._update(phase=phase)
+
+    def _update(self, **changes: Any) -> None:
+        with self._lock:
+            self._progress = replace(self._progress, **changes)
+            self.announce()
