@@ -51,7 +51,7 @@ def _of_equation(equation: Any) -> Flops:
         case "cond":
             return max(inner)
         case "shard_map":
-            return once * prod(params["mesh"].shape[axis] for axis in params["manual_axes"])
+            return once * prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
         case "pallas_call":
             if params["cost_estimate"] is not None:
                 return Flops(params["cost_estimate"].flops)

@@ -1,6 +1,7 @@
 """The largest batch and the smallest slice. Estimates only choose what to compile; every answer has been compiled."""
 
 from collections.abc import Callable, Iterable, Mapping
+from math import isqrt
 from typing import Any
 
 from tpu_ray.errors import InputError
@@ -60,15 +61,15 @@ def next_rows(tried: Mapping[int, Fit]) -> int | None:
         guess = low + spare * (high - low) // (tried[high].bytes_needed - fit.bytes_needed)
         # Near the limit the compiler trades time for memory, and needs stop growing in a line. Halving always ends.
         if len(tried) > 3 and len({fit.fits for fit in list(tried.values())[-2:]}) == 1:
-            guess = (low + high) // 2
+            guess = isqrt(low * high)
     elif low == 1:
         # As if every temporary grew with the batch. Some don't, so this falls short.
         guess = low + spare // max(1, fit.bytes_needed - fit.state_bytes)
     else:
         per_row = (fit.bytes_needed - tried[1].bytes_needed) // (low - 1)
-        guess = min(low + spare // max(1, per_row), 8 * low)
+        guess = min(low + spare // max(1, per_row), 64 * low)
         # The same trade can make each next batch only just fit, so stride out.
-        guess = max(guess, low + step * 2 ** max(0, len(tried) - 3))
+        guess = max(guess, low + step * 4 ** max(0, len(tried) - 3))
     return min(max(guess, low + step), high - 1)
 
 
