@@ -29,7 +29,8 @@ class Cursor:
     problem: str | None = None
 
     def rewind(self, launch: Launch) -> None:
-        self.offset, self.artifacts, self.delivered = launch.start_of(EVENTS) or 0, [], False
+        self.offset = launch.start_of(EVENTS) or 0
+        self.artifacts, self.status, self.delivered = [], None, False
 
     def follow(self, launch: Launch, earlier: Launch, its_cursor: "Cursor") -> None:
         self.earlier = (os.path.relpath(earlier.folder, launch.folder), earlier.number, its_cursor.started_ms)

@@ -59,7 +59,7 @@ class Delivery:
             if cursor.run_id != writer.run_id:
                 cursor.rewind(launch)
             cursor.run_id, cursor.experiment_id = writer.run_id, run.info.experiment_id
-            cursor.store = hide_password(self._uri)
+            cursor.store, cursor.problem = hide_password(self._uri), None
             cursor.try_save(launch)
         self._status = None
         self._watch.progress()

@@ -123,14 +123,13 @@ class Tracker:
 
     def _finish(self) -> bool:
         launch, all_on_disk = self._folder.launch, self._folder.flush()
-        delivered = False
-        with suppress(OSError):
-            if self._courier is None or self._courier.poll() is not None:  # killed, perhaps for memory
-                if self._courier:
-                    _wait_for(self._courier, launch)
+        status = MLFLOW_STATUS.get(self._folder.status or "", "")
+        delivered = self._courier is not None and _wait_for(self._courier, launch, status)
+        if self._courier is None or (self._courier.returncode or 0) < 0:  # killed, perhaps for memory
+            with suppress(OSError):
                 self._latest().save(launch)
                 self._courier = _start_courier(launch, self._uri, self._flush_timeout_s, live=True)
-            delivered = _wait_for(self._courier, launch, MLFLOW_STATUS.get(self._folder.status or "", ""))
+                delivered = _wait_for(self._courier, launch, status)
         if not delivered:
             _warn_undelivered(launch, self._uri)
         elif not all_on_disk:
@@ -211,7 +210,7 @@ def _start_courier(launch: Launch, uri: str, timeout_s: float, *, live: bool) ->
 def _wait_for(courier: "subprocess.Popen[bytes]", launch: Launch, status: str = "") -> bool:
     """Tells the courier that no more events will come, and waits while its heart beats."""
     assert courier.stdin
-    if not courier.stdin.closed:
+    if not courier.stdin.closed:  # closed already if Ctrl-C cut an earlier wait short
         with suppress(BrokenPipeError), courier.stdin:
             courier.stdin.write(f"{status}\n".encode())
     last_beat, heard_at = 0, time.monotonic()
