@@ -1,7 +1,7 @@
 """Wording shared by every report."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[@-Z\\-_])")
@@ -39,3 +39,9 @@ def size(num_bytes: float | None) -> str:
         if num_bytes >= 2**power:
             return f"{num_bytes / 2**power:.2f} {unit}"
     return f"{num_bytes:.0f} B"
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A plain table, which reads the same in a terminal, a log and an artifact."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -9,6 +9,7 @@ tie_embeddings: true
 rope_base: 500000.0
 seq_len: 2048
 batch_size: 64
+sharding: fsdp
 
 learning_rate: 0.0004
 warmup_steps: 2000

@@ -8,6 +8,7 @@ vocab_size: 128256
 rope_base: 500000.0
 seq_len: 2048
 batch_size: 64
+sharding: fsdp
 
 learning_rate: 0.0003
 warmup_steps: 2000

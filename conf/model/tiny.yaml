@@ -7,6 +7,7 @@ mlp_width: 128
 vocab_size: null
 seq_len: 64
 batch_size: 32
+sharding: replicated
 
 learning_rate: 0.01
 warmup_steps: 5

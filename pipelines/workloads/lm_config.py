@@ -41,6 +41,8 @@ class ModelConfig:
     """Steps over which the rate climbs to its peak."""
     decay_steps: int
     """Steps of cosine decay after the warm-up. Not tied to train.steps, so a finished run can be resumed with more."""
+    sharding: str = "replicated"
+    """replicated or fsdp, unless train.sharding says otherwise."""
     final_rate_fraction: float = 0.1
     """The rate after the decay, as a fraction of the peak."""
     weight_decay: float = 0.1
@@ -115,3 +117,8 @@ def _is_count(value: object, least: int) -> bool:
 
 def _is_within(value: object, low: float, high: float = math.inf) -> bool:
     return isinstance(value, int | float) and math.isfinite(value) and low <= value <= high
+
+
+def check_arguments(model: Mapping[str, Any]) -> None:
+    """Runs on the driver, before there is a cluster."""
+    ModelConfig.from_dict(model)

@@ -44,7 +44,7 @@ def entries(first, last, loss):
 
 
 def test_a_new_folder_is_empty(store):
-    assert (store.identity(), store.steps(), store.history(9), store.marks("token")) == (None, [], [], set())
+    assert (store.identity(), store.steps(), store.history(9), store.has_mark("token", 0)) == (None, [], [], False)
 
 
 def test_only_committed_steps_exist(store):
@@ -198,13 +198,17 @@ def test_other_files_with_our_names_are_refused_and_left_alone(store, folder, na
 
 
 def test_marks_are_seen_by_all_and_leave_no_trace(store, folder):
-    assert store.marks("a") == set()
+    def marks(token):
+        return {rank for rank in (0, 1, 3, 12) if store.has_mark(token, rank)}
+
+    assert marks("a") == set()
     for token, rank in (("a", 0), ("a", 12), ("a-1", 3)):
         CheckpointStore(store.location).leave_mark(token, rank)
-    assert store.marks("a") == {0, 12}
-    store.clear_marks("a")
-    assert (store.marks("a"), store.marks("a-1")) == (set(), {3})
-    store.clear_marks("a-1")
+    assert marks("a") == {0, 12}
+    store.clear_mark("a", 0)
+    store.clear_mark("a", 12)
+    assert (marks("a"), marks("a-1")) == (set(), {3})
+    store.clear_mark("a-1", 3)
     assert folder.names() == []
 
 

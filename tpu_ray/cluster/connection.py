@@ -2,8 +2,11 @@
 
 import logging
 import socket
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
 import ray
 from ray.exceptions import AuthenticationError
@@ -24,6 +27,31 @@ def answers(host: str, port: int) -> bool:
 def ray_answers(address: str) -> bool:
     host, _, port = address.rpartition(":")
     return port.isdecimal() and answers(host.strip("[]"), int(port))
+
+
+class _WithoutRay:
+    """Ray's own threads print about nodes and workers, whatever `log_to_driver` says. That goes to the log."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        if not threading.current_thread().name.startswith("ray_"):
+            return self._stream.write(text)
+        if text.strip():
+            logging.getLogger("tpu_ray.ray").info("%s", text.rstrip())
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def ray_kept_quiet() -> Iterator[None]:
+    stdout: Any = _WithoutRay(sys.stdout)
+    stderr: Any = _WithoutRay(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr):
+        yield
 
 
 @contextmanager

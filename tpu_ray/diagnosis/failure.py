@@ -10,6 +10,7 @@ from tpu_ray.diagnosis.signatures import recognise
 _LONGEST_EVIDENCE = 6000
 _LONGEST_MESSAGE = 300
 _MOST_FINDINGS = 4
+_SEEN_FROM_OUTSIDE = (Cause.HOST_MISSING, Cause.HOST_STALLED, Cause.HOST_LOST, Cause.PROGRAM_MISMATCH)
 
 
 def diagnose_trouble(rank: int, trouble: Trouble, call: str) -> Diagnosis:
@@ -20,7 +21,9 @@ def diagnose_trouble(rank: int, trouble: Trouble, call: str) -> Diagnosis:
             diagnosis = _exited(trouble)
         case Unreachable():
             diagnosis = _unreachable(trouble)
-    return replace(diagnosis, hosts=[rank], evidence=_shortened(diagnosis.evidence))
+    # These errors come from a host that waited, and say nothing about whom it waited for.
+    is_witness = not isinstance(trouble, Unreachable) and diagnosis.cause in _SEEN_FROM_OUTSIDE
+    return replace(diagnosis, hosts=[] if is_witness else [rank], evidence=_shortened(diagnosis.evidence))
 
 
 def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
@@ -68,7 +71,7 @@ def _exited(exited: Exited) -> Diagnosis:
         return Diagnosis(
             Cause.PREEMPTED,
             "the runtime was ended by SIGTERM",
-            "Start it again. To lose no work, use the pipeline with checkpoint.dir, or `tpu-ray exec --max-restarts 3`.",
+            "Start it again. The pipeline does so by itself, and so does `tpu-ray exec --max-restarts 3`.",
             evidence=exited.last_output,
             alternatives=[Cause.HOST_CRASHED],
         )

@@ -22,7 +22,7 @@ def diagnose_slow_host(own_work_s: Sequence[Sequence[float]], step_s: float) -> 
         return None
     return Diagnosis(
         Cause.HOST_STALLED,
-        f"steadily slower than the rest: {median(own_work_s[slow[0]]):.3f} s to prepare a step, against {usual_s:.3f} s",
+        f"steadily slower than others: {median(own_work_s[slow[0]]):.3f} s to prepare a step, against {usual_s:.3f} s",
         "Every step waits for it. Look at its data source, and at what else runs there (`top`).",
         slow,
         severity=Severity.WARNING,

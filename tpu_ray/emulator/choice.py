@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tpu_ray.cluster import ray_internals
-from tpu_ray.cluster.connection import connected, ray_answers
+from tpu_ray.cluster.connection import connected, ray_answers, ray_kept_quiet
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.emulator import registry
 from tpu_ray.emulator.pod import Pod, emulate
@@ -32,7 +32,7 @@ def joined(address: str) -> Iterator[None]:
     address = address.replace("localhost:", f"{registry.LOOPBACK}:")
     folder = registry.pods().get(address)
     variables = registry.client_variables(folder, address) if folder else {"RAY_ADDRESS": address}
-    with ray_internals.ray_settings({**variables}), connected(address):
+    with ray_kept_quiet(), ray_internals.ray_settings({**variables}), connected(address):
         yield
 
 
@@ -56,5 +56,5 @@ def cluster_for(
         )
     reason = "No Ray cluster and no TPU here, so emulating" if choice == "auto" else "Emulating"
     status(f"{reason} a {shape.name} on this machine's CPU")
-    with emulate(shape.name, num_slices, dashboard=dashboard) as pod:
+    with ray_kept_quiet(), emulate(shape.name, num_slices, dashboard=dashboard) as pod:
         yield pod

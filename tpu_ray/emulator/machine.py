@@ -17,7 +17,16 @@ from tpu_ray.emulator.registry import LOOPBACK
 _START_TIMEOUT_S = 180
 _OBJECT_STORE_BYTES = 2**30
 # What the driver's own machine says about TPUs or another cluster is not true of an emulated host.
-_NOT_INHERITED = ("TPU_", "MEGASCALE_", "CLOUD_TPU_", "JAX_PLATFORM", "PJRT_", "RAY_JOB_", "RAY_REDIS_", "GCE_METADATA_IP")
+_NOT_INHERITED = (
+    "TPU_",
+    "MEGASCALE_",
+    "CLOUD_TPU_",
+    "JAX_PLATFORM",
+    "PJRT_",
+    "RAY_JOB_",
+    "RAY_REDIS_",
+    "GCE_METADATA_IP",
+)
 _PACKAGE_PARENT = Path(__file__).parents[2]
 
 

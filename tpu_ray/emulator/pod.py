@@ -5,15 +5,17 @@ import secrets
 import shutil
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import ray
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import connected
+from tpu_ray.diagnosis.finding import GangError
 from tpu_ray.emulator import registry
 from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.emulator.machine import Machine
@@ -69,8 +71,11 @@ class Pod:
             self._boot_host(rank)
         head.start_ray()
         # Side by side, but not too many: a raylet gives up on its agents after a fixed 15 s.
-        with ThreadPoolExecutor(2 * len(os.sched_getaffinity(0))) as starting:
+        starting = ThreadPoolExecutor(2 * len(os.sched_getaffinity(0)))
+        try:
             list(starting.map(Machine.start_ray, self._hosts.values()))
+        finally:
+            starting.shutdown(wait=False, cancel_futures=True)
 
     def _boot_host(self, rank: int) -> None:
         slice_index, worker_id = divmod(rank, self._shape.hosts)
@@ -78,7 +83,9 @@ class Pod:
         install_chips(host.folder / "root", self._shape)
         variables = host_variables(self._shape, f"emulated-{self._shape.name}-{slice_index}", worker_id)
         # Ray asks the cloud's metadata address for any of its four variables that is empty.
-        changes = {name: value for name, value in self._host_env.get(rank, {}).items() if value or name not in variables}
+        changes = {
+            name: value for name, value in self._host_env.get(rank, {}).items() if value or name not in variables
+        }
         host.boot(
             {**variables, "TPU_RAY_HOST_ROOT": str(host.folder / "root"), **changes},
             head=False,
@@ -92,6 +99,19 @@ class Pod:
     def _stop(self) -> None:
         for machine in (*self._hosts.values(), *self._head):
             machine.kill()
+
+
+def lose_and_replace(pod: Pod, node_id: str) -> None:
+    """Plays the cloud: the node goes at once, and another takes its place a little later."""
+    rank = next(rank for rank, host in pod._hosts.items() if host.node_id == node_id)
+    pod.kill_host(rank)
+    pod._boot_host(rank)
+
+    def start() -> None:
+        with suppress(GangError, OSError, ValueError):  # The pod may have been taken down meanwhile.
+            pod._hosts[rank].start_ray()
+
+    threading.Thread(target=start, daemon=True).start()
 
 
 def _free_port() -> int:

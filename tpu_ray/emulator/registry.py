@@ -47,6 +47,10 @@ def pods() -> dict[str, Path]:
     return {address: folder for _, address, folder in sorted(found)}
 
 
+def token_file(address: str) -> Path:
+    return pods()[address] / "token"
+
+
 def offered_addresses() -> list[str]:
     return [address for address, folder in reversed(pods().items()) if (folder / "offered").exists()]
 

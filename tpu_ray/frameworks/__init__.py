@@ -1,7 +1,7 @@
 """One protocol, and the frameworks behind it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -26,3 +26,8 @@ def framework_class(name: str) -> type[Framework]:
 def converters() -> list[Callable[[Any], Any]]:
     """For the frameworks that this process has imported; there can be no arrays of the others."""
     return [framework_class(name).portable for name, (module, _) in _FRAMEWORKS.items() if module in sys.modules]
+
+
+def imported_in(modules: Collection[str]) -> str:
+    """The framework for a script with these imports. JAX comes last, since other frameworks' scripts use it too."""
+    return next((name for name in reversed(_FRAMEWORKS) if name in modules), "jax")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from tpu_ray.diagnosis.agreement import Devices
 from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.slices.shape import SliceShape
 
 if TYPE_CHECKING:
@@ -38,16 +39,15 @@ class Launch:
     for_script: bool
 
 
-@dataclass(frozen=True)
-class DeviceMemory:
-    """None is a reading that can't be had."""
+class SaveFailedElsewhere(RuntimeError):
+    """Another host could not write its part of a checkpoint, and raises the real error."""
 
-    rank: int
-    device: str
-    bytes_used: int | None
-    bytes_limit: int | None
-    peak_bytes: int | None
-    emulated: bool
+
+@dataclass(frozen=True)
+class Pieces:
+    shape: tuple[int, ...]
+    parts: list[tuple[tuple[slice, ...], Any]]
+    """Where each NumPy array goes in the whole."""
 
 
 class Phases(Protocol):
@@ -85,8 +85,8 @@ class Engine(Protocol):
     def checksums(self) -> dict[str, int]:
         """Of each array in the state, whatever its sharding. A replicated array's is of this host's own copy."""
 
-    def weights(self, name: str) -> Any:
-        """One whole array of the state, by its name in `checksums`, as NumPy. A collective call."""
+    def pieces(self, name: str) -> Pieces:
+        """This host's share of one array, by its name in `checksums`. Together the hosts have each part once."""
 
     def start_save(self, location: str) -> None: ...
 

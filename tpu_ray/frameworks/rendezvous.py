@@ -7,13 +7,15 @@ import time
 from tpu_ray.frameworks.protocol import Launch
 
 _RETRY_S = 0.01
+_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
+_EXEMPTIONS = ("no_grpc_proxy", "no_proxy")
 
 
 def await_coordinator(launch: Launch) -> None:
     """Clients that find the port closed back off for a second or more. The driver keeps the deadline."""
-    # A proxy would swallow the connection.
-    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, (exempt, launch.coordinator[0])))  # noqa: SIM112
+    if any(name in os.environ for name in _PROXIES):  # It would swallow the connection.
+        exempt = next((os.environ[name] for name in _EXEMPTIONS if name in os.environ), "")
+        os.environ[_EXEMPTIONS[0]] = f"{exempt},{launch.coordinator[0]}".lstrip(",")
     while launch.process_id != 0:
         try:
             socket.create_connection(launch.coordinator, timeout=1).close()

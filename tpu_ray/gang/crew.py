@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from tpu_ray.cluster.ray_internals import draining_nodes
 from tpu_ray.cluster.reservation import reserve_slices
 from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity, first_error
@@ -21,6 +22,7 @@ from tpu_ray.gang.preflight import Preflight, run_preflight
 from tpu_ray.gang.spawned import SpawnedObjects
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
+from tpu_ray.runtime.messages import Notice
 from tpu_ray.runtime.serve import start_framework
 from tpu_ray.slices.inventory import LiveSlice
 
@@ -58,6 +60,13 @@ class Crew:
     def nodes_to_avoid(self) -> list[str]:
         return [node_id for node_id, until in self._avoid_until.items() if until > time.monotonic()]
 
+    def notices(self) -> dict[int, Notice]:
+        """Preemptions that have been announced, by rank. One host's takes the whole slice."""
+        draining = draining_nodes()
+        drained = Notice("Ray is draining its node", takes_host=True)
+        ranks = [rank for rank, node in enumerate(self.hosts.nodes) if node.node_id in draining]
+        return {**(self.monitor.notices if self.monitor else {}), **dict.fromkeys(ranks, drained)}
+
     def reserve(self, *, replacing: bool = False) -> None:
         spec = self.spec
         reservation = reserve_slices(
@@ -89,7 +98,7 @@ class Crew:
         self._wait_for_chips()
         launches = plan_launches(self.hosts, self.spec)
         self._generation += 1
-        self._code = LocalCode()
+        self._code = LocalCode(self.spec.bring)
         self.objects.forget()
         self.hosts.ask_all(lambda rank, actor: actor.start.remote(self._generation, launches[rank], stale[rank]))
         self.monitor = Monitor(self.hosts, self._generation, self.spec.timeouts, self.observer, self._output)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from tpu_ray.cluster.reservation import require_connection
-from tpu_ray.frameworks.protocol import DeviceMemory
+from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.gang.calls import PendingCall
 from tpu_ray.gang.crew import Crew
 from tpu_ray.gang.observer import Observer
@@ -29,7 +29,9 @@ def reserve(
 ) -> "Gang":
     """Takes an intact, idle slice, checks it, and starts a runtime on each of its hosts."""
     python = None if python is None else str(python)
-    spec = GangSpec(resolve_slice(name), framework, dict(env or {}), python, num_slices, skip_checks, Timeouts.of(timeouts))
+    spec = GangSpec(
+        resolve_slice(name), framework, dict(env or {}), python, num_slices, skip_checks, Timeouts.of(timeouts)
+    )
     require_connection()
     crew = Crew(spec, Observer())
     try:
@@ -54,12 +56,22 @@ class Gang:
         return len(self._crew.hosts.nodes)
 
     def run(
-        self, fn: Callable[..., Any], /, *args: Any, kwargs: dict[str, Any] | None = None, timeout_s: float | None = None
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: dict[str, Any] | None = None,
+        timeout_s: float | None = None,
     ) -> list[Any]:
         return self._wait(self.submit(fn, *args, kwargs=kwargs, timeout_s=timeout_s))
 
     def submit(
-        self, fn: Callable[..., Any], /, *args: Any, kwargs: dict[str, Any] | None = None, timeout_s: float | None = None
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: dict[str, Any] | None = None,
+        timeout_s: float | None = None,
     ) -> PendingCall:
         """`run` without waiting. `timeout_s` counts from when the calls before this one have ended."""
         if not callable(fn):
@@ -67,12 +79,19 @@ class Gang:
         return self._crew.submit(fn, *args, kwargs=kwargs, timeout_s=timeout_s)
 
     def spawn(
-        self, cls: Callable[..., Any], /, *args: Any, kwargs: dict[str, Any] | None = None, timeout_s: float | None = None
+        self,
+        cls: Callable[..., Any],
+        /,
+        *args: Any,
+        kwargs: dict[str, Any] | None = None,
+        timeout_s: float | None = None,
     ) -> Any:
         """Keeps an instance on each host. Calling a method of what this returns is a gang call."""
         spawned = _Spawned(self, getattr(cls, "__name__", "object"))
         key = self._crew.objects.register(spawned)
-        self._wait(self._crew.submit(pickling.spawn, key, cls, args, kwargs or {}, name=spawned._name, timeout_s=timeout_s))
+        self._wait(
+            self._crew.submit(pickling.spawn, key, cls, args, kwargs or {}, name=spawned._name, timeout_s=timeout_s)
+        )
         return spawned
 
     def memory(self) -> list[DeviceMemory]:
@@ -117,7 +136,9 @@ class _Spawned(Handle):
 
         def call(*args: Any, **kwargs: Any) -> list[Any]:
             name = f"{self._name}.{method}"
-            return self._gang._wait(self._gang._crew.submit(pickling.call_method, self, method, args, kwargs, name=name))
+            return self._gang._wait(
+                self._gang._crew.submit(pickling.call_method, self, method, args, kwargs, name=name)
+            )
 
         return call
 

@@ -42,14 +42,17 @@ class Hosts:
                 ray.kill(self.actors[rank])
                 self.actors[rank] = self._create(rank)
 
-    def try_all(self, request: Request, timeout_s: float) -> list[Any]:
+    def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
         """Each host's answer, or the exception that stands in for it."""
-        refs = [request(rank, actor) for rank, actor in enumerate(self.actors)]
-        ready = set(ray.wait(refs, num_returns=len(refs), timeout=timeout_s)[0])
+        refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.actors)]
+        asked = [ref for ref in refs if ref is not None]
+        ready = set(ray.wait(asked, num_returns=len(asked), timeout=timeout_s)[0] if asked else ())
         outcomes = []
         for ref in refs:
             try:
-                outcomes.append(ray.get(ref) if ref in ready else TimeoutError(f"no answer within {timeout_s:g} s"))
+                outcomes.append(
+                    ray.get(ref) if ref and ref in ready else TimeoutError(f"no answer within {timeout_s:g} s")
+                )
             except RayError as error:
                 outcomes.append(error)
         return outcomes
@@ -79,8 +82,7 @@ class Hosts:
         if not ray.is_initialized():
             return
         try:
-            closing = [actor.close.remote() for rank, actor in enumerate(self.actors) if rank not in unreachable]
-            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT_S)
+            self.try_all(lambda _, actor: actor.close.remote(), _CLOSE_TIMEOUT_S, unreachable)
         finally:
             for actor in self.actors:
                 with suppress(RayError, ValueError):

@@ -39,11 +39,11 @@ def _sources(top: Path) -> list[Path]:
     return sources
 
 
-def _imported(name: str) -> Iterator[Path]:
+def _imported(name: str, even_if_installed: bool) -> Iterator[Path]:
     # Through __dict__, since lazy modules import things when they are asked for an attribute.
     attributes = getattr(sys.modules.get(name), "__dict__", {})
     for location in attributes.get("__path__") or [attributes.get("__file__")]:
-        if isinstance(location, str) and Path(location).stem == name and _is_local(location):
+        if isinstance(location, str) and Path(location).stem == name and (even_if_installed or _is_local(location)):
             yield Path(location)
 
 
@@ -58,7 +58,8 @@ def _importable(folder: str) -> Iterator[Path]:
 class LocalCode:
     """Remembers what one start of the runtimes has been sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, bring: tuple[str, ...] = ()) -> None:
+        self._bring = bring
         self.lock = threading.Lock()
         self._modules_seen = 0
         self._names_seen = {"tpu_ray", "__main__"}
@@ -72,7 +73,7 @@ class LocalCode:
         if len(sys.modules) == self._modules_seen:
             return files
         for name in [name for name in list(sys.modules) if "." not in name and name not in self._names_seen]:
-            for top in _imported(name):
+            for top in _imported(name, name in self._bring):
                 if not self._add(top, files, MOST_BYTES):
                     raise InputError(
                         f"Your local modules come to over {size(MOST_BYTES)} with {top}. "

@@ -265,14 +265,12 @@ class Monitor:
         self._fail(findings, before_waking=self._stop_runtimes)
 
     def _stop_runtimes(self) -> None:
-        stopping = {r: actor.stop.remote() for r, actor in enumerate(self._hosts.actors) if r not in self.unreachable}
-        deadline = time.monotonic() + _STOP_TIMEOUT_S
-        for rank, ref in stopping.items():
-            try:
-                if output := ray.get(ref, timeout=max(0.1, deadline - time.monotonic())):
-                    self._output.add(rank, output)
-            except ray.exceptions.RayError:
+        outputs = self._hosts.try_all(lambda _, actor: actor.stop.remote(), _STOP_TIMEOUT_S, self.unreachable)
+        for rank, output in enumerate(outputs):
+            if isinstance(output, Exception):
                 self.unreachable.add(rank)
+            elif output:
+                self._output.add(rank, output)
 
     def _fail(self, findings: list[Diagnosis], before_waking: Callable[[], None] = lambda: None) -> None:
         with self._accepting:

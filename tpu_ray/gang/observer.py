@@ -9,8 +9,11 @@ from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.text import name_hosts
 
 _log = logging.getLogger("tpu_ray")
-# Gloo's greetings, and the informational lines of XLA's native logger.
-_CHATTER = re.compile(r"(?:\[Gloo\]|I\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl)|.*peer ranks")
+# Gloo's greetings, the informational lines of XLA's native logger, and survivors' complaints about a peer.
+_CHATTER = re.compile(
+    r"\[Gloo\]|I\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl|.*connected peer ranks"
+    r"|[EF]\d{4} .*coordination service|Additional GRPC error information|:UNKNOWN:Error received from peer"
+)
 
 
 def is_chatter(line: str) -> bool:

@@ -10,7 +10,7 @@ from tpu_ray.errors import InputError
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.timeouts import Timeouts
 
-CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state")
+CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "memory")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class GangSpec:
     """Imports what training needs ahead of time, so that a restart does not."""
     for_script: bool = False
     """Imports nothing and touches no device: the script does that itself."""
+    bring: tuple[str, ...] = ()
+    """Installed packages to ship like local ones, since the runtime's Python may lack them."""
 
     def __post_init__(self) -> None:
         if self.framework is not None:

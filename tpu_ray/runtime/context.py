@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.frameworks.protocol import DeviceMemory, Framework, Launch
+from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.frameworks.protocol import Framework, Launch
 from tpu_ray.runtime.channel import Channel
 from tpu_ray.runtime.messages import Reported
 from tpu_ray.runtime.progress import ProgressReporter
@@ -74,7 +75,22 @@ def _number(name: str, value: Any) -> float:
 
 def device_memory() -> list[DeviceMemory]:
     """A reading for each of this host's devices."""
+    return _framework().device_memory()
+
+
+def hold_probe(num_bytes: int) -> tuple[list[DeviceMemory], list[str]]:
+    """The readings while every local device holds this much, and the devices that lost some of it."""
+    with _framework().hold_pattern(num_bytes) as faulty:
+        return device_memory(), faulty
+
+
+def sum_of_ranks() -> int:
+    """One collective, to which each device adds its host's rank plus one."""
+    return _framework().sum_over_devices(this_runtime().launch.rank + 1)
+
+
+def _framework() -> Framework:
     framework = this_runtime().framework
     if framework is None:
-        raise RuntimeError("Device memory is read through a framework, and this gang was reserved without one.")
-    return framework.device_memory()
+        raise RuntimeError("Devices are reached through a framework, and this gang was reserved without one.")
+    return framework

@@ -1,8 +1,11 @@
 """Pickles so that unpickling starts no backend: a framework's arrays travel as NumPy."""
 
 import io
+import linecache
+import marshal
 import pickle
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -17,6 +20,21 @@ def unchanged(value: Any) -> Any:
     return value
 
 
+def _source_of(code: CodeType) -> dict[int, str]:
+    return {line: linecache.getline(code.co_filename, line) for _, _, line in code.co_lines() if line}
+
+
+def _code_with_source(marshalled: bytes, source: dict[int, str]) -> CodeType:
+    """cloudpickle drops a function's file name, and no host has a notebook's cells. Tracebacks need both."""
+    code: CodeType = marshal.loads(marshalled)
+    lines = linecache.getlines(code.co_filename)
+    lines += ["\n"] * (max(source, default=0) - len(lines))
+    for number, text in source.items():
+        lines[number - 1] = text
+    linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
+    return code
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, special: Reducer | None) -> None:
         super().__init__(file, protocol=5)
@@ -24,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._converters = frameworks.converters()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _code_with_source, (marshal.dumps(value), _source_of(value))
         if self._special and (reduced := self._special(value)):
             return reduced
         for convert in self._converters:

@@ -39,6 +39,9 @@ class ProgressReporter:
             longest_s = max(self._step_times_s, default=None)
             self._update(finished=step, longest_step_s=longest_s, recompiles=sum(self._compiled), **changes)
 
+    def stop_reporting(self) -> None:
+        self._update(reported_in=None)
+
     def hold(self, inputs: NewInputs) -> None:
         self._update(new_inputs=inputs)
 

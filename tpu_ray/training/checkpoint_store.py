@@ -124,15 +124,14 @@ class CheckpointStore:
         return [entries[step] for step in sorted(entries) if step <= up_to]
 
     def leave_mark(self, token: str, rank: int) -> None:
-        """If every host sees every other's mark, they share the folder."""
+        """If every host sees one host's mark, they share the folder."""
         self._folder.write(f"{_mark_prefix(token)}{rank}", b"")
 
-    def marks(self, token: str) -> set[int]:
-        return set(self._numbers(re.compile(rf"{_mark_prefix(token)}([0-9]+)")))
+    def has_mark(self, token: str, rank: int) -> bool:
+        return self._folder.exists(f"{_mark_prefix(token)}{rank}")
 
-    def clear_marks(self, token: str) -> None:
-        for rank in self.marks(token):
-            self._folder.remove(f"{_mark_prefix(token)}{rank}")
+    def clear_mark(self, token: str, rank: int) -> None:
+        self._folder.remove(f"{_mark_prefix(token)}{rank}")
 
     def _prune(self, below: int, keep: int) -> None:
         for step in self._started():

@@ -7,7 +7,8 @@ import jax
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
-from tpu_ray.frameworks.protocol import DeviceMemory, Launch
+from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.frameworks.protocol import Launch
 
 
 def link_hosts_at(address: str) -> None:

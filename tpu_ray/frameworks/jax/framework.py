@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tpu_ray.diagnosis.agreement import Devices
 from tpu_ray.diagnosis.evidence import Phase
-from tpu_ray.frameworks.protocol import DeviceMemory, Engine, ImportHook, Launch, Phases
+from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.frameworks.protocol import Engine, ImportHook, Launch, Phases
 from tpu_ray.frameworks.rendezvous import await_coordinator, host_and_port
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _NEVER_S = 7 * 24 * 3600
 
 class Jax:
     modules: ClassVar[tuple[str, ...]] = ("jax", "tpu_ray.frameworks.jax.devices")
-    training_modules: ClassVar[tuple[str, ...]] = ("tpu_ray.frameworks.jax.engine", "optax")
+    training_modules: ClassVar[tuple[str, ...]] = ("tpu_ray.frameworks.jax.engine", "optax", "flax.linen")
 
     def __init__(self, launch: Launch, phases: Phases) -> None:
         self._launch = launch
@@ -34,7 +35,7 @@ class Jax:
             # It would swallow SIGTERM.
             "JAX_ENABLE_PREEMPTION_SERVICE": "false",
             # Kernels embed their source's path, and each host has the user's files in a folder of its own.
-            "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": r"^.*/tpu-ray-\w+/(?:code|script)/",
+            "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": r"^.*/tpu-ray-\w+/code/",
         }
         if launch.emulated:
             return variables | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(launch.shape.devices_per_host)}

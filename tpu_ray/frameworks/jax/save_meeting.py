@@ -12,14 +12,12 @@ from contextlib import contextmanager
 import jax
 import orbax.checkpoint as ocp
 
+from tpu_ray.frameworks.protocol import SaveFailedElsewhere
+
 _DONE = "done"
 
 # Every host saves the same states in the same order, so these agree.
 _save_numbers = itertools.count()
-
-
-class SaveFailedElsewhere(RuntimeError):
-    """Another host could not write its part. It raises the error itself."""
 
 
 class Meeting:

@@ -1,0 +1,26 @@
+# pipelines/config.py has every key, with its default and meaning.
+defaults:
+  - schema
+  - pipeline: train
+  - workload: jax_lm
+  - model: tiny
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+slice: null
+
+train:
+  batch_size: ${oc.select:model.batch_size,32}
+  sharding: ${oc.select:model.sharding,replicated}
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  # Hydra would save the config with its secrets. The pipeline writes .hydra/ itself, without them.
+  output_subdir: null
+  callbacks:
+    sweep_file:
+      _target_: pipelines.saved_config.SweepFileWithoutSecrets

@@ -1,0 +1,1 @@
+stages: [preflight, init, memory]

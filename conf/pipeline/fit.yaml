@@ -1,0 +1,2 @@
+# Needs no cluster.
+stages: [fit]

@@ -1,0 +1,114 @@
+"""Every key of the pipeline, with its type and default."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+
+@dataclass
+class PipelineConfig:
+    stages: list[str] = MISSING
+
+
+@dataclass
+class DataConfig:
+    path: str | None = None
+    """A text or JSON Lines file, a folder or a glob; local or gs://. Null is Python's own standard library."""
+    text_field: str = "text"
+    cache_dir: str | None = None
+    """Where token files go. Null is ~/.cache/tpu-ray, or beside a gs:// source."""
+
+
+@dataclass
+class TrainConfig:
+    steps: int = 40
+    seed: int = 0
+    batch_size: int = MISSING
+    """Rows in the global batch. It must divide by the slice's devices."""
+    sharding: str = MISSING
+    """replicated: every device has all of the state. fsdp: each has a share."""
+    steps_in_flight: int = 4
+    """How many steps may be queued on the hosts, from 1 to 8."""
+    eval_batches: int = 4
+    check_every: int = 100
+    """Steps between comparisons of the hosts' replicated state. Each checkpoint compares it too."""
+
+
+@dataclass
+class CheckpointConfig:
+    dir: str | None = None
+    """A folder that all hosts share, or a gs:// URL. Null is the run folder, if the hosts can see it."""
+    every: int = 20
+    """Steps between checkpoints. There is always one after the last step."""
+    keep: int = 3
+
+
+@dataclass
+class RecoveryConfig:
+    max_failures: int = 10
+    max_preemptions: int = 100
+    max_without_progress: int = 3
+    max_per_slice: int = 3
+
+
+@dataclass
+class RuntimeConfig:
+    env: dict[str, str] = field(default_factory=dict)
+    """Variables for the runtimes, set before any import."""
+    python: str | None = None
+    """The runtimes' Python, on the hosts. Null is Ray's."""
+
+
+@dataclass
+class MlflowConfig:
+    tracking_uri: str | None = None
+    """Null is MLFLOW_TRACKING_URI, or else mlflow.db in the current folder."""
+    experiment: str = "tpu_ray"
+    run_name: str | None = None
+
+
+@dataclass
+class MemoryConfig:
+    probe: str = "1MiB"
+    """What the memory stage allocates on every device. 0 is no probe."""
+    every_s: float = 30
+    """Seconds between readings during training."""
+
+
+@dataclass
+class FitConfig:
+    search: str | None = None
+    """batch: the largest batch that fits. slice: the smallest slice of each generation."""
+
+
+@dataclass
+class Config:
+    slice: str | None = None
+    num_slices: int = 1
+    cluster: str = "auto"
+    """auto, emulate, or a Ray cluster's address."""
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    workload: dict[str, Any] = field(default_factory=dict)
+    """`_target_` and its arguments."""
+    model: dict[str, Any] = field(default_factory=dict)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    resume: str | None = None
+    """A run folder, or auto: continue from checkpoint.dir, and start afresh if it is empty."""
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    stall_timeout_s: float = 120
+    timeouts: dict[str, float] = field(default_factory=dict)
+    skip_checks: Any = field(default_factory=list)
+    """One name, or a list."""
+    fault: Any = None
+    """A failure to rehearse, as in kill:host2:step10, or a list of them."""
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    fit: FitConfig = field(default_factory=FitConfig)
+    verbose: bool = False
+    """Shows the hosts' output on the terminal. It always goes to run.log."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """For your own stages."""

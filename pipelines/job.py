@@ -1,0 +1,108 @@
+"""What a stage is given."""
+
+from contextlib import ExitStack, closing
+from functools import cached_property
+from pathlib import Path
+
+import ray
+
+from pipelines.config import Config
+from pipelines.preparation import Prepared
+from tpu_ray.cluster.ray_internals import dashboard_url
+from tpu_ray.emulator.choice import cluster_for
+from tpu_ray.emulator.pod import Pod, lose_and_replace
+from tpu_ray.emulator.registry import token_file
+from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.gang import Gang
+from tpu_ray.reporting.observer import TerminalObserver
+from tpu_ray.reporting.record import RunRecord
+from tpu_ray.tracking.tracker import Tracker
+from tpu_ray.training.goodput import Goodput
+from tpu_ray.training.interrupts import Interrupts
+from tpu_ray.training.loop import Training
+
+
+class Job:
+    """Users' stages may rely on `config`, `gang`, `folder`, `say` and `log_metrics`."""
+
+    def __init__(
+        self, prepared: Prepared, record: RunRecord, observer: TerminalObserver, interrupts: Interrupts
+    ) -> None:
+        self.prepared, self.record, self.observer, self.interrupts = prepared, record, observer, interrupts
+        self.goodput = Goodput()
+        self.training: Training | None = None
+        self.dashboard: str | None = None
+        self.pod: Pod | None = None
+        self._resources = ExitStack()
+
+    @property
+    def config(self) -> Config:
+        return self.prepared.config
+
+    @property
+    def folder(self) -> Path:
+        return self.record.folder.path
+
+    @property
+    def gang(self) -> Gang:
+        return Gang(self.started_crew)
+
+    def say(self, text: str) -> None:
+        """To the terminal and the log."""
+        self.observer.status(text)
+
+    def log_metrics(self, metrics: dict[str, float], step: int = 0) -> None:
+        self.observer.event("metrics", step=step, metrics=metrics)
+
+    @cached_property
+    def crew(self) -> Crew:
+        """The cluster is reached, and the slice taken, when a stage first needs them."""
+        spec = self.prepared.spec
+        cluster = cluster_for(self.config.cluster, spec.shape, self.say, num_slices=spec.num_slices, dashboard=True)
+        self.pod = self._resources.enter_context(cluster)
+        self.dashboard = dashboard_url()
+        crew = self._resources.enter_context(closing(Crew(spec, self.observer)))
+        crew.reserve()
+        live = crew.slices[0]
+        self.record.placed(live.shape, live.emulated)
+        self.say(f"Reserved {', '.join(live.name for live in crew.slices)}")
+        if self.dashboard:
+            self.say(
+                f"Dashboard: {self.dashboard}" + (f" (token: cat {token_file(self.pod.address)})" if self.pod else "")
+            )
+        return crew
+
+    @property
+    def started_crew(self) -> Crew:
+        if self.crew.monitor is None:
+            self.crew.start()
+        return self.crew
+
+    def track(self) -> None:
+        """Starts the MLflow run, once it is known which run this is."""
+        if self.record.tracker is None:
+            mlflow, lineage = self.config.mlflow, self.prepared.lineage
+            name = (
+                mlflow.run_name
+                or f"{self.prepared.recipe.target.rpartition('.')[2]} on {self.prepared.spec.shape.name}"
+            )
+            tracker = Tracker(
+                self.record.folder,
+                tracking_uri=mlflow.tracking_uri,
+                experiment=mlflow.experiment,
+                run_name=name,
+                run_key=lineage.run_key,
+                earlier=lineage.earlier,
+            )
+            self.record.track(tracker)
+
+    def lose_host(self, rank: int) -> None:
+        """For rehearsal. A node of a cluster that is not ours is not ours to end, so there only its actor dies."""
+        if self.pod:
+            lose_and_replace(self.pod, self.crew.hosts.nodes[rank].node_id)
+        else:
+            self.say("This cluster is not the pipeline's own, so the rehearsal ends the host's actor, not its node.")
+            ray.kill(self.crew.hosts.actors[rank])
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,76 @@
+"""Which run this is: a new one, or the continuation of one whose checkpoints or folder are given."""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipelines.config import Config
+from tpu_ray.errors import InputError
+from tpu_ray.tracking.files import FORMAT_VERSION, check_version
+from tpu_ray.tracking.run_folder import RunFolder
+from tpu_ray.training.checkpoint_store import CheckpointStore
+from tpu_ray.training.identity import examine
+
+_FILE = "run.json"
+
+
+@dataclass
+class Lineage:
+    checkpoint_dir: str
+    dir_was_given: bool
+    resuming: bool
+    earlier: Path | None = None
+    run_key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Names the run in MLflow and in the checkpoint folder."""
+    settled: bool = True
+    """False while the checkpoint folder may yet show, on the hosts, that this continues an earlier run."""
+
+    @classmethod
+    def of(cls, config: Config, run_dir: Path, run_dir_was_given: bool) -> "Lineage":
+        """Takes the slice from a resumed run folder, if the config names none."""
+        given = None if config.checkpoint.dir is None else CheckpointStore(config.checkpoint.dir).location
+        own = str(run_dir.resolve() / "checkpoints")
+        if config.resume in (None, "auto"):
+            if config.resume and not given and not run_dir_was_given:
+                raise InputError("resume=auto continues from checkpoint.dir, so set that too.")
+            return cls(given or own, bool(given), bool(config.resume), settled=not config.resume)
+        earlier = Path(config.resume).expanduser().resolve()
+        stored = _read(earlier)
+        config.slice = config.slice or stored["slice"]
+        theirs = stored["checkpoint_dir"]
+        if theirs is None:
+            raise InputError(f"The run in {earlier} kept no checkpoints, so it can't be resumed.")
+        location = given or (theirs if "://" in theirs else str(earlier / theirs))
+        return cls(location, True, True, earlier, stored["run_key"])
+
+    def look_ahead(self, settings: dict[str, Any], steps: int) -> None:
+        """Refuses now what the hosts would refuse later, if the driver can see the folder."""
+        if identity := examine(self.checkpoint_dir, settings, self.resuming, steps):
+            if self.earlier and identity["run_key"] != self.run_key:
+                raise InputError(f"{self.checkpoint_dir} belongs to another run than the one in {self.earlier}.")
+            self.run_key, self.settled = identity["run_key"], True
+
+    def save(self, folder: RunFolder, slice_name: str, *, keeps_checkpoints: bool = True) -> None:
+        location = Path(self.checkpoint_dir)
+        # Relative, so that a run folder can be moved with its checkpoints in it.
+        stored = str(location.relative_to(folder.path)) if location.is_relative_to(folder.path) else self.checkpoint_dir
+        content = {
+            "run_key": self.run_key,
+            "slice": slice_name,
+            "checkpoint_dir": stored if keeps_checkpoints else None,
+        }
+        folder.write_text(_FILE, json.dumps({"version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads((folder / _FILE).read_bytes())
+        check_version(stored, folder / _FILE)
+        return {key: stored[key] for key in ("run_key", "slice", "checkpoint_dir")}
+    except (OSError, json.JSONDecodeError, KeyError):
+        raise InputError(
+            f"{folder} is not the folder of a training run. To continue from a checkpoint folder, "
+            "give it as checkpoint.dir, with resume=auto."
+        ) from None

@@ -1,0 +1,27 @@
+"""Lets paths, URIs and variables be typed as they are, although Hydra's grammar gives their characters meanings."""
+
+import re
+
+_TEXT_KEYS = re.compile(
+    r"\+{0,2}(data\.(path|cache_dir|text_field)|checkpoint\.dir|resume|mlflow\.\w+|runtime\.python|hydra\.run\.dir|cluster)"
+)
+_OPEN_KEYS = re.compile(r"\+{0,2}((?:runtime\.env|timeouts|extra)\.[\w.]+)")
+
+
+def _quoted(value: str) -> str:
+    # Backslashes are special only before a quote.
+    return "'" + re.sub(r"(\\*)('|$)", lambda found: 2 * found[1] + (r"\'" if found[2] else ""), value) + "'"
+
+
+def as_hydra_takes_them(arguments: list[str]) -> list[str]:
+    sweeping = bool({"-m", "--multirun"} & set(arguments))
+    rewritten = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        is_open = _OPEN_KEYS.fullmatch(key)
+        is_text = _TEXT_KEYS.fullmatch(key) or (is_open and is_open[1].startswith("runtime."))
+        left_to_hydra = value == "null" or re.fullmatch(r"(['\"]).*\1", value) or (sweeping and "," in value)
+        if equals and is_text and not left_to_hydra:
+            value = _quoted(value)
+        rewritten.append(f"{'++' + is_open[1] if is_open else key}{equals}{value}")
+    return rewritten

@@ -1,0 +1,92 @@
+"""All that is settled before there is a cluster."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pipelines import validation
+from pipelines.config import Config
+from pipelines.data.corpus import Corpus
+from pipelines.data.delivery import check_deliverable
+from pipelines.data.prepare import prepare_corpus
+from pipelines.lineage import Lineage
+from pipelines.recipe import Recipe
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.memory.measure import parse_probe
+from tpu_ray.redaction import redact_tree
+from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.text import size
+from tpu_ray.tracking.tracker import check_tracking_uri
+from tpu_ray.training.plan import TrainingPlan
+
+# A corpus smaller than this is ready before a bar could be read.
+_WORTH_A_BAR_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Config
+    spec: GangSpec
+    plan: TrainingPlan
+    recipe: Recipe
+    corpus: Corpus | None
+    lineage: Lineage
+    probe_bytes: int
+
+    @property
+    def trains(self) -> bool:
+        return bool({"train", "evaluate"} & set(self.config.pipeline.stages))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the weights, under the names by which users set it."""
+        arguments = dict(self.recipe.arguments)
+        settings = {
+            "train": {"seed": self.plan.seed, "batch_size": self.plan.batch_size},
+            "model": arguments.pop("model") if arguments.get("model") == self.config.model else {},
+            "workload": {"_target_": self.recipe.target, **arguments},
+            "the corpus's hash": self.corpus and self.corpus.digest,
+        }
+        return dict(redact_tree(settings))
+
+    def recipe_with(self, corpus: Corpus | None) -> Recipe:
+        return replace(self.recipe, given={"corpus": corpus} if corpus else {})
+
+
+def bytes_progress(terminal: Terminal, title: str) -> Callable[[int, int | None], None]:
+    def show(done: int, total: int | None) -> None:
+        if (total or done) > _WORTH_A_BAR_BYTES:
+            terminal.progress(title, done, total, f"{size(done)} of {size(total)}")
+
+    return show
+
+
+def prepare(config: Config, run_dir: Path, run_dir_was_given: bool, terminal: Terminal) -> Prepared:
+    check_tracking_uri(config.mlflow.tracking_uri)
+    lineage = Lineage.of(config, run_dir, run_dir_was_given)
+    recipe = Recipe.of(config.workload)
+    spec = validation.gang_spec(config, recipe.framework)
+    plan = validation.training_plan(config, spec)
+    prepared = Prepared(config, spec, plan, recipe, None, lineage, parse_probe(config.memory.probe, spec.shape))
+    fits = "fit" in config.pipeline.stages
+    if prepared.trains or (fits and config.fit.search != "batch"):
+        validation.require_even_batch(plan.batch_size, spec)
+    if recipe.corpus is not None and (prepared.trains or fits):
+        prepared = replace(prepared, corpus=_corpus(config, recipe.corpus, terminal))
+    if prepared.trains:
+        lineage.look_ahead(prepared.settings, plan.steps)
+    return prepared
+
+
+def _corpus(config: Config, wanted: dict[str, Any], terminal: Terminal) -> Corpus:
+    corpus = prepare_corpus(
+        config.data.path,
+        text_field=config.data.text_field,
+        min_tokens=int(wanted["seq_len"]) + 1,
+        cache_dir=config.data.cache_dir,
+        progress=bytes_progress(terminal, "Preparing the corpus"),
+    )
+    terminal.end_progress()
+    check_deliverable(corpus, ship=config.cluster == "emulate")
+    return corpus

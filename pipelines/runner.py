@@ -1,0 +1,81 @@
+"""One run of the pipeline, from its config to its exit code."""
+
+import logging
+import time
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from pipelines import validation
+from pipelines.job import Job
+from pipelines.preparation import prepare
+from pipelines.saved_config import remember_secrets, save_config
+from pipelines.stages import Stage, find_stage
+from tpu_ray.redaction import redact_tree
+from tpu_ray.reporting.observer import TerminalObserver
+from tpu_ray.reporting.outcome import Outcome, caught, warnings_shown
+from tpu_ray.reporting.record import RunRecord
+from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.tracking.run_folder import RunFolder
+from tpu_ray.training.interrupts import Interrupts
+
+_WITHOUT_CLUSTER = ("fit",)
+
+
+def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal: Terminal) -> int:
+    with warnings_shown(terminal, "tpu_ray", "pipelines"):
+        with caught(terminal) as refusal:
+            config = validation.typed(raw)
+            remember_secrets(asdict(config))
+            run_dir_was_given = any(text.lstrip("+").startswith("hydra.run.dir=") for text in overrides)
+            stages = [(name, find_stage(name)) for name in config.pipeline.stages]
+            prepared = prepare(config, run_dir, run_dir_was_given, terminal)
+            folder = RunFolder(run_dir)
+        if refusal.exit_code:
+            return refusal.exit_code
+
+        observer = TerminalObserver(terminal, folder, "everything" if config.verbose else "nothing")
+        shown = redact_tree(asdict(config))
+        record, interrupts = RunRecord(folder, observer, prepared.spec, shown), Interrupts()
+        save_config(folder, shown, overrides)
+        job = Job(prepared, record, observer, interrupts)
+        with folder.capture_logs(), interrupts.installed(record.abandon):
+            with caught(terminal) as outcome, closing(job):
+                if prepared.lineage.settled or not prepared.trains:
+                    job.track()
+                if prepared.trains and prepared.lineage.settled:
+                    prepared.lineage.save(folder, prepared.spec.shape.name)
+                for name, stage in stages:
+                    _run_stage(job, name, stage)
+            _conclude(job, outcome)
+        return outcome.exit_code
+
+
+def _run_stage(job: Job, name: str, stage: Stage) -> None:
+    if name not in _WITHOUT_CLUSTER:
+        _ = job.crew  # Waiting for a slice is not the stage's time.
+    began = time.monotonic()
+    line = stage(job)
+    seconds = job.record.summary.setdefault("stage_s", {})[name] = time.monotonic() - began
+    job.observer.event("stage_finished", stage=name, seconds=seconds, metrics={f"stage/{name}_s": seconds})
+    text = f"[{name}] {'done' if line is None else line} ({seconds:.1f} s)"
+    logging.getLogger("pipelines").info("%s", text)
+    job.observer.terminal.say(text, "bold")
+
+
+def _conclude(job: Job, outcome: Outcome) -> None:
+    summary, terminal = job.record.summary, job.observer.terminal
+    if training := job.training:
+        summary |= {"restarts": training.recovery.restarts, "goodput_s": job.goodput.seconds}
+        job.log_metrics({**job.goodput.metrics(), "restarts": training.recovery.restarts}, training.step)
+    with caught(terminal):
+        job.track()
+    job.record.end(outcome, job.interrupts.received)
+    if job.dashboard:
+        kept_up = " (gone with the emulated pod; `tpu-ray emulate` keeps one up)" if job.pod else ""
+        terminal.say(f"Dashboard: {job.dashboard}{kept_up}")
+    terminal.say(f"Run folder: {job.folder}")
+    if outcome.exit_code and summary.get("checkpoint_dir") and summary["steps"]:
+        terminal.say(f"To continue from the last checkpoint, add: resume={job.folder}")

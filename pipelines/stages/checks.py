@@ -1,0 +1,29 @@
+"""The stages that look before anything is spent on training."""
+
+from pipelines.job import Job
+from tpu_ray.gang.proof import prove_collective
+from tpu_ray.memory.measure import measure
+from tpu_ray.memory.report import memory_metrics, totals
+from tpu_ray.text import size
+from tpu_ray.training.storage import prove_shared
+
+
+def preflight(job: Job) -> str:
+    warnings = job.crew.check().findings
+    lineage = job.prepared.lineage
+    if job.prepared.trains and lineage.dir_was_given:
+        prove_shared(job.started_crew if "://" in lineage.checkpoint_dir else job.crew, lineage.checkpoint_dir)
+    return f"{len(job.crew.hosts.nodes)} host(s) checked" + (f", {len(warnings)} warning(s)" if warnings else "")
+
+
+def init(job: Job) -> str:
+    return prove_collective(job.started_crew)
+
+
+def memory(job: Job) -> str:
+    report = measure(job.started_crew, job.prepared.probe_bytes)
+    job.say(report.table())
+    job.record.folder.write_text("memory.txt", report.table(whole=True) + "\n")
+    job.observer.event("memory", step=0, metrics=memory_metrics(report.devices), artifacts=["memory.txt"])
+    total = job.record.summary["memory"] = totals(report.devices)
+    return f"{size(total['bytes_used'])} used of {size(total['bytes_limit'])}" + " (emulated)" * report.emulated

@@ -1,0 +1,109 @@
+"""The stages that train and evaluate."""
+
+import hashlib
+import json
+from functools import partial
+from typing import Any
+
+from pipelines.data.delivery import deliver
+from pipelines.job import Job
+from pipelines.preparation import bytes_progress
+from pipelines.recipe import Recipe
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
+from tpu_ray.errors import InputError
+from tpu_ray.memory.picture import draw_memory
+from tpu_ray.training.checkpoints import Checkpoints
+from tpu_ray.training.loop import Training
+from tpu_ray.training.remote import Trainers
+from tpu_ray.training.storage import hosts_see_drivers_folder, prove_shared
+from tpu_ray.training.weights import fetch_weights
+
+_CANNOT_RESUME = Diagnosis(
+    Cause.STORAGE_NOT_SHARED,
+    "the hosts share no folder, so this run keeps no checkpoints and can't resume. Its final weights go to the driver",
+    "Set checkpoint.dir to a gs:// URL, or to a folder that every host mounts.",
+    severity=Severity.WARNING,
+)
+
+
+def train(job: Job) -> str:
+    training, summary = _training(job), job.record.summary
+
+    def deliver_weights(trainers: Trainers) -> None:
+        if summary["checkpoint_dir"] is None:
+            fetch_weights(trainers, training.checksums, job.folder / "weights.npz")
+            summary["weights"] = str(job.folder / "weights.npz")
+
+    try:
+        training.finish(deliver_weights)
+    finally:
+        job.observer.terminal.end_progress()
+        summary |= {"steps": training.step, "loss": training.log.loss}
+    summary["state_digest"] = hashlib.sha256(json.dumps(training.checksums, sort_keys=True).encode()).hexdigest()
+    if training.memory.history:
+        draw_memory(training.memory.history[-1], job.folder / "memory.png")
+        job.observer.event("memory_drawn", artifacts=["memory.png"])
+    loss = "" if training.log.loss is None else f", loss {training.log.loss:.4f}"
+    return f"{training.step} steps{loss}; weights in {summary['checkpoint_dir'] or summary['weights']}"
+
+
+def evaluate(job: Job) -> str:
+    training = _training(job)
+    metrics = job.record.summary["eval"] = training.evaluate()
+    if not metrics:
+        return "skipped: the workload has no `evaluate`, or train.eval_batches is 0"
+    logged = {f"eval/{name}": value for name, value in metrics.items()}
+    line = "held-out " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    if corpus := job.prepared.corpus:
+        logged["eval/unigram_entropy"] = job.record.summary["unigram_entropy"] = corpus.unigram_entropy
+        line += f"; the corpus's unigram entropy is {corpus.unigram_entropy:.4f}"
+    job.log_metrics(logged, training.step)
+    return line
+
+
+def _training(job: Job) -> Training:
+    if job.training is None:
+        plan, crew = job.prepared.plan, job.started_crew
+        checkpoints = _open_checkpoints(job)
+        job.training = Training(
+            crew, plan, partial(_place_workload, job), checkpoints, job.goodput, job.interrupts, job.lose_host
+        )
+        job.observer.listeners["step"] = partial(_show_step, job)
+        job.observer.listeners["restored"] = lambda step: job.say(f"Continuing from the checkpoint of step {step}")
+    return job.training
+
+
+def _open_checkpoints(job: Job) -> Checkpoints | None:
+    prepared, lineage, config = job.prepared, job.prepared.lineage, job.config.checkpoint
+    checkpoints = None
+    if lineage.dir_was_given or hosts_see_drivers_folder(job.crew, lineage.checkpoint_dir):
+        checkpoints = Checkpoints(job.crew, lineage.checkpoint_dir, config.every, config.keep)
+        identity = {"run_key": lineage.run_key, "settings": prepared.settings}
+        run_key = checkpoints.open(identity, resume=lineage.resuming, steps=prepared.plan.steps)["run_key"]
+        if lineage.earlier and run_key != lineage.run_key:
+            raise InputError(f"{lineage.checkpoint_dir} belongs to another run than the one in {lineage.earlier}.")
+        lineage.run_key = run_key
+    else:
+        job.observer.warning(_CANNOT_RESUME)
+    job.record.summary["checkpoint_dir"] = checkpoints and checkpoints.location
+    lineage.save(job.record.folder, prepared.spec.shape.name, keeps_checkpoints=bool(checkpoints))
+    job.track()
+    return checkpoints
+
+
+def _place_workload(job: Job) -> Recipe:
+    crew, corpus = job.crew, job.prepared.corpus
+    if location := job.record.summary["checkpoint_dir"]:
+        prove_shared(crew, location)
+    if corpus:
+        progress = bytes_progress(job.observer.terminal, "Shipping the corpus")
+        # Emulated hosts could read the driver's disk, but real ones can't.
+        corpus = deliver(corpus, crew.run, progress, ship=crew.slices[0].emulated)
+        job.observer.terminal.end_progress()
+    return job.prepared.recipe_with(corpus)
+
+
+def _show_step(job: Job, step: int, metrics: dict[str, float], **others: Any) -> None:
+    total = job.prepared.plan.steps
+    job.record.summary["steps"] = step
+    job.observer.terminal.progress("train", step, total, f"step {step}/{total}, loss {metrics['train/loss']:.4f}")

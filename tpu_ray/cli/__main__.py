@@ -1,0 +1,3 @@
+from tpu_ray.cli.main import main
+
+main()

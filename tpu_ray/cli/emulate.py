@@ -1,0 +1,36 @@
+"""tpu-ray emulate."""
+
+import os
+import shlex
+import signal
+
+from tpu_ray.reporting.outcome import INTERRUPTED, caught
+from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.training.interrupts import Interrupts
+
+
+def keep_pod_up(slice_name: str, num_slices: int) -> int:
+    terminal = Terminal()
+    with caught(terminal) as outcome, Interrupts().installed(lambda: os._exit(INTERRUPTED)):
+        shape = resolve_slice(slice_name)
+
+        from tpu_ray.cluster.connection import ray_kept_quiet
+        from tpu_ray.cluster.ray_internals import dashboard_url
+        from tpu_ray.emulator import registry
+        from tpu_ray.emulator.pod import emulate
+
+        with ray_kept_quiet(), emulate(shape.name, num_slices) as pod:
+            folder = registry.pods()[pod.address]
+            registry.offer(folder)
+            variables = registry.client_variables(folder, pod.address)
+            exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items() if value)
+            terminal.say(
+                f"An emulated {shape.name} is up at {pod.address}, until Ctrl-C.\n"
+                f"tpu-ray and the pipeline find it by themselves: tpu-ray doctor --slice {shape.name}\n"
+                f"For ray.init() and Ray's own commands: export {exports}\n"
+                f"Dashboard: {dashboard_url()} (its token is in {folder / 'token'})"
+            )
+            while True:
+                signal.pause()
+    return outcome.exit_code

@@ -1,0 +1,87 @@
+"""tpu-ray exec."""
+
+import os
+import sys
+from contextlib import closing
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from tpu_ray import frameworks
+from tpu_ray.cli.options import SliceOptions
+from tpu_ray.emulator.choice import cluster_for
+from tpu_ray.errors import InputError
+from tpu_ray.gang.crew import Crew
+from tpu_ray.host.probes.chips import safe_command
+from tpu_ray.reporting.observer import TerminalObserver
+from tpu_ray.reporting.outcome import caught, warnings_shown
+from tpu_ray.reporting.record import RunRecord
+from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.runtime.script import Program
+from tpu_ray.scripts.bundle import bundle_program
+from tpu_ray.scripts.execution import Execution
+from tpu_ray.tracking.run_folder import RunFolder
+from tpu_ray.tracking.tracker import Tracker, check_tracking_uri
+from tpu_ray.training.interrupts import Interrupts
+
+
+def _parse(words: list[str]) -> Program:
+    match words:
+        case ["-m" | "-c" as form, target, *arguments]:
+            return Program("-m" if form == "-m" else "-c", target, tuple(arguments))
+        case [script, *arguments] if not script.startswith("-"):
+            return Program("file", script, tuple(arguments))
+    raise InputError(f"{words[0].partition('=')[0]} is not an option here. Give a script, -m MODULE or -c CODE.")
+
+
+def run_script(
+    options: SliceOptions,
+    words: list[str],
+    tracking_uri: str | None,
+    max_restarts: int,
+    run_dir: Path | None,
+    verbose: bool,
+) -> int:
+    terminal = Terminal()
+    with caught(terminal) as refusal:
+        spec = options.spec()
+        bundle = bundle_program(_parse(words))
+        spec = replace(spec, framework=spec.framework or frameworks.imported_in(bundle.imports), for_script=True)
+        check_tracking_uri(tracking_uri)
+        folder = RunFolder(run_dir or Path(datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f")))
+    if refusal.exit_code:
+        return refusal.exit_code
+    if bundle.program.form == "-c":
+        sys.path.append(os.getcwd())  # Its modules then travel as any gang's local modules do.
+
+    observer = TerminalObserver(terminal, folder, "everything" if verbose else "without chatter")
+    record = RunRecord(folder, observer, spec, {"command": safe_command(words)})
+    interrupts = Interrupts()
+
+    def track() -> None:
+        if record.tracker is None:
+            name = "-c" if bundle.program.form == "-c" else bundle.program.target
+            record.track(Tracker(folder, tracking_uri=tracking_uri, experiment="tpu_ray", run_name=name))
+
+    with folder.capture_logs(), warnings_shown(terminal, "tpu_ray"), interrupts.installed(record.abandon):
+        with (
+            caught(terminal) as outcome,
+            cluster_for(options.cluster, spec.shape, observer.status),
+            closing(Crew(spec, observer)) as crew,
+        ):
+            if tracking_uri:
+                track()
+            crew.reserve()
+            record.placed(crew.slices[0].shape, crew.slices[0].emulated)
+            execution = Execution(crew, bundle, max_restarts, track)
+            observer.listeners["report"] = execution.on_report
+            try:
+                execution.run()
+            finally:
+                record.summary |= {"steps": execution.furthest_step, "restarts": execution.recovery.restarts}
+                if crew.holds_slice:
+                    execution.collect_files(folder.path / "files")
+        record.end(outcome, interrupts.received)
+    if outcome.exit_code:
+        terminal.fail(f"Log: {folder.path / 'run.log'}")
+    return outcome.exit_code

@@ -1,0 +1,110 @@
+"""tpu-ray status, doctor and memory."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from tpu_ray.cli.options import SliceOptions
+from tpu_ray.cli.report import Report
+from tpu_ray.cluster.survey import survey
+from tpu_ray.diagnosis.availability import describe, diagnose_slice
+from tpu_ray.emulator.choice import cluster_for, find_cluster, joined
+from tpu_ray.errors import InputError
+from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.proof import prove_collective
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.memory.measure import measure, parse_probe
+from tpu_ray.reporting.observer import TerminalObserver
+from tpu_ray.text import columns
+
+# A report should say what is so now, not queue for a slice.
+_NO_QUEUEING = {"slice_busy_s": 0, "slice_join_s": 0}
+
+
+def show_status(cluster: str, as_json: bool) -> int:
+    report = Report(as_json)
+
+    def work() -> None:
+        if not (address := find_cluster(cluster)):
+            raise InputError("No Ray cluster is running here. Give --cluster ADDRESS, or run `tpu-ray emulate v4-32`.")
+        with joined(address):
+            slices = survey()
+        report.fields["slices"] = [
+            {
+                "name": live.name,
+                "type": live.shape.name,
+                "topology": live.shape.topology_name,
+                "hosts": live.shape.hosts,
+                "state": live.state,
+                "missing": live.missing,
+                "doubled": live.doubled,
+                "held_by": live.holders,
+                "emulated": live.emulated,
+            }
+            for live in slices
+        ]
+        report.findings = [finding for live in slices if (finding := diagnose_slice(live))]
+        rows = [
+            [
+                live.name,
+                live.shape.name + " (emulated)" * live.emulated,
+                f"{len(live.members)}/{live.shape.hosts}",
+                live.state,
+                describe(live),
+            ]
+            for live in slices
+        ]
+        report.show(
+            columns([["slice", "type", "hosts", "state", ""], *rows]) if rows else f"{address} has no TPU slice."
+        )
+
+    return report.make(work)
+
+
+@contextmanager
+def _reserved(cluster: str, spec: GangSpec, report: Report) -> Iterator[Crew]:
+    observer = TerminalObserver(report.terminal)
+    report.findings = observer.warnings
+    report.fields.update(slice=spec.shape.name, hosts=spec.num_hosts, devices=spec.num_devices)
+
+    def show_variables(variables: str) -> None:
+        report.fields["variables"] = variables
+
+    observer.listeners["preflight"] = show_variables
+    with cluster_for(cluster, spec.shape, observer.status), closing(Crew(spec, observer)) as crew:
+        crew.reserve()
+        report.fields.update(emulated=crew.slices[0].emulated, hosts=len(crew.hosts.nodes))
+        yield crew
+
+
+def run_doctor(options: SliceOptions, as_json: bool) -> int:
+    report = Report(as_json)
+
+    def work() -> None:
+        with _reserved(options.cluster, options.spec(**_NO_QUEUEING), report) as crew:
+            began = time.monotonic()
+            try:
+                crew.check()
+            finally:
+                report.show(report.fields.get("variables", ""))
+            report.fields["preflight_s"] = seconds = time.monotonic() - began
+            report.show(f"Preflight passed on {crew.slices[0].name} in {seconds:.1f} s.")
+            crew.start()
+            report.show(f"Healthy: {prove_collective(crew)}.")
+
+    return report.make(work)
+
+
+def show_memory(options: SliceOptions, probe: str, as_json: bool) -> int:
+    report = Report(as_json)
+
+    def work() -> None:
+        spec = options.spec(**_NO_QUEUEING)
+        probe_bytes = parse_probe(probe, spec.shape)
+        with _reserved(options.cluster, spec, report) as crew:
+            crew.start()
+            memory = measure(crew, probe_bytes)
+        report.fields = {"slice": spec.shape.name, **memory.to_json()}
+        report.show(memory.table())
+
+    return report.make(work)

@@ -1,0 +1,143 @@
+"""The commands' arguments. Each imports its work only when it runs, so that --help loads no Ray."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tpu_ray.cli.options import SliceOptions
+
+app = typer.Typer(
+    help="Makes a multi-host TPU slice behave like one machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Slice = Annotated[str, typer.Option("--slice", metavar="NAME", help="Such as v4-32.")]
+Cluster = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|emulate|ADDRESS",
+        help="auto takes RAY_ADDRESS or a running Ray, and emulates only if there is neither that nor a TPU.",
+    ),
+]
+Framework = Annotated[str, typer.Option(metavar="NAME", help="jax or torch_xla.")]
+Env = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable for the runtimes. Repeatable.")]
+Python = Annotated[str | None, typer.Option(metavar="PATH", help="The runtimes' Python, on the hosts.")]
+Skip = Annotated[list[str] | None, typer.Option("--skip-check", metavar="NAME", help="Turns a check off. Repeatable.")]
+Timeout = Annotated[list[str] | None, typer.Option(metavar="NAME=SECONDS", help="Changes a deadline. Repeatable.")]
+Json = Annotated[bool, typer.Option("--json", help="One JSON object on standard output.")]
+
+
+@app.command()
+def status(cluster: Cluster = "auto", as_json: Json = False) -> None:
+    """The cluster's slices: free, busy (and who has it) or incomplete (and which host is missing)."""
+    from tpu_ray.cli.inspect import show_status
+
+    raise typer.Exit(show_status(cluster, as_json))
+
+
+@app.command()
+def doctor(
+    slice_name: Slice,
+    cluster: Cluster = "auto",
+    framework: Framework = "jax",
+    env: Env = None,
+    python: Python = None,
+    skip_check: Skip = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Preflight, init and one collective on every host."""
+    from tpu_ray.cli.inspect import run_doctor
+
+    raise typer.Exit(
+        run_doctor(SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout), as_json)
+    )
+
+
+@app.command()
+def memory(
+    slice_name: Slice,
+    probe: Annotated[str, typer.Option(metavar="SIZE", help="Allocates this much on every device, as in 64MiB.")] = "0",
+    cluster: Cluster = "auto",
+    framework: Framework = "jax",
+    env: Env = None,
+    python: Python = None,
+    skip_check: Skip = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Memory per device, and totals."""
+    from tpu_ray.cli.inspect import show_memory
+
+    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout)
+    raise typer.Exit(show_memory(options, probe, as_json))
+
+
+# All that follows the script's name is the script's.
+@app.command("exec", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def execute(
+    slice_name: Slice,
+    program: Annotated[list[str], typer.Argument(metavar="SCRIPT | -m MODULE | -c CODE [ARGS]...")],
+    cluster: Cluster = "auto",
+    framework: Annotated[str | None, typer.Option(metavar="NAME", help="By default, as the script imports.")] = None,
+    env: Env = None,
+    python: Python = None,
+    skip_check: Skip = None,
+    timeout: Timeout = None,
+    stall_timeout: Annotated[float | None, typer.Option(metavar="SECONDS", min=0, help="For tpu_ray.report.")] = None,
+    tracking_uri: Annotated[str | None, typer.Option(metavar="URI", help="MLflow, for tpu_ray.report.")] = None,
+    max_restarts: Annotated[int, typer.Option(metavar="N", min=0, help="For scripts that keep checkpoints.")] = 0,
+    run_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default, below outputs/.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Shows XLA's chatter too.")] = False,
+) -> None:
+    """An unmodified script on every host, with one log."""
+    from tpu_ray.cli.execute import run_script
+
+    timeouts = [*(timeout or []), *([] if stall_timeout is None else [f"stall_s={stall_timeout}"])]
+    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeouts)
+    raise typer.Exit(run_script(options, program, tracking_uri, max_restarts, run_dir, verbose))
+
+
+@app.command()
+def explain(
+    file: Annotated[str, typer.Argument(metavar="[FILE]", help="By default, standard input.")] = "-",
+    as_json: Json = False,
+) -> None:
+    """The cause and fix for a log from any TPU job. Needs no cluster."""
+    from tpu_ray.cli.explain import explain_log
+
+    raise typer.Exit(explain_log(file, as_json))
+
+
+@app.command()
+def emulate(
+    slice_name: Annotated[str, typer.Argument(metavar="SLICE", help="Such as v4-32.")],
+    num_slices: Annotated[int, typer.Option(metavar="N")] = 1,
+) -> None:
+    """An emulated pod that stays up until Ctrl-C. Other commands find it by themselves."""
+    from tpu_ray.cli.emulate import keep_pod_up
+
+    raise typer.Exit(keep_pod_up(slice_name, num_slices))
+
+
+@app.command()
+def sync(
+    folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")],
+    tracking_uri: Annotated[str | None, typer.Option(metavar="URI", help="By default, the run's own.")] = None,
+) -> None:
+    """Delivers to MLflow what a run could not."""
+    from tpu_ray.cli.sync import sync_run
+
+    raise typer.Exit(sync_run(folder, tracking_uri))
+
+
+def main() -> None:
+    # Whatever the driver happens to import, it must not take the chips.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    app(sys.argv[1:], prog_name="tpu-ray")

@@ -1,0 +1,32 @@
+"""What the commands that take --json have in common."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tpu_ray.diagnosis.finding import Diagnosis, findings_json
+from tpu_ray.redaction import redact_tree
+from tpu_ray.reporting.outcome import BAD_INPUT, caught
+from tpu_ray.reporting.terminal import Terminal
+
+
+class Report:
+    def __init__(self, as_json: bool) -> None:
+        # With --json, standard output is the object's alone.
+        self.terminal = Terminal(sys.stderr if as_json else sys.stdout)
+        self.fields: dict[str, Any] = {}
+        self.findings: list[Diagnosis] = []
+        self._as_json = as_json
+
+    def show(self, text: str) -> None:
+        if not self._as_json:
+            self.terminal.say(text)
+
+    def make(self, work: Callable[[], None]) -> int:
+        with caught(self.terminal) as outcome:
+            work()
+        if self._as_json and outcome.exit_code != BAD_INPUT:
+            findings = [*outcome.findings, *(found for found in self.findings if found not in outcome.findings)]
+            print(json.dumps({**redact_tree(self.fields), **findings_json(findings)}, indent=2))
+        return outcome.exit_code

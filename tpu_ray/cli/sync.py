@@ -1,0 +1,16 @@
+"""tpu-ray sync."""
+
+from pathlib import Path
+
+from tpu_ray.reporting.outcome import DIAGNOSED, caught, warnings_shown
+from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.tracking.tracker import deliver
+
+
+def sync_run(folder: Path, tracking_uri: str | None) -> int:
+    terminal = Terminal()
+    with caught(terminal) as outcome, warnings_shown(terminal, "tpu_ray"):
+        if not deliver(folder, tracking_uri):
+            return DIAGNOSED
+        terminal.say("MLflow has all of this run.")
+    return outcome.exit_code

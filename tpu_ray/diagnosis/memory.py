@@ -1,0 +1,82 @@
+"""What memory readings say."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
+from tpu_ray.text import size
+
+READINGS_FOR_GROWTH = 6
+_IMBALANCE = 1.25
+# Differences below this share of a device's memory endanger nothing.
+_NOTICEABLE_SHARE = 0.01
+_NOTICEABLE_GROWTH = 1.05
+_NOTICEABLE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """None is a reading that can't be had."""
+
+    rank: int
+    device: str
+    bytes_used: int | None
+    bytes_limit: int | None
+    peak_bytes: int | None
+    emulated: bool
+
+
+def diagnose_need(bytes_needed: int | None, readings: Sequence[DeviceMemory]) -> Diagnosis | None:
+    small = [r for r in readings if bytes_needed and r.bytes_limit is not None and bytes_needed > r.bytes_limit]
+    if not small:
+        return None
+    emulated = " (emulated)" if small[0].emulated else ""
+    return Diagnosis(
+        Cause.HBM_EXHAUSTED,
+        f"the compiled step needs {size(bytes_needed)} on a device that has {size(small[0].bytes_limit)}{emulated}",
+        "Lower train.batch_size, set train.sharding=fsdp, or take a larger slice. `pipeline=fit` shows what fits.",
+        sorted({reading.rank for reading in small}),
+        check="memory",
+    )
+
+
+def diagnose_imbalance(readings: Sequence[DeviceMemory]) -> Diagnosis | None:
+    known = [(r.bytes_used, r) for r in readings if r.bytes_used is not None]
+    if not known:
+        return None
+    usual = median(used for used, _ in known)
+    full = [r for used, r in known if used > usual * _IMBALANCE + (r.bytes_limit or 0) * _NOTICEABLE_SHARE]
+    if not full:
+        return None
+    return Diagnosis(
+        Cause.HBM_EXHAUSTED,
+        f"memory is out of balance: {full[0].device} holds {size(full[0].bytes_used)}, and most devices {size(usual)}",
+        "Look for an array made outside the step without a sharding: it lands on the host's first device.",
+        sorted({reading.rank for reading in full}),
+        severity=Severity.WARNING,
+    )
+
+
+def diagnose_growth(history: Sequence[Sequence[DeviceMemory]]) -> Diagnosis | None:
+    """`history` has every device's readings at each of the last few times."""
+    if len(history) < READINGS_FOR_GROWTH:
+        return None
+    growing = []
+    for series in zip(*history, strict=True):
+        used = [reading.bytes_used or 0 for reading in series]
+        steady = used[0] and all(later > earlier for earlier, later in pairwise(used))
+        if steady and used[-1] > used[0] * _NOTICEABLE_GROWTH + _NOTICEABLE_BYTES:
+            growing.append(series)
+    if not growing:
+        return None
+    first, last = growing[0][0], growing[0][-1]
+    return Diagnosis(
+        Cause.HBM_EXHAUSTED,
+        f"memory grows steadily: {first.device} went from {size(first.bytes_used)} to {size(last.bytes_used)} "
+        f"in {len(history)} readings",
+        "Look for device arrays that are kept from step to step, as in a list or a cache.",
+        sorted({series[0].rank for series in growing}),
+        severity=Severity.WARNING,
+    )

@@ -1,0 +1,31 @@
+"""A number for each array that changes if any bit of it does, however the array is sharded."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_ODD = np.uint32(2654435761)
+
+
+def _words(array: jax.Array) -> jax.Array:
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(array)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], axis=-1)
+    # Widening loses nothing.
+    return jax.lax.bitcast_convert_type(array.astype(jnp.float32) if array.dtype.itemsize < 4 else array, jnp.uint32)
+
+
+def _checksum(array: jax.Array) -> jax.Array:
+    words = _words(array)
+    position = jnp.zeros_like(words)
+    for axis in range(words.ndim):
+        position = (position + jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)) * _ODD
+    # Odd weights lose no bit, and a sum that wraps round does not depend on the order of its terms.
+    return jnp.sum((words ^ (words >> 16)) * (2 * position + 1), dtype=jnp.uint32)
+
+
+def checksums(state: Any) -> jax.Array:
+    return jnp.asarray([_checksum(leaf) for leaf in jax.tree.leaves(state)], jnp.uint32)

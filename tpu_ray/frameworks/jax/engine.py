@@ -1,0 +1,124 @@
+"""Runs a JAX workload on the whole slice."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+
+from tpu_ray.frameworks.jax.checkpoint import StateFiles
+from tpu_ray.frameworks.jax.checksums import checksums
+from tpu_ray.frameworks.jax.programs import Programs, data_mesh
+from tpu_ray.frameworks.protocol import Pieces
+from tpu_ray.workload import Workload
+
+Key = tuple[str, str]
+
+
+def _key(kind: str, batch: Any) -> Key:
+    return kind, str(jax.tree.map(lambda leaf: f"{leaf.dtype}{leaf.shape}", batch))
+
+
+_INIT, _CHECKSUMS = _key("init", None), _key("checksums", None)
+
+
+class JaxEngine:
+    def __init__(self, workload: Workload, *, seed: int, batch_size: int, sharded: bool) -> None:
+        self._programs = Programs(workload, data_mesh(jax.devices()), seed=seed, batch_size=batch_size, sharded=sharded)
+        self._batch_size = batch_size
+        owned = self._programs.by_row.addressable_devices_indices_map((batch_size,)).values()
+        self.rows = tuple(sorted(row for index in owned if index for row in range(batch_size)[index[0]]))
+        self._lowered: dict[Key, jax.stages.Lowered] = {}
+        self._compiled: dict[Key, jax.stages.Compiled] = {}
+        self._serialized: dict[Key, Any] = {}
+        self._files = StateFiles()
+        self._state: Any = None
+
+    def program(self, kind: str, batch: Any) -> str:
+        lower = self._programs.lower_step if kind == "step" else self._programs.lower_evaluate
+        lowered = self._lowered[_key(kind, batch)] = lower(batch)
+        if kind == "step":
+            metrics = lowered.out_info[1]
+            if not isinstance(metrics, Mapping) or "loss" not in metrics:
+                raise TypeError("A workload's step must return (state, metrics), with 'loss' among the metrics.")
+        return lowered.as_text()
+
+    def compile(self, kind: str, batch: Any) -> int | None:
+        programs = self._programs
+        if _INIT not in self._compiled:
+            self._compiled[_INIT] = programs.lower_init().compile()
+            self._compiled[_CHECKSUMS] = programs.lower(
+                checksums, programs.state, out_shardings=programs.replicated
+            ).compile()
+        key = _key(kind, batch)
+        compiled = self._compiled[key] = self._lowered.pop(key).compile()
+        analysis = compiled.memory_analysis()
+        return int(analysis.peak_memory_in_bytes) if analysis else None
+
+    def has_compiled(self, kind: str, batch: Any) -> bool:
+        return _key(kind, batch) in self._compiled
+
+    def export_compiled(self) -> bytes:
+        # Only a fresh compile can be serialized, so imported ones are passed on as they came.
+        for key, compiled in self._compiled.items():
+            if key not in self._serialized:
+                self._serialized[key] = serialize_executable.serialize(compiled)
+        # In one pickle: tree structures that hold functions are equal only if these are the same objects.
+        return bytes(cloudpickle.dumps(self._serialized))
+
+    def import_compiled(self, exported: bytes) -> None:
+        self._serialized = pickle.loads(exported)
+        devices = list(self._programs.mesh.devices.flat)
+        for key, parts in self._serialized.items():
+            self._compiled[key] = serialize_executable.deserialize_and_load(*parts, execution_devices=devices)
+        self._programs.state = self._compiled[_INIT].out_info
+
+    def initialize(self) -> None:
+        self._state = self._compiled[_INIT]()
+
+    def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
+        compiled = self._compiled[_key(kind, batch)]
+        if kind == "step":
+            self._state, metrics = compiled(self._state, jax.tree.map(self._spread, batch))
+        else:
+            metrics = compiled(self._state, jax.tree.map(self._spread, batch))
+        own = {name: value.addressable_data(0) for name, value in metrics.items()}
+        for name, value in own.items():
+            if value.size != 1:
+                raise TypeError(f"The metric {name!r} must be one number, but has shape {value.shape}.")
+            value.copy_to_host_async()
+        return lambda: {name: float(np.asarray(value).item()) for name, value in own.items()}
+
+    def checksums(self) -> dict[str, int]:
+        values = np.asarray(self._compiled[_CHECKSUMS](self._state).addressable_data(0))
+        return dict(zip(self._named_leaves(), values.tolist(), strict=True))
+
+    def pieces(self, name: str) -> Pieces:
+        array = self._named_leaves()[name]
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        parts = [(shard.index, np.asarray(shard.data)) for shard in array.addressable_shards if shard.replica_id == 0]
+        return Pieces(array.shape, parts)
+
+    def start_save(self, location: str) -> None:
+        self._files.start_save(location, self._state)
+
+    def saving(self) -> bool:
+        return self._files.saving()
+
+    def wait_for_save(self) -> None:
+        self._files.wait()
+
+    def restore(self, location: str) -> None:
+        self._state = None
+        self._state = self._files.restore(location, self._programs.state)
+
+    def _spread(self, rows: np.ndarray) -> jax.Array:
+        return jax.make_array_from_process_local_data(self._programs.by_row, rows, (self._batch_size, *rows.shape[1:]))
+
+    def _named_leaves(self) -> dict[str, jax.Array]:
+        leaves = jax.tree.leaves_with_path(self._state)
+        return {jax.tree_util.keystr(path, simple=True, separator="/") or "state": leaf for path, leaf in leaves}

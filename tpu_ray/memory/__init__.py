@@ -1,0 +1,1 @@
+"""Measured memory: readings, the probe, and the watch during training."""

@@ -1,0 +1,56 @@
+"""Reads every device's memory, and probes it on request."""
+
+import re
+
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.errors import InputError
+from tpu_ray.gang.crew import Crew
+from tpu_ray.host.probes.memory import HostMemory, host_memory
+from tpu_ray.memory.report import MemoryReport, Probe, by_host
+from tpu_ray.runtime.context import device_memory, hold_probe
+from tpu_ray.slices.shape import SliceShape
+from tpu_ray.text import size
+
+
+def parse_probe(text: str, shape: SliceShape) -> int:
+    """Bytes, from '64MiB', '1.5 GB' or '0'."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower(), re.ASCII)
+    if not match:
+        raise InputError(f"{text!r} is not a size. Write the probe as 64MiB or 2GB.")
+    # A bare letter is binary, as in `ulimit` and `docker`.
+    base = 1000 if not match[3] and text.strip().lower().endswith("b") else 1024
+    num_bytes = int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1 if match[2] else 0))
+    if num_bytes > shape.hbm_bytes_per_device:
+        limit = size(shape.hbm_bytes_per_device)
+        raise InputError(f"A probe of {size(num_bytes)} can't fit: a device of {shape.name} has {limit}.")
+    return num_bytes
+
+
+def measure(crew: Crew, probe_bytes: int = 0) -> MemoryReport:
+    devices = [reading for host in crew.run(device_memory) for reading in host]
+    ram = crew.hosts.ask_all(lambda _, actor: actor.probe.remote(host_memory))
+    if not probe_bytes:
+        return MemoryReport(devices, ram)
+    _refuse_unless_it_fits(probe_bytes, devices, ram)
+    outcomes = crew.run(hold_probe, probe_bytes)
+    if faulty := {rank: names for rank, (_, names) in enumerate(outcomes) if names}:
+        summary = f"{', '.join(faulty[min(faulty)])} did not read back what the probe wrote"
+        raise GangError(Diagnosis(Cause.HARDWARE_FAULT, summary, "Recreate the slice.", list(faulty)))
+    during = [reading for host, _ in outcomes for reading in host]
+    after = [reading for host in crew.run(device_memory) for reading in host]
+    return MemoryReport(after, ram, Probe(probe_bytes, devices, during))
+
+
+def _refuse_unless_it_fits(num_bytes: int, devices: list[DeviceMemory], ram: list[HostMemory]) -> None:
+    for reading in devices:
+        if reading.bytes_limit is not None and num_bytes > (free := reading.bytes_limit - (reading.bytes_used or 0)):
+            where = f"{reading.device} of host {reading.rank}"
+            raise InputError(f"A probe of {size(num_bytes)} can't fit: {where} has {size(free)} free.")
+    # Emulated devices all draw on one machine's RAM, and checking the pattern may take a second copy.
+    needed = 2 * num_bytes * len(devices)
+    if devices[0].emulated and needed > ram[0].bytes_available:
+        raise InputError(
+            f"A probe of {size(num_bytes)} can't fit: on {len(by_host(devices))} emulated hosts it may take "
+            f"{size(needed)} of this machine's memory, and {size(ram[0].bytes_available)} is available."
+        )

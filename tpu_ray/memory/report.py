@@ -1,0 +1,108 @@
+"""Readings as a table, as JSON and as metrics."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.host.probes.memory import HostMemory
+from tpu_ray.text import columns, size
+
+_FIELDS = ("bytes_used", "peak_bytes", "bytes_limit")
+# Past these, a table shows the fullest, and metrics only the slice's figures. JSON always has everything.
+_MOST_DEVICES = 32
+_MOST_HOSTS = 16
+
+
+def _total(values: Iterable[int | None]) -> int | None:
+    """Unknown if any part is."""
+    known = list(values)
+    return None if None in known else sum(value or 0 for value in known)
+
+
+def totals(readings: Sequence[DeviceMemory]) -> dict[str, int | None]:
+    return {name: _total(getattr(reading, name) for reading in readings) for name in _FIELDS}
+
+
+def by_host(readings: Sequence[DeviceMemory]) -> dict[int, list[DeviceMemory]]:
+    hosts = defaultdict(list)
+    for reading in readings:
+        hosts[reading.rank].append(reading)
+    return hosts
+
+
+def memory_metrics(readings: Sequence[DeviceMemory]) -> dict[str, float]:
+    metrics = {f"memory/{name}": value for name, value in totals(readings).items()}
+    if metrics["memory/bytes_used"] is not None:
+        metrics["memory/fullest_device_bytes"] = max(reading.bytes_used or 0 for reading in readings)
+    if len(readings) <= _MOST_DEVICES:
+        for rank, own in by_host(readings).items():
+            metrics |= {f"memory/host{rank}/device{index}_bytes": r.bytes_used for index, r in enumerate(own)}
+    return {name: value for name, value in metrics.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Probe:
+    num_bytes: int
+    before: list[DeviceMemory]
+    during: list[DeviceMemory]
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    devices: list[DeviceMemory]
+    """After the probe, if there was one."""
+    ram: list[HostMemory]
+    probe: Probe | None = None
+
+    @property
+    def emulated(self) -> bool:
+        return any(reading.emulated for reading in self.devices)
+
+    def to_json(self) -> dict[str, Any]:
+        hosts = [
+            {"rank": rank, **totals(own), "ram": asdict(self.ram[rank])} for rank, own in by_host(self.devices).items()
+        ]
+        devices = [asdict(reading) for reading in self.devices]
+        probe = self.probe and {
+            "bytes": self.probe.num_bytes,
+            "before": [asdict(reading) for reading in self.probe.before],
+            "during": [asdict(reading) for reading in self.probe.during],
+            "after": devices,
+        }
+        return {
+            "emulated": self.emulated,
+            "devices": devices,
+            "hosts": hosts,
+            "total": totals(self.devices),
+            "probe": probe,
+        }
+
+    def table(self, *, whole: bool = False) -> str:
+        moments = [self.probe.before, self.probe.during, self.devices] if self.probe else [self.devices]
+        grouped = [by_host(moment) for moment in moments]
+
+        def row(host: object, device: str, parts: Sequence[Sequence[DeviceMemory]], ram: str = "") -> list[str]:
+            last = totals(parts[-1])
+            used = [size(totals(part)["bytes_used"]) for part in parts]
+            return [str(host), device, *used, size(last["peak_bytes"]), size(last["bytes_limit"]), ram]
+
+        used_titles = ["before", "during", "after"] if self.probe else ["used"]
+        rows = [["host", "device", *used_titles, "peak", "limit", "host RAM"]]
+        fullest = sorted(grouped[-1], key=lambda rank: -(totals(grouped[-1][rank])["bytes_used"] or 0))
+        shown = sorted(fullest if whole else fullest[:_MOST_HOSTS])
+        for rank in shown:
+            own = [moment[rank] for moment in grouped]
+            if whole or len(self.devices) <= _MOST_DEVICES:
+                rows += [row(rank, device[0].device, [[r] for r in device]) for device in zip(*own, strict=True)]
+            rows.append(
+                row(rank, "all", own, f"{size(self.ram[rank].bytes_used)} of {size(self.ram[rank].bytes_limit)}")
+            )
+        rows.append(row("all", f"{len(self.devices)} devices", moments))
+        notes = [f"The {len(shown)} fullest of {len(fullest)} hosts are shown."] if len(shown) < len(fullest) else []
+        if self.probe:
+            notes.append(f"The probe put {size(self.probe.num_bytes)} on every device, and read it back intact.")
+        if self.emulated:
+            notes.append("Emulated: the bytes of live arrays on the CPU, against this TPU generation's usable HBM.")
+        return "\n".join([columns(rows), *notes])

@@ -1,0 +1,1 @@
+"""What a command shows and records while it runs."""

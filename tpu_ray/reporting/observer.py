@@ -1,0 +1,70 @@
+"""A gang's news, shown on a terminal and kept in a run folder."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from tpu_ray.diagnosis.finding import Diagnosis
+from tpu_ray.gang.observer import Observer, is_chatter, marked
+from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.tracking.run_folder import RunFolder
+
+_log = logging.getLogger("tpu_ray")
+_MOST_WARNINGS_KEPT = 100
+_TAG_EVIDENCE = 2000
+
+Shown = Literal["nothing", "without chatter", "everything"]
+
+
+class TerminalObserver(Observer):
+    def __init__(self, terminal: Terminal, folder: RunFolder | None = None, shown: Shown = "nothing") -> None:
+        """`shown` is how much of the hosts' output the terminal gets. The folder's log gets all."""
+        self.terminal = terminal
+        self.warnings: list[Diagnosis] = []
+        self.listeners: dict[str, Callable[..., None]] = {}
+        """By event: called with its fields, after it has been recorded."""
+        self._folder = folder
+        self._shown = shown
+
+    def status(self, text: str) -> None:
+        _log.info("%s", text)
+        self.terminal.say(text)
+
+    def warning(self, diagnosis: Diagnosis) -> None:
+        _log.info("Warning: %s", diagnosis)
+        if len(self.warnings) < _MOST_WARNINGS_KEPT:
+            self.warnings.append(diagnosis)
+        self.event("warning", diagnosis=diagnosis.to_json())
+        self.terminal.warn(str(diagnosis))
+
+    def output(self, lines: list[tuple[list[int], str]]) -> None:
+        if self._folder:
+            self._folder.log("\n".join(marked(ranks, line) for ranks, line in lines))
+        if self._shown != "nothing":
+            shown = [
+                marked(ranks, line) for ranks, line in lines if self._shown == "everything" or not is_chatter(line)
+            ]
+            if shown:
+                self.terminal.say("\n".join(shown))
+
+    def event(self, name: str, **fields: Any) -> None:
+        if self._folder and name != "report":
+            self._record(self._folder, name, fields)
+        if listener := self.listeners.get(name):
+            listener(**fields)
+
+    @staticmethod
+    def _record(folder: RunFolder, name: str, fields: dict[str, Any]) -> None:
+        if name == "preflight":
+            _log.info("Variables by host:\n%s", fields["variables"])
+            folder.write_text("variables.txt", fields["variables"] + "\n")
+            fields = {"artifacts": ["variables.txt"]}
+        elif name == "restart":
+            found = fields["diagnosis"]
+            _log.info("Evidence for restart %s:\n%s", fields["number"], found["evidence"])
+            # By time, since a resumed run counts its restarts anew.
+            tag = f"restart.{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.{fields['number']}"
+            fields = {**fields, "tags": {tag: json.dumps({**found, "evidence": found["evidence"][-_TAG_EVIDENCE:]})}}
+        folder.emit(name, **fields)

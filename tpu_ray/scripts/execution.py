@@ -1,0 +1,76 @@
+"""One script on all hosts, with restarts."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import ray
+
+from tpu_ray.gang.arguments import per_host
+from tpu_ray.gang.calls import Kind
+from tpu_ray.gang.crew import Crew
+from tpu_ray.runtime.script import run_program
+from tpu_ray.scripts import workplace
+from tpu_ray.scripts.bundle import Bundle
+from tpu_ray.text import name_hosts, size
+from tpu_ray.training.recovery import Recovery
+from tpu_ray.training.retry import RetryPolicy
+
+_COLLECT_TIMEOUT_S = 60
+
+
+class Execution:
+    def __init__(self, crew: Crew, bundle: Bundle, max_restarts: int, on_first_report: Callable[[], None]) -> None:
+        self.furthest_step = 0
+        # A script that never reports may well be getting on, so only its budget stops it.
+        policy = RetryPolicy(max_restarts, max_restarts, max_without_progress=max_restarts)
+        self.recovery = Recovery(crew, policy, lambda: self.furthest_step)
+        self._crew = crew
+        self._bundle = bundle
+        self._archive = ray.put(bundle.archive)
+        self._run_key = uuid.uuid4().hex[:12]
+        self._on_first_report = on_first_report
+        self._reporter: int | None = None
+
+    def run(self) -> None:
+        self._crew.start()
+        self.recovery.run(self._run_once)
+
+    def on_report(self, rank: int, step: int, metrics: dict[str, float]) -> None:
+        """One host's metrics stand for all. Which one is open, since a script may report from process 0 alone."""
+        if self._reporter is None:
+            self._reporter = rank
+            self._on_first_report()
+        if rank == self._reporter:
+            self.furthest_step = max(self.furthest_step, step)
+            named = {name if "/" in name else f"train/{name}": value for name, value in metrics.items()}
+            self._crew.observer.event("step", step=step, metrics=named)
+
+    def collect_files(self, folder: Path) -> None:
+        """Brings back what the script wrote into its working folder, from every host that still answers."""
+        crew, key = self._crew, self._run_key
+        crew.stop_runtimes("the script has ended")
+        found = crew.hosts.try_all(
+            lambda _, actor: actor.probe.remote(workplace.written_files, key, self._archive),
+            _COLLECT_TIMEOUT_S,
+            leaving_out=crew.monitor.unreachable if crew.monitor else (),
+        )
+        returned = {rank: files for rank, files in enumerate(found) if isinstance(files, bytes)}
+        for rank, files in returned.items():
+            workplace.extract(files, folder / f"host{rank}")
+        if returned:
+            crew.observer.status(f"Files written by {name_hosts(returned)}: {folder}")
+        if kept := {rank: place for rank, place in enumerate(found) if isinstance(place, str)}:
+            limit = size(workplace.MOST_RETURNED_BYTES)
+            crew.observer.status(f"Over {limit} was written, and stays on {name_hosts(kept)}, in {kept[min(kept)]}")
+        untouched = [rank for rank, files in enumerate(found) if isinstance(files, str | Exception)]
+        crew.hosts.try_all(lambda _, actor: actor.probe.remote(workplace.remove, key), _COLLECT_TIMEOUT_S, untouched)
+
+    def _run_once(self) -> None:
+        crew, program = self._crew, self._bundle.program
+        self._reporter = None
+        folders = crew.hosts.ask_all(
+            lambda _, actor: actor.probe.remote(workplace.unpack, self._run_key, self._archive)
+        )
+        name = "the script" if program.form == "-c" else program.target
+        crew.submit(run_program, program, per_host(folders), name=name, kind=Kind.SCRIPT).result()

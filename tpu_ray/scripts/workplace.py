@@ -1,0 +1,52 @@
+"""A script's working folder on a host. These run in the actor."""
+
+import io
+import shutil
+import tarfile
+from pathlib import Path
+
+MOST_RETURNED_BYTES = 64 * 2**20
+
+
+def _folder(run_key: str) -> Path:
+    # Not a temporary folder: what a script writes must outlast the gang.
+    return Path.home() / ".cache" / "tpu-ray" / "exec" / run_key
+
+
+def unpack(run_key: str, archive: bytes) -> str:
+    """Once for each host, so that a restarted script finds what it wrote before."""
+    folder = _folder(run_key)
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        extract(archive, folder)
+    return str(folder)
+
+
+def extract(archive: bytes, folder: Path) -> None:
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+
+
+def written_files(run_key: str, shipped: bytes) -> bytes | str | None:
+    """An archive of what the script wrote; or, if that is too much, where it is."""
+    folder = _folder(run_key)
+    with tarfile.open(fileobj=io.BytesIO(shipped)) as files:
+        times = {member.name: member.mtime for member in files}
+    written = [
+        path
+        for path in folder.rglob("*")
+        if path.is_file()
+        and "__pycache__" not in path.parts
+        and abs(path.stat().st_mtime - times.get(str(path.relative_to(folder)), 0)) > 1e-3
+    ]
+    if sum(path.stat().st_size for path in written) > MOST_RETURNED_BYTES:
+        return str(folder)
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
+        for path in written:
+            archive.add(path, str(path.relative_to(folder)))
+    return buffer.getvalue() if written else None
+
+
+def remove(run_key: str) -> None:
+    shutil.rmtree(_folder(run_key), ignore_errors=True)

@@ -1,0 +1,46 @@
+"""Ctrl-C, SIGTERM and SIGHUP to the driver."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+class Interrupts:
+    """The first signal raises KeyboardInterrupt, or while `deferred` only asks for a stop."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._deferring = False
+
+    @contextmanager
+    def installed(self, on_second_ctrl_c: Callable[[], None]) -> Iterator[None]:
+        def handle(number: int, frame: FrameType | None) -> None:
+            if self.received:
+                # A shutdown sends SIGHUP and SIGTERM together, and that must not cut the save short.
+                if number == signal.SIGINT:
+                    on_second_ctrl_c()
+                return
+            self.received = signal.Signals(number)
+            if not self._deferring:
+                raise KeyboardInterrupt
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        # nohup ignores SIGHUP on purpose.
+        hangup = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
+        numbers = (signal.SIGINT, signal.SIGTERM, *hangup) if on_main_thread else ()
+        before = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False

@@ -1,0 +1,20 @@
+"""How to train, whatever the workload."""
+
+from dataclasses import dataclass, field
+
+from tpu_ray.training.faults import Fault
+from tpu_ray.training.retry import RetryPolicy
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    steps: int
+    seed: int
+    batch_size: int
+    sharded: bool
+    steps_in_flight: int
+    eval_batches: int
+    check_every: int
+    memory_every_s: float
+    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    faults: tuple[Fault, ...] = ()

@@ -1,0 +1,46 @@
+"""Has the hosts agree on a program and compile it, once for the whole run."""
+
+from tpu_ray.diagnosis.agreement import diagnose_programs, odd_ones_out
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
+from tpu_ray.diagnosis.memory import diagnose_need
+from tpu_ray.gang.arguments import per_host
+from tpu_ray.gang.crew import Crew
+from tpu_ray.training.remote import Trainers
+from tpu_ray.training.trainer import Trainer
+
+
+class CompiledPrograms:
+    """The driver keeps them, since JAX's own cache is written by one host and hosts share no disk."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.exported: bytes | None = None
+        self._crew = crew
+        self._warned = False
+
+    def prepare(self, trainers: Trainers, kind: str, step: int) -> bool:
+        """Makes the hosts ready to run this step. True if that took a compile."""
+        fingerprints = trainers.run(Trainer.fingerprint, kind, step)
+        if (odd := odd_ones_out(fingerprints)) and "program" not in self._crew.spec.skip_checks:
+            other = next(rank for rank, own in enumerate(fingerprints) if own != fingerprints[odd[0]])
+            wanted = [rank in (other, odd[0]) for rank in range(len(fingerprints))]
+            texts = trainers.run(Trainer.program_text, per_host(wanted))
+            raise GangError(diagnose_programs(odd, {other: texts[other], odd[0]: texts[odd[0]]}))
+        if not any(is_new for _, is_new in fingerprints):
+            return False
+        needs = trainers.run(Trainer.compile, kind, step)
+        self._crew.observer.event("compiled", program=kind, bytes_needed=needs[0][0])
+        readings = [reading for _, host in needs for reading in host]
+        if "memory" not in self._crew.spec.skip_checks and (too_big := diagnose_need(needs[0][0], readings)):
+            raise GangError(too_big)
+        self._keep(trainers.run(Trainer.export_compiled)[0])
+        return True
+
+    def _keep(self, exported: bytes | str) -> None:
+        if isinstance(exported, bytes):
+            self.exported = exported
+        elif not self._warned:
+            self._warned = True
+            summary = "the compiled step can't be kept, so each restart will compile it again"
+            fix = "Take host callbacks, such as jax.debug.print, out of the step."
+            finding = Diagnosis(Cause.USER_ERROR, summary, fix, evidence=exported, severity=Severity.WARNING)
+            self._crew.observer.warning(finding)

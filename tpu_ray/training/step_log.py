@@ -1,0 +1,60 @@
+"""Takes in the hosts' reports of finished steps: compares them, and turns them into events."""
+
+import math
+import time
+from collections import deque
+from statistics import median
+from typing import Any
+
+from tpu_ray.diagnosis.agreement import diagnose_losses
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
+from tpu_ray.diagnosis.pace import STEPS_COMPARED, diagnose_slow_host
+from tpu_ray.gang.crew import Crew
+from tpu_ray.training.goodput import Goodput
+from tpu_ray.training.trainer import FinishedStep
+
+
+class StepLog:
+    def __init__(self, crew: Crew, goodput: Goodput) -> None:
+        self.furthest = 0
+        self.loss: float | None = None
+        self._crew = crew
+        self._goodput = goodput
+        self._recent: deque[tuple[FinishedStep, ...]] = deque(maxlen=STEPS_COMPARED)
+        self._warned: set[str] = set()
+
+    @property
+    def step_s(self) -> float | None:
+        return self._recent[-1][0].duration_s if self._recent else None
+
+    def add(self, by_host: tuple[FinishedStep, ...]) -> dict[str, Any]:
+        """Returns the fields of the step's event."""
+        lead = by_host[0]
+        losses = [host.metrics["loss"] for host in by_host]
+        if "state" not in self._crew.spec.skip_checks and (finding := diagnose_losses(lead.step, losses)):
+            raise GangError(finding)
+        self._goodput.book("training" if lead.step > self.furthest else "repeated")
+        self.furthest, self.loss = max(self.furthest, lead.step), losses[0]
+        metrics = {f"train/{name}": value for name, value in lead.metrics.items() if name != "tokens"}
+        metrics["train/step_time_s"] = lead.duration_s
+        if "tokens" in lead.metrics:
+            metrics["train/tokens_per_s"] = lead.metrics["tokens"] / lead.duration_s
+        entry = {"step": lead.step, "metrics": metrics, "time": time.time()}
+        self._crew.observer.event("step", **entry)
+        self._recent.append(by_host)
+        self._warn(lead.step)
+        return entry
+
+    def _warn(self, step: int) -> None:
+        if self.loss is not None and not math.isfinite(self.loss):
+            summary, fix = f"the loss is {self.loss} at step {step}", "Lower the learning rate, and check the data."
+            self._once("loss", Diagnosis(Cause.USER_ERROR, summary, fix, severity=Severity.WARNING))
+        if step % STEPS_COMPARED == 0 and len(self._recent) == STEPS_COMPARED:
+            own_work_s = [[finished.own_work_s for finished in host] for host in zip(*self._recent, strict=True)]
+            if slow := diagnose_slow_host(own_work_s, median(hosts[0].duration_s for hosts in self._recent)):
+                self._once(f"slow {slow.hosts}", slow)
+
+    def _once(self, topic: str, warning: Diagnosis) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._crew.observer.warning(warning)

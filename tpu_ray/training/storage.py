@@ -1,0 +1,72 @@
+"""Proves that all hosts see one folder."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.errors import InputError
+from tpu_ray.gang.arguments import per_host
+from tpu_ray.gang.crew import Crew
+from tpu_ray.text import name_hosts
+from tpu_ray.training.checkpoint_store import CheckpointStore
+
+_FIX = "Set checkpoint.dir to a gs:// URL, or to a folder that every host mounts at the same path and may write to."
+
+
+def _leave_mark(location: str, token: str, rank: int) -> str | None:
+    try:
+        CheckpointStore(location).leave_mark(token, rank)
+    except Exception as error:  # The errors of gcsfs share no base class.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _sees_mark(location: str, token: str, rank: int, of: int) -> bool:
+    try:
+        return CheckpointStore(location).has_mark(token, of)
+    except (OSError, InputError):
+        return False
+
+
+def _clear_mark(location: str, token: str, rank: int) -> None:
+    CheckpointStore(location).clear_mark(token, rank)
+
+
+def _on_hosts(crew: Crew, function: Callable[..., Any], location: str, token: str, *args: Any) -> list[Any]:
+    # A bucket needs the runtime's packages and credentials. A folder needs no runtime.
+    if "://" in location:
+        return crew.run(function, location, token, per_host(range(len(crew.hosts.nodes))), *args)
+    return crew.hosts.ask_all(lambda rank, actor: actor.probe.remote(function, location, token, rank, *args))
+
+
+def hosts_see_drivers_folder(crew: Crew, location: str) -> bool:
+    """Writes nothing on the hosts."""
+    store, token = CheckpointStore(location), uuid.uuid4().hex
+    store.leave_mark(token, 0)
+    try:
+        return all(_on_hosts(crew, _sees_mark, location, token, 0))
+    finally:
+        store.clear_mark(token, 0)
+
+
+def prove_shared(crew: Crew, location: str) -> None:
+    if "storage" in crew.spec.skip_checks:
+        return
+    token = uuid.uuid4().hex
+    errors = {rank: error for rank, error in enumerate(_on_hosts(crew, _leave_mark, location, token)) if error}
+    if errors:
+        summary, hosts, evidence = f"{location} can't be written", list(errors), errors[min(errors)]
+    else:
+        seen = _on_hosts(crew, _sees_mark, location, token, 0)
+        apart = [rank for rank, sees in enumerate(seen) if not sees]
+        if (
+            len(apart) > 1
+            and sum(_on_hosts(crew, _sees_mark, location, token, apart[0])) == len(apart) == len(seen) - 1
+        ):
+            apart = [0]
+        summary, hosts = f"{location} is not the same folder on every host", apart
+        evidence = f"A file written there on one host is not seen on {name_hosts(apart)}." if apart else ""
+        _on_hosts(crew, _clear_mark, location, token)
+    if hosts:
+        raise GangError(Diagnosis(Cause.STORAGE_NOT_SHARED, summary, _FIX, hosts, evidence, check="storage"))

@@ -1,0 +1,200 @@
+"""The object that lives in each runtime while a workload trains."""
+
+import hashlib
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpu_ray.diagnosis.evidence import NewInputs, Phase
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.errors import InputError
+from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
+from tpu_ray.runtime.context import this_runtime
+from tpu_ray.runtime.messages import Notice
+from tpu_ray.training.batches import describe_batch, load_batch
+from tpu_ray.training.checkpoint_store import CheckpointStore
+from tpu_ray.training.faults import Fault
+from tpu_ray.training.plan import TrainingPlan
+from tpu_ray.workload import Rows, Workload
+
+
+@dataclass(frozen=True)
+class FinishedStep:
+    step: int
+    metrics: dict[str, float]
+    duration_s: float
+    own_work_s: float
+    """Before the host joined the step."""
+
+
+@dataclass(frozen=True)
+class StepReport:
+    finished: list[FinishedStep]
+    held: bool
+    """The next step was not run, because its batch has new shapes."""
+    saving: bool
+    memory: list[DeviceMemory] = field(default_factory=list)
+
+
+class Trainer:
+    def __init__(self, make_workload: Callable[[], Workload], plan: TrainingPlan, compiled: bytes | None) -> None:
+        runtime = this_runtime()
+        assert runtime.framework is not None
+        self._framework, self._progress, self._plan = runtime.framework, runtime.progress, plan
+        self._is_lead = runtime.launch.rank == 0
+        # From a thread, since the handler may have interrupted a send.
+        notice = Notice("its runtime received SIGTERM", takes_host=False)
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=runtime.channel.send, args=[notice]).start())
+        with self._progress.phase(Phase.LOADING):
+            self._workload = make_workload()
+            if missing := [name for name in ("init", "batch", "step") if not hasattr(self._workload, name)]:
+                raise TypeError(f"{type(self._workload).__name__} is not a Workload: it lacks {', '.join(missing)}.")
+            self._engine = self._framework.engine(
+                self._workload, seed=plan.seed, batch_size=plan.batch_size, sharded=plan.sharded
+            )
+            if compiled:
+                self._engine.import_compiled(compiled)
+        self._loaded: tuple[str, int, Any] | None = None
+        self._program = self._inputs = ""
+        self._held = False
+        self._in_flight: deque[tuple[int, Callable[[], dict[str, float]], float]] = deque()
+        self._last_finish = 0.0
+        self._committer = ThreadPoolExecutor(1)
+        self._commit: Future[None] | None = None
+
+    def can_evaluate(self) -> bool:
+        return hasattr(self._workload, "evaluate")
+
+    def fingerprint(self, kind: str, step: int) -> tuple[str, bool]:
+        """Of what this step would run, and whether it has yet to be compiled."""
+        batch = self._batch(kind, step)
+        inputs = describe_batch(batch)
+        if kind == "step":
+            self._inputs, self._held = inputs, False
+        is_new = not self._engine.has_compiled(kind, batch)
+        self._program = f"batch: {inputs}\n{self._engine.program(kind, batch) if is_new else ''}"
+        return hashlib.sha256(self._program.encode()).hexdigest(), is_new
+
+    def program_text(self, wanted: bool) -> str:
+        return self._program if wanted else ""
+
+    def compile(self, kind: str, step: int) -> tuple[int | None, list[DeviceMemory]]:
+        with self._progress.phase(Phase.COMPILING):
+            return self._engine.compile(kind, self._batch(kind, step)), self._framework.device_memory()
+
+    def export_compiled(self) -> bytes | str | None:
+        """One host's programs serve all. A string says why there are none."""
+        try:
+            return self._engine.export_compiled() if self._is_lead else None
+        except Exception as error:  # As with host callbacks. Training can go on without.
+            return f"{type(error).__name__}: {error}"
+
+    def initialize(self) -> None:
+        self._engine.initialize()
+
+    def restore(self, location: str) -> str | None:
+        """Says what is wrong with the checkpoint, if anything is."""
+        try:
+            with self._progress.phase(Phase.LOADING):
+                self._engine.restore(location)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            return f"{type(error).__name__}: {str(error)[:300]}"
+        return None
+
+    def step(self, step: int, fault: Fault | None = None, read_memory: bool = False) -> StepReport:
+        """Dispatches this step and waits only for the one before, so that the devices always have work."""
+        memory = self._framework.device_memory() if read_memory else []
+        if not self._held:
+            if fault and fault.host == this_runtime().launch.rank:
+                fault.strike()
+            began = time.monotonic()
+            if not self._in_flight:
+                self._last_finish = began
+            batch = self._batch("step", step)
+            if (inputs := describe_batch(batch)) == self._inputs:
+                own_work_s = time.monotonic() - began
+                self._progress.dispatched(step)
+                self._in_flight.append((step, self._engine.dispatch("step", batch), own_work_s))
+            else:
+                self._held = True
+                self._progress.hold(NewInputs(step, self._inputs, inputs))
+        return self._report(0 if self._held else 1, memory)
+
+    def drain(self) -> StepReport:
+        return self._report(0, [])
+
+    def evaluate(self, index: int) -> dict[str, float]:
+        return self._engine.dispatch("evaluate", self._batch("evaluate", index))()
+
+    def checksums(self) -> dict[str, int]:
+        return self._engine.checksums()
+
+    def pieces(self, name: str) -> Pieces:
+        return self._engine.pieces(name)
+
+    def start_save(self, store: str, step: int, run_key: str) -> None:
+        checkpoints = CheckpointStore(store)
+        with self._progress.phase(Phase.SAVING):
+            self.finish_save()
+            if self._is_lead:
+                if (checkpoints.identity() or {}).get("run_key") != run_key:
+                    raise InputError(f"{store} has been emptied, or taken over by another run.")
+                _saving(checkpoints.begin, step)
+            _saving(self._engine.start_save, checkpoints.state_location(step))
+
+    def commit(self, store: str, step: int, record: dict[str, Any], history: list[dict[str, Any]], keep: int) -> None:
+        """A clean wait on any host means that all have written their part."""
+        self.finish_save()
+        if self._is_lead:
+            self._commit = self._committer.submit(CheckpointStore(store).commit, step, record, history, keep)
+
+    def finish_save(self) -> None:
+        with self._progress.phase(Phase.SAVING):
+            _saving(self._engine.wait_for_save)
+            commit, self._commit = self._commit, None
+            if commit:
+                _saving(commit.result)
+
+    def _batch(self, kind: str, step: int) -> Any:
+        if self._loaded is None or self._loaded[:2] != (kind, step):
+            plan = self._plan
+            rows = Rows(plan.seed, step, "train" if kind == "step" else "eval", plan.batch_size, self._engine.rows)
+            self._loaded = kind, step, load_batch(self._workload, rows)
+        return self._loaded[2]
+
+    def _report(self, keep_in_flight: int, memory: list[DeviceMemory]) -> StepReport:
+        finished = []
+        while len(self._in_flight) > keep_in_flight:
+            step, wait, own_work_s = self._in_flight.popleft()
+            metrics = wait()
+            now = time.monotonic()
+            finished.append(FinishedStep(step, metrics, now - self._last_finish, own_work_s))
+            self._last_finish = now
+            self._progress.finished(step)
+        if self._commit and self._commit.done():
+            self.finish_save()
+        return StepReport(finished, self._held, self._engine.saving(), memory)
+
+
+def _saving(action: Callable[..., Any], *args: Any) -> None:
+    """A save that fails is not the user's code failing, and may well work after a restart."""
+    try:
+        action(*args)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = Cause.PEER_FAILED if isinstance(error, SaveFailedElsewhere) else Cause.UNKNOWN
+        fix = f"Make room in checkpoint.dir, check that user {os.getuid()} may write there, and resume the run."
+        summary = f"a checkpoint could not be written; the earlier ones are whole. {type(error).__name__}: {error}"
+        raise GangError(Diagnosis(cause, summary[:600], fix)) from error
