@@ -131,7 +131,7 @@ def _tail(file: Path) -> str:
 def _no_answer(status: int | None, timeout_s: float, output: str) -> Diagnosis:
     if status is None:
         summary = f"The compiler's process had not answered after {timeout_s:g} s."
-        fix = "Scan the model's layers so that it compiles faster, or raise `fit.timeout_s`."
+        fix = "Scan the model's layers so that it compiles faster, or raise `timeouts.slow_phase_s`."
         return Diagnosis(Cause.HOST_STALLED, summary, fix, evidence=output)
     if status == -signal.SIGKILL:
         summary = "The compiler's process was killed, most likely for lack of memory on this machine."
