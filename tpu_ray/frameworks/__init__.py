@@ -12,6 +12,7 @@ from tpu_ray.frameworks.protocol import Framework
 # By name: the module whose arrays it converts, and its class.
 _FRAMEWORKS = {
     "jax": ("jax", "tpu_ray.frameworks.jax.framework:Jax"),
+    "torch_xla": ("torch", "tpu_ray.frameworks.torch_xla.framework:TorchXla"),
 }
 
 

@@ -1,0 +1,1 @@
+"""torch_xla behind the framework protocol."""
