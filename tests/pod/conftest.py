@@ -1,0 +1,55 @@
+"""Tests here use emulated pods. Most share a few, and leave it as they found it."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.pod.commands import User
+from tests.pod.pods import pod_in_background
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def v4_32():
+    """The address of a cluster with one v4-32."""
+    with pod_in_background("v4-32") as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def two_v4_16():
+    """The address of a cluster with two v4-16 slices."""
+    with pod_in_background("v4-16", 2) as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def v4_8():
+    with pod_in_background("v4-8") as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def new_user(tmp_path_factory):
+    """Makes users who share a corpus cache and an MLflow store, since both are slow to create."""
+    shared, users = tmp_path_factory.mktemp("shared"), []
+
+    def make():
+        users.append(User(tmp_path_factory.mktemp("user"), f"sqlite:///{shared}/mlflow.db", shared / "cache"))
+        return users[-1]
+
+    yield make
+    for user in users:
+        user.end_commands()
+
+
+@pytest.fixture
+def user(new_user):
+    user = new_user()
+    yield user
+    user.end_commands()

@@ -1,0 +1,69 @@
+"""A small workload with random state, which goes wrong in the way that the variable QUIRK names."""
+
+import os
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+import tpu_ray
+
+QUIRK = os.environ.get("QUIRK", "")
+
+
+def _on(rank):
+    return tpu_ray.current_host().rank == rank
+
+
+def _say_if_compiling(event, seconds, **details):
+    if event.endswith("backend_compile_duration"):
+        print("compiled", details, "in", os.getpid())
+
+
+def _own_rows_only(function):
+    """As in a hand-written step that forgets its pmean."""
+    return jax.shard_map(function, in_specs=PartitionSpec("data"), out_specs=PartitionSpec(), check_vma=False)
+
+
+class Quirky:
+    def __init__(self, learning_rate):
+        self.rate = learning_rate * (2 if QUIRK == "other_rate" and _on(1) else 1)
+        jax.monitoring.register_event_duration_secs_listener(_say_if_compiling)
+        if (marker := os.environ.get("DIE_IF_EXISTS")) and _on(1) and os.path.exists(marker):
+            Path(marker).unlink()
+            os.abort()
+
+    def init(self, seed):
+        key = jax.random.key(seed)
+        return {"params": {"w": jax.random.normal(key, (64, 32)) / 8, "b": jnp.zeros(32, jnp.bfloat16)}, "key": key, "n": 0}
+
+    def batch(self, rows):
+        if QUIRK == "slow_host" and _on(1):
+            time.sleep(0.15)
+        if QUIRK == "spin" and _on(1) and rows.step == 6:
+            sum(range(10**15))
+        while (gate := os.environ.get("GATE")) and rows.step == int(os.environ["GATE_STEP"]) and not os.path.exists(gate):
+            time.sleep(0.02)
+        length = 4
+        if (QUIRK == "own_shape" and _on(1) and rows.step == 5) or (QUIRK == "buckets" and rows.step % 3 == 0):
+            length = 6
+        return np.stack([rng.normal(size=(length, 64)) for rng in rows.rngs()]).astype(np.float32)
+
+    def step(self, state, batch):
+        key, dropout = jax.random.split(state["key"])
+
+        def loss_of(params):
+            kept = batch * jax.random.bernoulli(dropout, 0.9, batch.shape)
+            return jnp.mean((kept @ params["w"] + params["b"] - batch[..., :32]) ** 2)
+
+        loss, grads = jax.value_and_grad(loss_of)(state["params"])
+        if QUIRK == "own_loss":
+            loss = _own_rows_only(jnp.mean)(batch)
+        if QUIRK == "own_update":
+            grads["b"] = _own_rows_only(lambda rows: rows.mean((0, 1))[:32].astype(jnp.bfloat16))(batch)
+            loss = jnp.mean(batch)
+        params = jax.tree.map(lambda value, grad: value - self.rate * grad, state["params"], grads)
+        return {"params": params, "key": key, "n": state["n"] + 1}, {"loss": loss}

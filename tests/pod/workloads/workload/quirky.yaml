@@ -1,0 +1,2 @@
+_target_: quirky.Quirky
+learning_rate: 0.05
