@@ -1,0 +1,6 @@
+_target_: pipelines.workloads.torch_lm.TorchLm
+_framework_: torch_xla
+_corpus_:
+  seq_len: ${model.seq_len}
+_check_: pipelines.workloads.lm_config.check_arguments
+model: ${model}

@@ -1,0 +1,68 @@
+"""The reference workload in plain PyTorch: a transformer that learns to predict a corpus's next token."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pipelines.data.corpus import Corpus
+from pipelines.workloads.lm_config import ModelConfig
+from pipelines.workloads.torch_transformer import Transformer
+from tpu_ray.workload import Rows
+
+State = dict[str, Any]
+
+
+def rate_fraction(config: ModelConfig, update: int) -> float:
+    """Of the peak rate, for each update counted from 0: a linear warm-up from above zero, then a cosine."""
+    if update < config.warmup_steps:
+        return (update + 1) / (config.warmup_steps + 1)
+    cosine = (1 + math.cos(math.pi * min(1, (update - config.warmup_steps) / config.decay_steps))) / 2
+    return config.final_rate_fraction + (1 - config.final_rate_fraction) * cosine
+
+
+def decay_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """Matrices decay; scales and biases don't."""
+    return [
+        {"params": [weight for weight in model.parameters() if weight.ndim > 1]},
+        {"params": [weight for weight in model.parameters() if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+
+
+def update(state: State, loss: torch.Tensor, max_grad_norm: float) -> dict[str, Any]:
+    state["optimizer"].zero_grad()
+    loss.backward()
+    grad_norm = torch.nn.utils.clip_grad_norm_(state["model"].parameters(), max_grad_norm)
+    state["optimizer"].step()
+    state["schedule"].step()
+    return {"loss": loss, "grad_norm": grad_norm}
+
+
+class TorchLm:
+    def __init__(self, model: Mapping[str, Any], corpus: Corpus) -> None:
+        self.config = ModelConfig.from_dict(model)
+        self._corpus = corpus
+        self._vocab_size = self.config.vocab_size_for(corpus.vocab_size)
+
+    def init(self, seed: int) -> State:
+        config = self.config
+        torch.manual_seed(seed)
+        model = Transformer(config, self._vocab_size)
+        optimizer = torch.optim.AdamW(
+            decay_groups(model), config.learning_rate, betas=(0.9, 0.95), weight_decay=config.weight_decay
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: rate_fraction(config, update))
+        return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    def batch(self, rows: Rows) -> NDArray[np.int32]:
+        return self._corpus.windows(rows, self.config.seq_len + 1)
+
+    def step(self, state: State, batch: torch.Tensor) -> tuple[State, dict[str, Any]]:
+        metrics = update(state, self.evaluate(state, batch)["loss"], self.config.max_grad_norm)
+        return state, metrics | {"tokens": len(batch) * self.config.seq_len}
+
+    def evaluate(self, state: State, batch: torch.Tensor) -> dict[str, Any]:
+        return {"loss": state["model"](batch[:, :-1], batch[:, 1:]).mean()}

@@ -1,0 +1,185 @@
+"""A state's tensors and values, written by all hosts together with torch.distributed.checkpoint.
+
+The planners are our own: they work on copies that have left the devices, so training goes on meanwhile.
+"""
+
+import pickle
+import threading
+import warnings
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from tpu_ray.errors import InputError
+from tpu_ray.frameworks.protocol import SaveFailedElsewhere
+from tpu_ray.frameworks.torch_xla.shards import HostCopy
+from tpu_ray.training.checkpoint_folder import Folder
+
+FORMAT_VERSION = 1
+SAVE_TIMEOUT_S = 3600.0
+
+_VERSION, _VALUES = "/version", "/values"
+_MOST_DIFFERENCES = 3
+
+# What torch.distributed.checkpoint says about itself on every save.
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage is deprecated")
+
+
+class StateFiles:
+    """Every host makes the same calls."""
+
+    def __init__(self, timeout_s: float = SAVE_TIMEOUT_S) -> None:
+        """`timeout_s` bounds each wait for the other hosts during a save."""
+        # A group of its own, since saves run beside the steps.
+        self._group = dist.new_group(timeout=timedelta(seconds=timeout_s)) if dist.is_initialized() else None
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def start_save(self, location: str, tensors: Mapping[str, HostCopy], values: Mapping[str, Any]) -> None:
+        """No host writes before all have made this call."""
+        self.wait()
+        pickled = torch.frombuffer(bytearray(cloudpickle.dumps(dict(values))), dtype=torch.uint8)
+        own = {_VERSION: HostCopy.of_whole(torch.tensor(FORMAT_VERSION))}
+        if not self._group or dist.get_rank() == 0:  # Pickles of equal values can differ in length.
+            own[_VALUES] = HostCopy.of_whole(pickled)
+        arguments = (Folder(location).location, {**tensors, **own})
+        self._thread = threading.Thread(target=self._save, args=arguments, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def saving(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Returns once every host's part is written. Raises the save's error, once."""
+        if self._thread is not None:
+            self._thread.join()
+        error, self._thread, self._error = self._error, None, None
+        if error is not None:
+            raise error
+
+    def restore(self, location: str, into: Mapping[str, HostCopy]) -> dict[str, Any]:
+        """Fills `into` and returns the values. Each host reads what its devices need, and waits for no other."""
+        location = Folder(location).location
+        saved: dict[str, Any] = _reader(location).read_metadata().state_dict_metadata
+        version = torch.tensor(0)
+        _load(location, {_VERSION: HostCopy.of_whole(version)})
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{location} has format version {int(version)}, and this tpu_ray reads up to {FORMAT_VERSION}. "
+                "Upgrade tpu_ray."
+            )
+        _require_same_tensors(location, saved, into)
+        pickled = torch.empty(saved[_VALUES].size, dtype=torch.uint8)
+        _load(location, {**into, _VALUES: HostCopy.of_whole(pickled)})
+        return dict(pickle.loads(pickled.numpy().tobytes()))
+
+    def _save(self, location: str, tensors: dict[str, HostCopy]) -> None:
+        try:
+            if self._group:
+                dist.barrier(self._group)
+            writer = _BucketWriter(location) if "://" in location else dcp.FileSystemWriter(location)
+            planner = _SavePlanner(tensors)
+            dcp.save({}, storage_writer=writer, planner=planner, process_group=self._group, no_dist=not self._group)
+        except CheckpointException as failed:
+            errors = {rank: error for rank, (error, _) in failed.failures.items()}
+            first = errors[min(errors)]
+            echo = SaveFailedElsewhere(f"Another host failed to save: {type(first).__name__}: {first}")
+            self._error = errors.get(dist.get_rank() if self._group else 0, echo)
+        except Exception as error:
+            self._error = error
+
+
+class _BucketWriter(FsspecWriter):
+    def __init__(self, location: str) -> None:
+        super().__init__(location, sync_files=False, use_listings_cache=False)
+        # A bucket has no folders, and gcsfs would try to create the bucket itself.
+        self.fs.mkdir = lambda path: None  # type: ignore[method-assign]
+
+    def write_data(self, plan: SavePlan, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except Exception as error:  # It is sent to the other hosts, and some of gcsfs's errors can't be unpickled.
+            raise OSError(f"{self.path}: {error}") from error
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """The default global plan has each part that several hosts hold written by one of them."""
+
+    def __init__(self, tensors: Mapping[str, HostCopy]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._tensors = tensors
+
+    def create_local_plan(self) -> SavePlan:
+        items = [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(copy.dtype), torch.Size(copy.shape)),
+            )
+            for name, copy in self._tensors.items()
+            for chunk in _chunks(copy)
+        ]
+        self.plan = SavePlan(items)
+        return self.plan
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        return _part(self._tensors, write_item.index)
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, tensors: Mapping[str, HostCopy]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._tensors = tensors
+
+    def create_local_plan(self) -> LoadPlan:
+        assert self.metadata is not None
+        saved: dict[str, Any] = self.metadata.state_dict_metadata
+        items: list[ReadItem] = []
+        for name, copy in self._tensors.items():
+            items += create_read_items_for_chunk_list(name, saved[name], _chunks(copy))
+        return LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        return _part(self._tensors, index)
+
+
+def _chunks(copy: HostCopy) -> list[ChunkStorageMetadata]:
+    return [ChunkStorageMetadata(torch.Size(offsets), part.shape) for offsets, part in copy.parts.items()]
+
+
+def _part(tensors: Mapping[str, HostCopy], index: MetadataIndex) -> torch.Tensor:
+    return tensors[index.fqn].parts[tuple(index.offset or ())]
+
+
+def _reader(location: str) -> dcp.FileSystemReader:
+    return FsspecReader(location, use_listings_cache=False) if "://" in location else dcp.FileSystemReader(location)
+
+
+def _load(location: str, into: Mapping[str, HostCopy]) -> None:
+    try:
+        dcp.load({}, storage_reader=_reader(location), planner=_LoadPlanner(into), no_dist=True)
+    except CheckpointException as failed:  # Which `except Exception` would miss.
+        raise failed.failures[0][0] from None
+
+
+def _require_same_tensors(location: str, saved: Mapping[str, Any], wanted: Mapping[str, HostCopy]) -> None:
+    there = {name: f"{own.properties.dtype}{list(own.size)}" for name, own in saved.items()}
+    here = {name: f"{own.dtype}{list(own.shape)}" for name, own in wanted.items()}
+    differences = [
+        f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"
+        for name in sorted({*there, *here} - {_VERSION, _VALUES})
+        if there.get(name) != here.get(name)
+    ]
+    if differences:
+        more = f"; and {len(differences) - _MOST_DIFFERENCES} more" if len(differences) > _MOST_DIFFERENCES else ""
+        raise InputError(f"{location} holds another kind of state: {'; '.join(differences[:_MOST_DIFFERENCES])}{more}")

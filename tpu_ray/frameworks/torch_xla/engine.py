@@ -1,0 +1,227 @@
+"""Runs a plain PyTorch workload on the whole slice."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_xla
+from torch.optim import Optimizer
+
+from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.frameworks.protocol import Phases, Pieces
+from tpu_ray.frameworks.torch_xla import shards, stepping
+from tpu_ray.frameworks.torch_xla.checkpoint import StateFiles
+from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum
+from tpu_ray.frameworks.torch_xla.link import Link
+from tpu_ray.frameworks.torch_xla.shards import HostCopy
+from tpu_ray.frameworks.torch_xla.state import Contents, State, optimizers, prime, replace_data, require_state
+from tpu_ray.training.batches import describe_batch, map_arrays
+from tpu_ray.workload import Workload
+
+# The engine's own entry beside the workload's. It seeds each step.
+_STEPS = "_steps_taken"
+_SOURCE_LINES = re.compile(r", metadata=\{[^}]*\}")
+
+
+class TorchEngine:
+    def __init__(
+        self, workload: Workload, link: Link, *, seed: int, batch_size: int, sharded: bool, phases: Phases
+    ) -> None:
+        self.rows = link.rows(batch_size)
+        self._workload, self._link, self._seed, self._sharded, self._phases = workload, link, seed, sharded, phases
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._compiled: set[tuple[str, str]] = set()
+        self._files = StateFiles()
+        self._state: State = {}
+        self._is_fresh = False
+        self._build()
+
+    def program(self, kind: str, batch: Any) -> str:
+        with self._undone(kind):
+            metrics = self._trace(kind, batch, joined=False)
+            outputs = [tensor for tensor in self._contents().tensors.values() if tensor.device.type == "xla"]
+            text = torch_xla._XLAC._get_xla_tensors_hlo(metrics.tensors + (outputs if kind == "step" else []))
+            del metrics
+        return _SOURCE_LINES.sub("", text)
+
+    def compile(self, kind: str, batch: Any) -> int | None:
+        """torch_xla compiles what it is about to run, so this runs the step and takes it back."""
+        with self._undone(kind):
+            self._run(kind, batch)()
+        self._compiled.add((kind, describe_batch(batch)))
+        return None
+
+    def has_compiled(self, kind: str, batch: Any) -> bool:
+        return (kind, describe_batch(batch)) in self._compiled
+
+    def export_compiled(self) -> bytes:
+        """Nothing: on the CPU, the only place where we can try it, torch_xla can't load what it has cached."""
+        return b""
+
+    def import_compiled(self, exported: bytes) -> None:
+        pass
+
+    def initialize(self) -> None:
+        if not self._is_fresh:
+            with self._phases.phase(Phase.LOADING):
+                self._build()
+
+    def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
+        self._is_fresh &= kind != "step"
+        return self._run(kind, batch)
+
+    def checksums(self) -> dict[str, int]:
+        shards.settle()
+        sums, split = {}, []
+        for name, tensor in self._arrays().items():
+            copy = shards.copy_to_host(tensor)
+            sums[name] = checksum(copy)
+            split += [name] * copy.is_split
+        if split and self._link.hosts_in_mesh > 1:
+            totals = torch.tensor([sums[name] for name in split])
+            dist.all_reduce(totals)
+            sums.update(zip(split, (totals % MODULUS).tolist(), strict=True))
+        return sums
+
+    def pieces(self, name: str) -> Pieces:
+        shards.settle()
+        copy = shards.copy_to_host(self._arrays()[name])
+        if self._rank and not self._is_shared_out(copy):
+            return Pieces(copy.shape, [])
+        # NumPy has no bfloat16 or float8, and float32 holds them exactly.
+        narrow = copy.dtype.is_floating_point and copy.dtype not in (torch.float16, torch.float64)
+        return Pieces(copy.shape, [(at, (part.float() if narrow else part).numpy()) for at, part in copy.indexed()])
+
+    def export(self, folder: Path | None) -> None:
+        shards.settle()
+        state = {name: item for name, item in self._state.items() if not isinstance(item, Optimizer)}
+        del state[_STEPS]
+        contents = Contents(state)
+        copies = {name: shards.copy_to_host(tensor) for name, tensor in contents.tensors.items()}
+        wholes = {name: self._gather(copy) for name, copy in copies.items()}
+        if folder is None:
+            return
+        # Each swap leaves the device's data in `wholes`, and the second brings it back.
+        for name, tensor in contents.tensors.items():
+            replace_data(tensor, wholes[name])
+        try:
+            self._workload.export(state, folder)  # type: ignore[attr-defined]
+        finally:
+            for name, tensor in contents.tensors.items():
+                replace_data(tensor, wholes[name])
+
+    def start_save(self, location: str) -> None:
+        self._files.wait()
+        self._files.start_save(location, *self._copy_to_host())
+
+    def saving(self) -> bool:
+        return self._files.saving()
+
+    def wait_for_save(self) -> None:
+        self._files.wait()
+
+    def restore(self, location: str) -> None:
+        shards.settle()
+        copies = {name: shards.room_for(tensor) for name, tensor in self._contents().tensors.items()}
+        values = self._files.restore(location, copies)
+        self._is_fresh = False
+        self._fill(copies, values)
+
+    def _build(self) -> None:
+        self._state = {}
+        torch.manual_seed(self._seed)
+        self._state = require_state(self._workload.init(self._seed), "init") | {_STEPS: 0}
+        contents = self._contents()
+        given = contents.on_devices()
+        for tensor in given.values():
+            shards.place(tensor, self._link.mesh, self._sharded)
+        contents.set_values(contents.values)
+        for optimizer in optimizers(self._state):
+            prime(optimizer)
+        for name, tensor in self._contents().on_devices().items():
+            if name not in given:
+                shards.place(tensor, self._link.mesh, self._sharded)
+        shards.settle()
+        self._is_fresh = True
+
+    def _run(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
+        link = self._link
+        metrics = self._trace(kind, batch, joined=True)
+        if link.spans_slice:
+            torch_xla.sync()
+            return metrics.read
+        link.average(stepping.running_statistics(self._state) if kind == "step" else [])
+        torch_xla.sync()
+        across = metrics.read_across(link)
+        return lambda: across
+
+    def _trace(self, kind: str, batch: Any, *, joined: bool) -> stepping.Metrics:
+        """Unless `joined`, no other host is waited for, and nothing runs but what the workload itself reads."""
+        link, state = self._link, dict(self._state)
+        steps = state.pop(_STEPS)
+        stepping.seed_step(link, self._seed, steps, stream=int(kind != "step"))
+        tensors = map_arrays(link.spread, batch)
+        if kind != "step":
+            with stepping.evaluating(state):
+                return stepping.Metrics(self._workload.evaluate(state, tensors))  # type: ignore[attr-defined]
+        trained = [tensor for tensor in Contents(state).tensors.values() if tensor.is_leaf and tensor.requires_grad]
+
+        def average_gradients() -> None:
+            link.average([tensor.grad for tensor in trained if tensor.grad is not None])
+
+        averaging = stepping.after_each_backward(average_gradients)
+        with stepping.settings_as_inputs(state), averaging if joined and not link.spans_slice else nullcontext():
+            result = self._workload.step(state, tensors)
+        # No checkpoint has them, and keeping them would make them outputs of the program.
+        for tensor in trained:
+            tensor.grad = None
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if not is_pair or not isinstance(result[1], Mapping) or "loss" not in result[1]:
+            raise TypeError("A workload's step must return (state, metrics), with 'loss' among the metrics.")
+        self._state = require_state(result[0], "step") | {_STEPS: steps + 1}
+        return stepping.Metrics(result[1])
+
+    @contextmanager
+    def _undone(self, kind: str) -> Iterator[None]:
+        """From a copy on the host: the devices may have no room for a second state."""
+        if kind != "step":
+            yield
+            return
+        copies, values = self._copy_to_host()
+        yield
+        after = self._contents()
+        if changed := sorted({*copies, *values} ^ {*after.tensors, *after.values}):
+            raise TypeError(f"step added or dropped {', '.join(changed)}. It must return the state that init made.")
+        self._fill(copies, values)
+
+    def _contents(self) -> Contents:
+        return Contents(self._state)
+
+    def _arrays(self) -> dict[str, torch.Tensor]:
+        contents = self._contents()
+        return contents.tensors | {name: as_tensor(value) for name, value in contents.values.items()}
+
+    def _copy_to_host(self) -> tuple[dict[str, HostCopy], dict[str, Any]]:
+        shards.settle()
+        contents = self._contents()
+        return {name: shards.copy_to_host(tensor) for name, tensor in contents.tensors.items()}, contents.values
+
+    def _fill(self, copies: dict[str, HostCopy], values: dict[str, Any]) -> None:
+        contents = self._contents()
+        for name, tensor in contents.tensors.items():
+            shards.fill(tensor, copies.pop(name), self._link.mesh)
+        contents.set_values(values)
+
+    def _is_shared_out(self, copy: HostCopy) -> bool:
+        return copy.is_split and self._link.hosts_in_mesh > 1
+
+    def _gather(self, copy: HostCopy) -> torch.Tensor:
+        """The whole tensor, on every host."""
+        copies = [copy] * (self._link.hosts if self._is_shared_out(copy) else 1)
+        if len(copies) > 1:
+            dist.all_gather_object(copies, copy)
+        return shards.join(copies)

@@ -1,0 +1,162 @@
+"""A PyTorch workload's state, seen as named tensors and named plain values. Needs torch alone."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
+
+State = dict[str, Any]
+
+# Below this size, gathering a tensor costs more than its copies do.
+_SMALLEST_SHARDED = 2**10
+
+
+@dataclass(frozen=True)
+class TensorAt:
+    """Stands for a tensor among plain values."""
+
+    name: str
+
+
+def require_state(state: Any, source: str) -> State:
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise TypeError(
+            f"{source} must give the state as a dict, such as {{'model': model, 'optimizer': optimizer}}, "
+            f"not a {type(state).__name__}."
+        )
+    return dict(state)
+
+
+def split_axis(shape: tuple[int, ...], parts: int) -> int | None:
+    """The axis along which a tensor of a sharded state is split, if it is."""
+    divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
+    return max(divisible, key=shape.__getitem__) if divisible and prod(shape) >= _SMALLEST_SHARDED else None
+
+
+class Contents:
+    """`tensors` are the state's own, each once however many names it has. `values` are a copy of all the rest."""
+
+    def __init__(self, state: State) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.values: dict[str, Any] = {}
+        self._state = state
+        self._names: dict[int, str] = {}
+        for name, item in state.items():
+            if isinstance(item, torch.Tensor):
+                self._add(name, item)
+            elif isinstance(item, torch.nn.Module):
+                for part, tensor in (*item.named_parameters(), *item.named_buffers()):
+                    self._add(f"{name}/{part}", tensor)
+            else:
+                self.values[name] = self._without_tensors(name, _exposed(item))
+
+    def held_by_optimizer(self, name: str) -> bool:
+        return any(isinstance(item, Optimizer) and name.startswith(f"{key}/") for key, item in self._state.items())
+
+    def on_devices(self) -> dict[str, torch.Tensor]:
+        """All but the optimizers' counters, which they read as Python numbers."""
+        return {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if tensor.ndim or tensor.device.type != "cpu" or not self.held_by_optimizer(name)
+        }
+
+    def set_values(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            item = self._state[name]
+            whole = pytree.tree_map_only(TensorAt, lambda at: self.tensors[at.name], copy.deepcopy(value))
+            if isinstance(item, Optimizer):  # Its load_state_dict would copy every tensor, and lose the sharding.
+                for group, settings in zip(item.param_groups, whole["param_groups"], strict=True):
+                    group.update(settings)
+                for parameter, own in zip(_parameters(item), whole["state"], strict=True):
+                    if own:
+                        item.state[parameter] = own
+            elif hasattr(item, "load_state_dict"):
+                item.load_state_dict(whole)
+            else:
+                self._state[name] = whole
+
+    def _add(self, name: str, tensor: torch.Tensor) -> TensorAt:
+        name = self._names.setdefault(id(tensor), name)
+        self.tensors[name] = tensor
+        return TensorAt(name)
+
+    def _without_tensors(self, name: str, tree: Any) -> Any:
+        def replace(path: Any, leaf: Any) -> Any:
+            place = "/".join([name, *(str(getattr(key, "key", getattr(key, "idx", key))) for key in path)])
+            if isinstance(leaf, torch.nn.Module | Optimizer):
+                raise TypeError(f"The state has a {type(leaf).__name__} at {place}. Give it a top-level key instead.")
+            return self._add(place, leaf) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+        return pytree.tree_map_with_path(replace, tree)
+
+
+def _exposed(item: Any) -> Any:
+    if isinstance(item, Optimizer):
+        return {
+            "state": [dict(item.state.get(parameter, {})) for parameter in _parameters(item)],
+            "param_groups": [{key: group[key] for key in group if key != "params"} for group in item.param_groups],
+        }
+    return item.state_dict() if hasattr(item, "load_state_dict") else item
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def optimizers(state: State) -> Iterator[Optimizer]:
+    return (item for item in state.values() if isinstance(item, Optimizer))
+
+
+def submodules(state: State) -> Iterator[torch.nn.Module]:
+    return (part for item in state.values() if isinstance(item, torch.nn.Module) for part in item.modules())
+
+
+def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """On any device. The tensor stays the same object, so tied weights stay tied and optimizers keep hold of it."""
+    data.requires_grad_(tensor.is_leaf and tensor.requires_grad)
+    torch._C._swap_tensor_impl(tensor, data)
+    if hooks := tensor._backward_hooks:
+        tensor._backward_hooks = hooks  # Registers them anew.
+
+
+class _FirstValues(dict[str, Any]):
+    def __init__(self) -> None:
+        self.first: dict[str, Any] = {}
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in self.first:
+            self.first[key] = pytree.tree_map_only(torch.Tensor, torch.clone, value)
+        super().__setitem__(key, value)
+
+
+def prime(optimizer: Optimizer) -> None:
+    """Gives the optimizer the state that it would create in its first step, so that all steps are one program.
+
+    It takes a step on stand-ins, and what it first stores for each is kept.
+    """
+    state, groups = optimizer.state, optimizer.param_groups
+    waiting = [[own for own in group["params"] if own.requires_grad and not state.get(own)] for group in groups]
+    stand_ins = {own: torch.zeros_like(own, requires_grad=True) for group in waiting for own in group}
+    if not stand_ins:
+        return
+    for stand_in in stand_ins.values():
+        stand_in.grad = torch.zeros_like(stand_in)
+    recorded: defaultdict[torch.Tensor, Any] = defaultdict(_FirstValues)
+    optimizer.state = recorded
+    optimizer.param_groups = [
+        group | {"params": [stand_ins[own] for own in owns]} for group, owns in zip(groups, waiting, strict=True)
+    ]
+    try:
+        optimizer.step()
+    finally:
+        optimizer.state, optimizer.param_groups = state, groups
+    for own, stand_in in stand_ins.items():
+        if made := recorded[stand_in]:
+            state[own] = dict(made) | made.first
