@@ -31,4 +31,7 @@ def converters() -> list[Callable[[Any], Any]]:
 
 def imported_in(modules: Collection[str]) -> str:
     """The framework for a script with these imports. JAX comes last, since other frameworks' scripts use it too."""
-    return next((name for name in reversed(_FRAMEWORKS) if name in modules), "jax")
+    named = [name for name in reversed(_FRAMEWORKS) if name in modules]
+    # Accelerate and Lightning import torch_xla on a script's behalf.
+    implied = [name for name, (module, _) in _FRAMEWORKS.items() if module in modules]
+    return [*named, *implied, "jax"][0]

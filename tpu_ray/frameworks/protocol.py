@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from tpu_ray.diagnosis.agreement import Devices
-from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.diagnosis.evidence import Phase, Raised
+from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.slices.shape import SliceShape
 
@@ -57,6 +59,10 @@ class Phases(Protocol):
 
     def phase(self, phase: Phase) -> AbstractContextManager[None]: ...
 
+    def warn(self, diagnosis: Diagnosis) -> None: ...
+
+    def give_up(self, raised: Raised) -> None: ...
+
 
 class Engine(Protocol):
     """A workload and its state on this host's devices. `kind` is "step" or "evaluate"."""
@@ -88,6 +94,9 @@ class Engine(Protocol):
     def pieces(self, name: str) -> Pieces:
         """This host's share of one array, by its name in `checksums`. Together the hosts have each part once."""
 
+    def export(self, folder: Path | None) -> None:
+        """All hosts gather the state. The one that is given a folder calls the workload's `export` with it."""
+
     def start_save(self, location: str) -> None: ...
 
     def saving(self) -> bool: ...
@@ -103,6 +112,10 @@ class Framework(Protocol):
     modules: ClassVar[tuple[str, ...]]
     """Worth importing ahead of time."""
     training_modules: ClassVar[tuple[str, ...]]
+    scripts_start_children: ClassVar[bool]
+    """Its scripts may leave the devices to processes that they start."""
+    emulated_script_note: ClassVar[str | None]
+    """What a script's author must be told about several emulated hosts."""
 
     def __init__(self, launch: Launch, phases: Phases) -> None: ...
 
@@ -118,6 +131,9 @@ class Framework(Protocol):
 
     def start_on_import(self, when_imported: ImportHook) -> None:
         """Leaves the import and the devices to a script, and makes its hosts meet when it gets there."""
+
+    def start_in_child(self, when_imported: ImportHook) -> None:
+        """The same in a process that a script has started, if `scripts_start_children`."""
 
     def process_index(self) -> int: ...
 

@@ -29,7 +29,7 @@ from tpu_ray.gang.output import HostOutput
 from tpu_ray.gang.watchdog import Alarm, Watchdog
 from tpu_ray.host.news import News
 from tpu_ray.runtime import pickling
-from tpu_ray.runtime.messages import Call, Notice, Reply, Reported, Started
+from tpu_ray.runtime.messages import Call, GaveUp, Notice, Reply, Reported, Started, Warned
 from tpu_ray.timeouts import Timeouts
 
 _TICK_S = 0.1
@@ -66,6 +66,7 @@ class Monitor:
         self._early_news: list[dict[int, News]] = [{} for _ in self._ranks]
         self._troubles: dict[int, Diagnosis] = {}
         self._troubled_at = 0.0
+        self._warnings: list[Diagnosis] = []
         self._runtime_gone = self._warned_of_recompiling = False
         self._thread = threading.Thread(target=self._run, name="tpu-ray-monitor", daemon=True)
         self._thread.start()
@@ -160,6 +161,11 @@ class Monitor:
                     self._observer.event("runtime_started", rank=rank, pid=pid)
                 case Reported(step, metrics):
                     self._observer.event("report", rank=rank, step=step, metrics=metrics)
+                case Warned(diagnosis) if diagnosis not in self._warnings:
+                    self._warnings.append(diagnosis)
+                    self._observer.warning(diagnosis)
+                case GaveUp(raised) if self._calls:
+                    self._trouble(rank, diagnose_trouble(rank, raised, self._calls[0].name))
                 case Notice():
                     self.notices[rank] = message
 

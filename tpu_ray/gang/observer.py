@@ -13,6 +13,7 @@ _log = logging.getLogger("tpu_ray")
 _CHATTER = re.compile(
     r"\[Gloo\]|I\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl|.*connected peer ranks"
     r"|[EF]\d{4} .*coordination service|Additional GRPC error information|:UNKNOWN:Error received from peer"
+    r"|.*GSPMD sharding propagation is going to be deprecated|.*\[c10d\] The hostname of the client socket cannot"
 )
 
 

@@ -4,9 +4,13 @@ import os
 import pickle
 import socket
 import threading
-from typing import Any
+from typing import Any, Protocol
 
 from tpu_ray.runtime.messages import LENGTH, frame
+
+
+class Sender(Protocol):
+    def send(self, message: Any) -> None: ...
 
 
 class Channel:

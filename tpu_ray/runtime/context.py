@@ -6,7 +6,7 @@ from typing import Any
 
 from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.frameworks.protocol import Framework, Launch
-from tpu_ray.runtime.channel import Channel
+from tpu_ray.runtime.channel import Sender
 from tpu_ray.runtime.messages import Reported
 from tpu_ray.runtime.progress import ProgressReporter
 
@@ -26,7 +26,7 @@ class Host:
 class Runtime:
     launch: Launch
     framework: Framework | None
-    channel: Channel
+    channel: Sender
     progress: ProgressReporter
     code_folder: Path
     call_number: int = 0

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from tpu_ray import frameworks
 from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.runtime.libraries import load_libpython
 from tpu_ray.runtime.serve import serve, show_stack_on_signal
 
 _LONGEST_REQUEST = 2**20
@@ -19,6 +20,7 @@ def _prepare(launch: Launch) -> None:
     if launch.framework:
         variables = frameworks.framework_class(launch.framework).variables(launch)
         os.environ.update({name: value for name, value in variables.items() if name not in launch.user_variables})
+        load_libpython()
     for name in launch.preload:
         # The runtime meets the same error when it needs the module, and can report it.
         with suppress(ImportError):

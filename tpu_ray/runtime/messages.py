@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpu_ray.diagnosis.evidence import Raised
+from tpu_ray.diagnosis.finding import Diagnosis
 
 LENGTH = struct.Struct("!Q")
 
@@ -38,6 +39,18 @@ class Started:
 class Reported:
     step: int
     metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Warned:
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    """A part of the running call has raised, and the call itself may never return to say so."""
+
+    raised: Raised
 
 
 @dataclass(frozen=True)

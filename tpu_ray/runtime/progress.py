@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tpu_ray.diagnosis.evidence import NewInputs, Phase, Progress
+from tpu_ray.diagnosis.evidence import NewInputs, Phase, Progress, Raised
+from tpu_ray.diagnosis.finding import Diagnosis
+from tpu_ray.runtime.messages import GaveUp, Warned
 
 _STEPS_REMEMBERED = 20
 
 
 class ProgressReporter:
-    def __init__(self, send: Callable[[Progress], None]) -> None:
+    def __init__(self, send: Callable[[Progress | Warned | GaveUp], None]) -> None:
         self._send = send
         self._lock = threading.RLock()
         self._progress = Progress()
@@ -64,6 +66,12 @@ class ProgressReporter:
             yield
         finally:
             self.leave(phase)
+
+    def warn(self, diagnosis: Diagnosis) -> None:
+        self._send(Warned(diagnosis))
+
+    def give_up(self, raised: Raised) -> None:
+        self._send(GaveUp(raised))
 
     def announce(self) -> None:
         self._send(self._progress)

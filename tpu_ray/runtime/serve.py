@@ -20,6 +20,7 @@ from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.runtime import context, pickling
 from tpu_ray.runtime.channel import Channel
+from tpu_ray.runtime.children import adopt_children
 from tpu_ray.runtime.imports import when_imported
 from tpu_ray.runtime.messages import Call, Reply
 from tpu_ray.runtime.progress import ProgressReporter
@@ -74,6 +75,8 @@ def start_framework() -> Devices | None:
     if runtime.framework is None:
         return None
     if runtime.launch.for_script:
+        if runtime.framework.scripts_start_children:
+            adopt_children(runtime)
         runtime.framework.start_on_import(when_imported)
         return None
     return runtime.framework.start()

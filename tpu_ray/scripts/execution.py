@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ray
 
+from tpu_ray import frameworks
 from tpu_ray.gang.arguments import per_host
 from tpu_ray.gang.calls import Kind
 from tpu_ray.gang.crew import Crew
@@ -33,7 +34,11 @@ class Execution:
         self._reporter: int | None = None
 
     def run(self) -> None:
-        self._crew.start()
+        crew = self._crew
+        note = frameworks.framework_class(crew.spec.framework).emulated_script_note if crew.spec.framework else None
+        if note and crew.slices[0].emulated and crew.spec.num_hosts > 1:
+            crew.observer.status(note)
+        crew.start()
         self.recovery.run(self._run_once)
 
     def on_report(self, rank: int, step: int, metrics: dict[str, float]) -> None:

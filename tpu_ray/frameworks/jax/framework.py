@@ -23,6 +23,8 @@ _NEVER_S = 7 * 24 * 3600
 class Jax:
     modules: ClassVar[tuple[str, ...]] = ("jax", "tpu_ray.frameworks.jax.devices")
     training_modules: ClassVar[tuple[str, ...]] = ("tpu_ray.frameworks.jax.engine", "optax", "flax.linen")
+    scripts_start_children: ClassVar[bool] = False
+    emulated_script_note: ClassVar[str | None] = None
 
     def __init__(self, launch: Launch, phases: Phases) -> None:
         self._launch = launch
@@ -70,6 +72,9 @@ class Jax:
 
     def start_on_import(self, when_imported: ImportHook) -> None:
         when_imported("jax", self._join)
+
+    def start_in_child(self, when_imported: ImportHook) -> None:
+        """A host has one JAX process, and that is the script's own."""
 
     def _join(self, jax: ModuleType) -> None:
         """Starts no backend, so a script's XLA_FLAGS and jax.config calls still take effect."""

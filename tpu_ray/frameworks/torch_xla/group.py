@@ -1,10 +1,12 @@
 """The gloo process group between hosts, which checkpoints need on a TPU too."""
 
+import ctypes
 import fcntl
 import ipaddress
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -15,6 +17,8 @@ from tpu_ray.frameworks.rendezvous import await_coordinator
 # The driver's deadlines give a better diagnosis than gloo's, so gloo's must not expire first.
 _NEVER = timedelta(days=7)
 _GET_INTERFACE_ADDRESS = 0x8915
+# The place of `retry` in this thread's resolver state; see <resolv.h>.
+_ATTEMPTS = 1
 
 
 def join_hosts(launch: Launch) -> None:
@@ -28,8 +32,24 @@ def join_hosts(launch: Launch) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server(launch.coordinator, family=family).detach()
     await_coordinator(launch)
-    store = dist.TCPStore(host, port, launch.num_hosts, launch.process_id == 0, _NEVER, master_listen_fd=listener)
+    with _without_dns() if interface == "lo" else nullcontext():
+        store = dist.TCPStore(host, port, launch.num_hosts, launch.process_id == 0, _NEVER, master_listen_fd=listener)
     dist.init_process_group("gloo", store=store, rank=launch.process_id, world_size=launch.num_hosts, timeout=_NEVER)
+
+
+@contextmanager
+def _without_dns() -> Iterator[None]:
+    """The store looks its address's name up for a log line, in a form that even for loopback goes to a DNS server."""
+    libc = ctypes.CDLL(None)
+    libc["__res_init"]()
+    find_state = libc["__res_state"]
+    find_state.restype = ctypes.POINTER(ctypes.c_int)
+    state = find_state()
+    attempts, state[_ATTEMPTS] = state[_ATTEMPTS], 0
+    try:
+        yield
+    finally:
+        state[_ATTEMPTS] = attempts
 
 
 def _interface_with(address: str) -> str | None:

@@ -16,19 +16,22 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
 from tpu_ray.errors import InputError
+from tpu_ray.frameworks.torch_xla.without_jax import leave_jax_alone
 
 
 class Link:
     """Turns SPMD on and starts the devices. The hosts are those of the default process group, or this one alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, emulated: bool = True) -> None:
+        leave_jax_alone()
         if not xr.is_spmd():
             xr.use_spmd()
         count = xr.global_runtime_device_count()
         self.mesh = xs.Mesh(np.arange(count), (count,), ("data",))
         self.hosts: int = dist.get_world_size() if dist.is_initialized() else 1
         self.hosts_in_mesh: int = xr.process_count()
-        self.spans_slice: bool = self.hosts_in_mesh == self.hosts
+        # On a TPU, gloo must never stand in for a mesh that came up too small: the device check reports that.
+        self.spans_slice: bool = not emulated or self.hosts == 1
         self.num_devices: int = count if self.spans_slice else count * self.hosts
         self._first_device = 0 if self.spans_slice else count * dist.get_rank()
 
