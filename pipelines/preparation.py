@@ -10,8 +10,11 @@ from pipelines.config import Config
 from pipelines.data.corpus import Corpus
 from pipelines.data.delivery import check_deliverable
 from pipelines.data.prepare import prepare_corpus
+from pipelines.data.pretrained import Pretrained
+from pipelines.data.pretrained_tokenizer import PretrainedTokenizer, require_context
 from pipelines.lineage import Lineage
 from pipelines.recipe import Recipe
+from tpu_ray.errors import InputError
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.memory.measure import parse_probe
 from tpu_ray.redaction import redact_tree
@@ -33,6 +36,7 @@ class Prepared:
     corpus: Corpus | None
     lineage: Lineage
     probe_bytes: int
+    pretrained: Pretrained | None = None
 
     @property
     def trains(self) -> bool:
@@ -50,8 +54,12 @@ class Prepared:
         }
         return dict(redact_tree(settings))
 
-    def recipe_with(self, corpus: Corpus | None) -> Recipe:
-        return replace(self.recipe, given={"corpus": corpus} if corpus else {})
+    def recipe_with(self, corpus: Corpus | None, model_copy: str | None = None) -> Recipe:
+        """Without `model_copy`, a pretrained model is read from the driver's own folder."""
+        recipe = replace(self.recipe, given={"corpus": corpus} if corpus else {})
+        if recipe.pretrained and self.pretrained:
+            return replace(recipe, arguments=recipe.arguments | {recipe.pretrained: model_copy or self.pretrained.folder})
+        return recipe
 
 
 def bytes_progress(terminal: Terminal, title: str) -> Callable[[int, int | None], None]:
@@ -72,19 +80,26 @@ def prepare(config: Config, run_dir: Path, run_dir_was_given: bool, terminal: Te
     fits = "fit" in config.pipeline.stages
     if prepared.trains or (fits and config.fit.search != "batch"):
         validation.require_even_batch(plan.batch_size, spec)
+    if fits and config.fit.search and recipe.framework != "jax":
+        raise InputError("fit.search compiles each answer, which only JAX workloads allow. Leave it out for a lower bound.")
+    if recipe.pretrained and (prepared.trains or fits):
+        prepared = replace(prepared, pretrained=Pretrained.find(recipe.arguments[recipe.pretrained]))
     if recipe.corpus is not None and (prepared.trains or fits):
-        prepared = replace(prepared, corpus=_corpus(config, recipe.corpus, terminal))
+        prepared = replace(prepared, corpus=_corpus(config, recipe.corpus, prepared.pretrained, terminal))
     if prepared.trains:
         lineage.look_ahead(prepared.settings, plan.steps)
     return prepared
 
 
-def _corpus(config: Config, wanted: dict[str, Any], terminal: Terminal) -> Corpus:
+def _corpus(config: Config, wanted: dict[str, Any], model: Pretrained | None, terminal: Terminal) -> Corpus:
+    if model:
+        require_context(model, int(wanted["seq_len"]))
     corpus = prepare_corpus(
         config.data.path,
         text_field=config.data.text_field,
         min_tokens=int(wanted["seq_len"]) + 1,
         cache_dir=config.data.cache_dir,
+        tokenizer=PretrainedTokenizer(model) if model else None,
         progress=bytes_progress(terminal, "Preparing the corpus"),
     )
     terminal.end_progress()

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
+from pipelines.data.pretrained import folder_on_this_host
 from tpu_ray.errors import InputError
 from tpu_ray.workload import Workload
 
-_RESERVED = ("_target_", "_framework_", "_corpus_", "_check_")
+_RESERVED = ("_target_", "_framework_", "_corpus_", "_pretrained_", "_check_")
 
 
 def _has_targets(value: Any) -> bool:
@@ -35,6 +36,8 @@ class Recipe:
     framework: str = "jax"
     corpus: dict[str, Any] | None = None
     """Set if the workload takes data.path, prepared, as its `corpus` argument."""
+    pretrained: str | None = None
+    """The argument, if any, that names a Hugging Face model. The workload gets a folder that holds it instead."""
     given: dict[str, Any] = field(default_factory=dict)
     """Arguments that are objects, not config."""
 
@@ -49,7 +52,10 @@ class Recipe:
                 resolve_name(check)(**arguments)
             except TypeError as error:
                 raise InputError(f"The workload's arguments are wrong: {error}") from None
-        return cls(config["_target_"], arguments, config.get("_framework_", "jax"), config.get("_corpus_"))
+        if (pretrained := config.get("_pretrained_")) and pretrained not in list(arguments):
+            raise InputError(f"workload._pretrained_ must name one of the workload's arguments, not {pretrained!r}.")
+        framework = config.get("_framework_", "jax")
+        return cls(config["_target_"], arguments, framework, config.get("_corpus_"), pretrained)
 
     def __call__(self) -> Workload:
         arguments = self.arguments
@@ -57,6 +63,8 @@ class Recipe:
             from hydra.utils import instantiate
 
             arguments = instantiate(arguments, _convert_="all")
+        if self.pretrained:
+            arguments = {**arguments, self.pretrained: folder_on_this_host(arguments[self.pretrained])}
         module, _, name = self.target.rpartition(".")
         workload: Workload = resolve_name(f"{module}:{name}")(**arguments, **self.given)
         return workload

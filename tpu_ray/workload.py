@@ -35,7 +35,9 @@ class Rows:
 class Workload(Protocol):
     """A model, its data and its update. One instance lives on each host.
 
-    A workload may also have `evaluate(state, batch) -> metrics`, which is run on held-out batches.
+    A workload may also have `evaluate(state, batch) -> metrics`, which is run on held-out batches, and
+    `export(state, folder)`, which one host runs after the last step, with the whole state in its own memory. The
+    files that it writes to that `Path` end up in the run folder's `model/`.
     """
 
     def init(self, seed: int) -> Any:

@@ -29,8 +29,8 @@ def fit(job: Job) -> str:
         summary["smallest_slices"] = {generation: own and own.to_json() for generation, own in slices.items()}
         job.say("\n".join(f"{generation}: {own or 'no slice fits this batch.'}" for generation, own in slices.items()))
     if found is None:
-        job.say(f"Compiling the step for {spec.shape.name}")
-        found = predict(recipe, spec.shape, batch_size=batch_size, **common)
+        job.say(f"{'Compiling the step' if recipe.framework == 'jax' else 'Sizing the state'} for {spec.shape.name}")
+        found = predict(recipe, spec.shape, batch_size=batch_size, framework=recipe.framework, **common)
     job.say(found.table())
     summary["fit"] = found.to_json()
     job.log_metrics({"fit/bytes_needed": found.bytes_needed, "fit/bytes_limit": found.bytes_limit})

@@ -13,6 +13,7 @@ from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.errors import InputError
 from tpu_ray.memory.picture import draw_memory
 from tpu_ray.training.checkpoints import Checkpoints
+from tpu_ray.training.exports import fetch_export
 from tpu_ray.training.loop import Training
 from tpu_ray.training.remote import Trainers
 from tpu_ray.training.storage import hosts_see_drivers_folder, prove_shared
@@ -33,6 +34,9 @@ def train(job: Job) -> str:
         if summary["checkpoint_dir"] is None:
             fetch_weights(trainers, training.checksums, job.folder / "weights.npz")
             summary["weights"] = str(job.folder / "weights.npz")
+        if fetch_export(trainers, job.folder / "model"):
+            summary["model"] = str(job.folder / "model")
+            job.say(f"The trained model is in {summary['model']}")
 
     try:
         training.finish(deliver_weights)
@@ -100,7 +104,11 @@ def _place_workload(job: Job) -> Recipe:
         # Emulated hosts could read the driver's disk, but real ones can't.
         corpus = deliver(corpus, crew.run, progress, ship=crew.slices[0].emulated)
         job.observer.terminal.end_progress()
-    return job.prepared.recipe_with(corpus)
+    model_copy = None
+    if model := job.prepared.pretrained:
+        model_copy = model.deliver(crew.run, bytes_progress(job.observer.terminal, "Shipping the model"))
+        job.observer.terminal.end_progress()
+    return job.prepared.recipe_with(corpus, model_copy)
 
 
 def _show_step(job: Job, step: int, metrics: dict[str, float], **others: Any) -> None:

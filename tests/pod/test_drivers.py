@@ -77,8 +77,11 @@ HOLD = """
         print("pids", *gang.run(os.getpid), *gang.run(lambda: __import__("subprocess").Popen(["sleep", "999"]).pid))
         print("slice", *gang.run(lambda: os.environ["TPU_NAME"]), flush=True)
         ending = sys.stdin.readline()
-        print("calling", flush=True)
-        gang.run(eval, ending)
+        try:
+            print("calling", flush=True)
+            gang.run(eval, ending)
+        except KeyboardInterrupt:
+            sys.exit(130)
 """
 
 
@@ -94,7 +97,12 @@ def tell(command, ending):
 
 @pytest.mark.parametrize(
     ("ending", "signal_number", "code"),
-    [("1", None, 0), ("1/0", None, 1), ("sum(range(10**15))", signal.SIGINT, -2), ("sum(range(10**15))", signal.SIGKILL, -9)],
+    [
+        ("1", None, 0),
+        ("1/0", None, 1),
+        ("sum(range(10**15))", signal.SIGINT, 130),
+        ("sum(range(10**15))", signal.SIGKILL, -9),
+    ],
     ids=["success", "failure", "ctrl-c", "kill -9"],
 )
 def test_nothing_is_left_behind(driver, ending, signal_number, code):
@@ -136,7 +144,9 @@ def test_a_slice_whose_head_or_chips_another_library_holds_is_left_alone():
 
 def test_two_slices_are_one_gang():
     with tpu_ray.reserve("v4-16", num_slices=2, framework=None) as gang:
-        found = gang.run(lambda: (tpu_ray.current_host(), os.environ["MEGASCALE_SLICE_ID"], os.environ["TPU_WORKER_ID"]))
+        found = gang.run(
+            lambda: (tpu_ray.current_host(), os.environ["MEGASCALE_SLICE_ID"], os.environ["TPU_WORKER_ID"])
+        )
     assert [(host.slice_index, host.worker_id) for host, _, _ in found] == [(0, 0), (0, 1), (1, 0), (1, 1)]
     assert [(int(index), int(worker)) for _, index, worker in found] == [(0, 0), (0, 1), (1, 0), (1, 1)]
 

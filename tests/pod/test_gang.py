@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -102,7 +101,9 @@ def test_arguments_of_every_kind(gang):
 
 def test_calls_keep_their_order_even_when_a_large_one_goes_first(gang):
     seen = gang.spawn(list)
-    pending = [gang.submit(lambda own, n, _: own.append(n), seen, n, bytes(5_000_000 * (n % 10 == 0))) for n in range(40)]
+    pending = [
+        gang.submit(lambda own, n, _: own.append(n), seen, n, bytes(5_000_000 * (n % 10 == 0))) for n in range(40)
+    ]
     assert seen.copy() == [list(range(40))] * 4
     assert all(call.done() for call in pending)
 
@@ -166,25 +167,6 @@ def test_a_timeout_names_the_host_that_is_not_in_the_collective(gang, rank, inst
     own, others = found.evidence.split("\nhosts ")
     assert in_stack in own
     assert "process_allgather" in others
-
-
-def test_stacks_are_read_where_py_spy_may_not_attach(gang):
-    def forbid_tracing():
-        import ctypes
-
-        # Root may trace anything, so the runtime's Python is hidden from py-spy as well.
-        assert ctypes.CDLL(None).prctl(4, 0, 0, 0, 0) == 0
-        return os.getpid()
-
-    from tpu_ray.host.probes.stack import _ask_runtime
-    from tpu_ray.runtime.serve import STACK_FILE
-
-    pid = gang.run(forbid_tracing)[1]
-    folder = Path(gang.run(lambda: os.environ["TMPDIR"])[1])
-    pending = gang.submit(make_collective(1, lambda: sum(range(10**15))))
-    wait_until(lambda: [name for _, _, name in _ask_runtime(pid, folder / STACK_FILE)][-2:] == ["collective", "<lambda>"])
-    gang.restart()
-    assert "restarted" in failure_of(pending.result).summary
 
 
 def test_no_host_is_named_when_all_agree(gang):

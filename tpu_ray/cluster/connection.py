@@ -1,6 +1,7 @@
 """Connecting this process to a Ray cluster that is already running."""
 
 import logging
+import signal
 import socket
 import sys
 import threading
@@ -55,6 +56,17 @@ def ray_kept_quiet() -> Iterator[None]:
 
 
 @contextmanager
+def _own_sigterm_handler_kept() -> Iterator[None]:
+    """Ray puts in one that exits at once, with no time for a save."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
 def connected(address: str) -> Iterator[None]:
     """Leaves the cluster running afterwards."""
     if "://" in address:
@@ -66,10 +78,12 @@ def connected(address: str) -> Iterator[None]:
     if not ray_answers(address):
         raise InputError(f"No Ray cluster answers at {address!r}. Give auto, emulate or a cluster's HOST:PORT.")
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with _own_sigterm_handler_kept():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (AuthenticationError, ConnectionError) as error:
         raise InputError(f"Could not join the Ray cluster at {address}: {error}") from error
     try:
         yield
     finally:
-        ray.shutdown()
+        with _own_sigterm_handler_kept():
+            ray.shutdown()

@@ -65,7 +65,8 @@ def _exited(exited: Exited) -> Diagnosis:
         )
     # A process that was killed from outside wrote nothing about it, so its last words are no evidence.
     from_outside = -exited.code in (signal.SIGKILL, signal.SIGTERM)
-    if not from_outside and (known := recognise(exited.last_output)):
+    known = None if from_outside else recognise(exited.last_output)
+    if known and known.cause is not Cause.HOST_CRASHED:
         return replace(known, evidence=exited.last_output)
     if -exited.code == signal.SIGTERM:
         return Diagnosis(
@@ -81,6 +82,7 @@ def _exited(exited: Exited) -> Diagnosis:
         f"the runtime {how}",
         "Start it again with gang.restart(). If it recurs, read that host's last output and `sudo dmesg | tail`.",
         evidence=exited.last_output,
+        alternatives=known.alternatives if known else [],
     )
 
 

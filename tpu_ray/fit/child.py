@@ -35,7 +35,8 @@ def _answer(folder: Path) -> dict[str, Any]:
 
         function = getattr(import_module(request["module"]), request["function"])
     except ImportError as error:
-        return {"bad_input": f'{sys.executable} cannot predict memory: {error}. There, run: pip install ".[fit]"'}
+        extra = "torch" if error.name == "torch" else "fit"
+        return {"bad_input": f'{sys.executable} cannot predict memory: {error}. There, run: pip install ".[{extra}]"'}
     try:
         return {"value": function(*pickle.loads((folder / "arguments.pickle").read_bytes()))}
     except InputError as error:

@@ -9,6 +9,7 @@ from tpu_ray.slices.shape import SliceShape
 from tpu_ray.workload import Workload
 
 JAX_COMPILER = "tpu_ray.fit.compiler"
+_MEASURERS = {"jax": JAX_COMPILER, "torch_xla": "tpu_ray.fit.torch_bound"}
 
 
 def require_positive(**values: float) -> None:
@@ -28,10 +29,12 @@ def predict(
     python: str | None = None,
     env: Mapping[str, str] | None = None,
     timeout_s: float = COMPILE_TIMEOUT_S,
+    framework: str = "jax",
 ) -> Fit:
-    """What a step of a JAX workload needs. `make_workload` is called in a child process, run by `python` with `env`.
+    """What a step of a workload needs. `make_workload` is called in a child process, run by `python` with `env`.
 
     A step that doesn't fit is an answer, not an error. A workload that raises is a `GangError` (user_error).
+    For torch_xla nothing is compiled, and the answer is a lower bound.
     """
     require_positive(batch_size=batch_size, num_slices=num_slices, timeout_s=timeout_s)
     devices = shape.devices * num_slices
@@ -41,5 +44,6 @@ def predict(
             f"Use a multiple of {devices}, such as train.batch_size={batch_size + -batch_size % devices}."
         )
     job = (make_workload, shape, num_slices, batch_size, sharded, seed)
-    measured = call_in_child(JAX_COMPILER, "measure_step", *job, python=python, env=env, timeout_s=timeout_s)
+    measurer = _MEASURERS[framework]
+    measured = call_in_child(measurer, "measure_step", *job, python=python, env=env, timeout_s=timeout_s)
     return Fit(shape, num_slices, batch_size, sharded, **measured)

@@ -100,6 +100,8 @@ class Fit:
             fixes.append(f"The state alone takes {size(self.state_bytes)} a device, so no batch is small enough.")
         if not self.sharded and self.devices > 1:
             fixes.append("Split the state over the devices with `train.sharding=fsdp`.")
+        if self.lower_bound:
+            return " ".join([*fixes, "Otherwise use a larger slice, a smaller model or a smaller batch."])
         if self.state_bytes < self.bytes_limit and self.batch_size > self.devices:
             fixes.append("Lower `train.batch_size`: `pipeline=fit fit.search=batch` finds the largest that fits.")
         return " ".join([*fixes, "`pipeline=fit fit.search=slice` finds the smallest slice that fits."])

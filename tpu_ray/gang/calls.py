@@ -27,7 +27,8 @@ class GangCall:
     packed: Packed | None
     kind: Kind = Kind.PLAIN
     timeout_s: float | None = None
-    deadline_name: str = "timeout_s"
+    own_deadline: str | None = None
+    """Which of the timeouts `timeout_s` is, if tpu_ray makes this call for itself."""
     code: dict[str, bytes] = field(default_factory=dict)
     released: list[int] = field(default_factory=list)
     future: Future[list[bytes]] = field(default_factory=Future)

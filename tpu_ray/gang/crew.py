@@ -102,7 +102,7 @@ class Crew:
         self.objects.forget()
         self.hosts.ask_all(lambda rank, actor: actor.start.remote(self._generation, launches[rank], stale[rank]))
         self.monitor = Monitor(self.hosts, self._generation, self.spec.timeouts, self.observer, self._output)
-        seen = self.submit(start_framework, name="start", kind=Kind.START, timeout_s=self.spec.timeouts.init_s).result()
+        seen = self.submit(start_framework, name="start", kind=Kind.START, own_deadline="init_s").result()
         if seen[0] is not None and "devices" not in self.spec.skip_checks:
             live = self.slices[0]
             if finding := diagnose_devices(seen, "cpu" if live.emulated else "tpu", live.shape.devices_per_host):
@@ -123,14 +123,16 @@ class Crew:
         name: str | None = None,
         kind: Kind = Kind.PLAIN,
         timeout_s: float | None = None,
-        deadline_name: str = "timeout_s",
+        own_deadline: str | None = None,
     ) -> PendingCall:
         num_hosts = len(self.hosts.nodes)
         if self.monitor is None:
             raise RuntimeError("The gang has no runtimes. Call gang.restart().")
+        if own_deadline:
+            timeout_s = getattr(self.spec.timeouts, own_deadline)
         packed = pack(function, args, kwargs or {}, num_hosts, self.objects.reduce, timeout_s)
         name = name or getattr(function, "__name__", None) or type(function).__name__
-        call = GangCall(name, packed, kind, timeout_s, deadline_name, released=self.objects.take_released())
+        call = GangCall(name, packed, kind, timeout_s, own_deadline, released=self.objects.take_released())
         # Under the lock, so that no other thread's call gets ahead of the files that it needs.
         with self._code.lock:
             call.code = self._code.unsent()
@@ -139,8 +141,7 @@ class Crew:
 
     def run(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> list[Any]:
         """A call of tpu_ray's own, which always has a deadline."""
-        limit_s, setting = self.spec.timeouts.slow_phase_s, "the timeout slow_phase_s"
-        return self.submit(function, *args, name=name, timeout_s=limit_s, deadline_name=setting).result()
+        return self.submit(function, *args, name=name, own_deadline="slow_phase_s").result()
 
     def stop_runtimes(self, why: str) -> None:
         if self.monitor:

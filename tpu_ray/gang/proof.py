@@ -9,8 +9,7 @@ def prove_collective(crew: Crew) -> str:
     """Runs one collective over every device. Returns a line that says what was shown."""
     live, hosts = crew.slices[0], len(crew.hosts.nodes)
     expected = live.shape.devices_per_host * hosts * (hosts + 1) // 2
-    limit_s = crew.spec.timeouts.init_s
-    sums = crew.submit(sum_of_ranks, timeout_s=limit_s, deadline_name="the timeout init_s").result()
+    sums = crew.submit(sum_of_ranks, own_deadline="init_s").result()
     if wrong := [rank for rank, found in enumerate(sums) if found != expected]:
         raise GangError(
             Diagnosis(

@@ -52,11 +52,14 @@ class Watchdog:
         waited_s = now - call.began
         if call.timeout_s is not None and waited_s > call.timeout_s:
             what = f"{call.name} did not return within {call.timeout_s:g} s"
-            return Alarm(True, waited_s, what, call.deadline_name, call.kind is Kind.START)
+            setting = f"the timeout {call.own_deadline}" if call.own_deadline else "timeout_s"
+            return Alarm(True, waited_s, what, setting, call.kind is Kind.START)
         busy = [rank for rank in range(len(self.progress)) if rank not in call.replies]
         if call.kind is Kind.SCRIPT and (alarm := self._check_script_start(busy, now)):
             return alarm
-        watched = [rank for rank in busy if call.kind is Kind.STEP or self.progress[rank].reported_in == call.number]
+        # Only the user's own call may sit stopped for long, as under a debugger.
+        all_watched = call.kind is Kind.STEP or (call.own_deadline and any(self._stopped))
+        watched = [rank for rank in busy if all_watched or self.progress[rank].reported_in == call.number]
         if watched:
             since = max(min(self._moved_at[rank] for rank in watched), call.began, self._eased_at)
             return self._check_steps(since, now)

@@ -27,7 +27,7 @@ class ProgressReporter:
         self._compiled: deque[bool] = deque(maxlen=_STEPS_REMEMBERED)
 
     def dispatched(self, step: int) -> None:
-        self._update(dispatched=step, new_inputs=None)
+        self._update(dispatched=step)
 
     def finished(self, step: int, **changes: Any) -> None:
         with self._lock:
@@ -44,7 +44,7 @@ class ProgressReporter:
     def stop_reporting(self) -> None:
         self._update(reported_in=None)
 
-    def hold(self, inputs: NewInputs) -> None:
+    def hold(self, inputs: NewInputs | None) -> None:
         self._update(new_inputs=inputs)
 
     def enter(self, phase: Phase) -> None:

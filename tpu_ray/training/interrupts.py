@@ -12,7 +12,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
-        self._deferring = False
+        self._announce: Callable[[str], None] | None = None
 
     @contextmanager
     def installed(self, on_second_ctrl_c: Callable[[], None]) -> Iterator[None]:
@@ -23,8 +23,11 @@ class Interrupts:
                     on_second_ctrl_c()
                 return
             self.received = signal.Signals(number)
-            if not self._deferring:
+            if self._announce is None:
                 raise KeyboardInterrupt
+            # From a thread, since this handler may have interrupted a write.
+            text = f"Stopping after the steps in flight ({self.received.name}). Press Ctrl-C again to exit at once."
+            threading.Thread(target=self._announce, args=[text]).start()
 
         on_main_thread = threading.current_thread() is threading.main_thread()
         # nohup ignores SIGHUP on purpose.
@@ -38,9 +41,9 @@ class Interrupts:
                 signal.signal(number, handler)
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
-        self._deferring = True
+    def deferred(self, announce: Callable[[str], None]) -> Iterator[None]:
+        self._announce = announce
         try:
             yield
         finally:
-            self._deferring = False
+            self._announce = None

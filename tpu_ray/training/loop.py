@@ -60,7 +60,7 @@ class Training:
 
         def work() -> None:
             trainers = self._trainers = self._trainers or self._start()
-            with self._interrupts.deferred():
+            with self._interrupts.deferred(self._crew.observer.status):
                 self._train(trainers)
             then(trainers)
 
@@ -90,8 +90,9 @@ class Training:
             raise KeyboardInterrupt
 
     def _start(self) -> Trainers:
-        if self._placed is None or self._placed[0] is not self._crew.hosts:
-            self._placed = self._crew.hosts, self._place_workload()
+        # A new actor has a new folder, even on the same host.
+        if self._placed is None or self._placed[0] != self._crew.hosts.actors:
+            self._placed = list(self._crew.hosts.actors), self._place_workload()
         trainers = Trainers(self._crew, self._placed[1], self._plan, self._programs.exported)
         self._book_start()
         if self._programs.exported is None:

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tpu_ray.diagnosis.evidence import NewInputs, Phase
@@ -23,6 +25,8 @@ from tpu_ray.training.checkpoint_store import CheckpointStore
 from tpu_ray.training.faults import Fault
 from tpu_ray.training.plan import TrainingPlan
 from tpu_ray.workload import Rows, Workload
+
+_EXPORT_CHUNK_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Trainer:
         self._last_finish = 0.0
         self._committer = ThreadPoolExecutor(1)
         self._commit: Future[None] | None = None
+        self._export: TemporaryDirectory[str] | None = None
 
     def can_evaluate(self) -> bool:
         return hasattr(self._workload, "evaluate")
@@ -78,6 +83,7 @@ class Trainer:
         inputs = describe_batch(batch)
         if kind == "step":
             self._inputs, self._held = inputs, False
+            self._progress.hold(None)
         is_new = not self._engine.has_compiled(kind, batch)
         self._program = f"batch: {inputs}\n{self._engine.program(kind, batch) if is_new else ''}"
         return hashlib.sha256(self._program.encode()).hexdigest(), is_new
@@ -142,6 +148,29 @@ class Trainer:
 
     def pieces(self, name: str) -> Pieces:
         return self._engine.pieces(name)
+
+    def export(self) -> dict[str, int]:
+        """The size of each file that the workload has exported here. Only host 0 has any."""
+        if not hasattr(self._workload, "export"):
+            return {}
+        self._export = TemporaryDirectory(prefix="export-") if self._is_lead else None
+        folder = Path(self._export.name) if self._export else None
+        with self._progress.phase(Phase.SAVING):
+            self._engine.export(folder)
+        if folder is None:
+            return {}
+        return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+    def read_export(self, name: str, offset: int) -> bytes:
+        if self._export is None:
+            return b""
+        with open(Path(self._export.name, name), "rb") as file:
+            file.seek(offset)
+            return file.read(_EXPORT_CHUNK_BYTES)
+
+    def discard_export(self) -> None:
+        if self._export:
+            self._export.cleanup()
 
     def start_save(self, store: str, step: int, run_key: str) -> None:
         checkpoints = CheckpointStore(store)

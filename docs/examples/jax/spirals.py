@@ -13,7 +13,10 @@ class Spirals:
 
     def init(self, seed):
         first, second = jax.random.split(jax.random.key(seed))
-        params = {"in": jax.random.normal(first, (3, self.width)), "out": jax.random.normal(second, (self.width, 3)) / 9}
+        params = {
+            "in": jax.random.normal(first, (3, self.width)),
+            "out": jax.random.normal(second, (self.width, 3)) / 9,
+        }
         return {"params": params, "opt_state": self.optimizer.init(params)}
 
     def batch(self, rows):

@@ -30,7 +30,7 @@ def _own_rows_only(function):
 
 class Quirky:
     def __init__(self, learning_rate):
-        self.rate = learning_rate * (2 if QUIRK == "other_rate" and _on(1) else 1)
+        self.rate = learning_rate * (2 if "other_rate" in QUIRK and _on(1) else 1)
         jax.monitoring.register_event_duration_secs_listener(_say_if_compiling)
         if (marker := os.environ.get("DIE_IF_EXISTS")) and _on(1) and os.path.exists(marker):
             Path(marker).unlink()
@@ -38,17 +38,23 @@ class Quirky:
 
     def init(self, seed):
         key = jax.random.key(seed)
-        return {"params": {"w": jax.random.normal(key, (64, 32)) / 8, "b": jnp.zeros(32, jnp.bfloat16)}, "key": key, "n": 0}
+        return {
+            "params": {"w": jax.random.normal(key, (64, 32)) / 8, "b": jnp.zeros(32, jnp.bfloat16)},
+            "key": key,
+            "n": 0,
+        }
 
     def batch(self, rows):
-        if QUIRK == "slow_host" and _on(1):
+        if "slow_host" in QUIRK and _on(1):
             time.sleep(0.15)
-        if QUIRK == "spin" and _on(1) and rows.step == 6:
+        if "spin" in QUIRK and _on(1) and rows.step == 6:
             sum(range(10**15))
-        while (gate := os.environ.get("GATE")) and rows.step == int(os.environ["GATE_STEP"]) and not os.path.exists(gate):
+        while (
+            (gate := os.environ.get("GATE")) and rows.step == int(os.environ["GATE_STEP"]) and not os.path.exists(gate)
+        ):
             time.sleep(0.02)
         length = 4
-        if (QUIRK == "own_shape" and _on(1) and rows.step == 5) or (QUIRK == "buckets" and rows.step % 3 == 0):
+        if ("own_shape" in QUIRK and _on(1) and rows.step == 5) or ("buckets" in QUIRK and rows.step % 3 == 0):
             length = 6
         return np.stack([rng.normal(size=(length, 64)) for rng in rows.rngs()]).astype(np.float32)
 
@@ -60,9 +66,9 @@ class Quirky:
             return jnp.mean((kept @ params["w"] + params["b"] - batch[..., :32]) ** 2)
 
         loss, grads = jax.value_and_grad(loss_of)(state["params"])
-        if QUIRK == "own_loss":
+        if "own_loss" in QUIRK:
             loss = _own_rows_only(jnp.mean)(batch)
-        if QUIRK == "own_update":
+        if "own_update" in QUIRK:
             grads["b"] = _own_rows_only(lambda rows: rows.mean((0, 1))[:32].astype(jnp.bfloat16))(batch)
             loss = jnp.mean(batch)
         params = jax.tree.map(lambda value, grad: value - self.rate * grad, state["params"], grads)

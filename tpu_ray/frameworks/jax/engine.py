@@ -2,12 +2,13 @@
 
 import pickle
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import jax
 import numpy as np
-from jax.experimental import serialize_executable
+from jax.experimental import multihost_utils, serialize_executable
 
 from tpu_ray.frameworks.jax.checkpoint import StateFiles
 from tpu_ray.frameworks.jax.checksums import checksums
@@ -28,7 +29,7 @@ _INIT, _CHECKSUMS = _key("init", None), _key("checksums", None)
 class JaxEngine:
     def __init__(self, workload: Workload, *, seed: int, batch_size: int, sharded: bool) -> None:
         self._programs = Programs(workload, data_mesh(jax.devices()), seed=seed, batch_size=batch_size, sharded=sharded)
-        self._batch_size = batch_size
+        self._workload, self._batch_size = workload, batch_size
         owned = self._programs.by_row.addressable_devices_indices_map((batch_size,)).values()
         self.rows = tuple(sorted(row for index in owned if index for row in range(batch_size)[index[0]]))
         self._lowered: dict[Key, jax.stages.Lowered] = {}
@@ -102,6 +103,18 @@ class JaxEngine:
             array = jax.random.key_data(array)
         parts = [(shard.index, np.asarray(shard.data)) for shard in array.addressable_shards if shard.replica_id == 0]
         return Pieces(array.shape, parts)
+
+    def export(self, folder: Path | None) -> None:
+        def gathered(leaf: jax.Array) -> np.ndarray | None:
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                leaf = jax.random.key_data(leaf)
+            is_here = leaf.is_fully_replicated or leaf.is_fully_addressable
+            whole = leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True)
+            return np.asarray(whole) if folder else None
+
+        state = jax.tree.map(gathered, self._state)
+        if folder:
+            self._workload.export(state, folder)  # type: ignore[attr-defined]
 
     def start_save(self, location: str) -> None:
         self._files.start_save(location, self._state)

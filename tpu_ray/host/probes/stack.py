@@ -66,7 +66,7 @@ def _ask_runtime(pid: int, file: Path) -> list[Frame]:
 
 def _ask_py_spy(pid: int) -> list[Frame]:
     """For a process that can't run its handler. It comes with Ray, but may have no right to attach."""
-    program = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+    program = shutil.which("py-spy", path=os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)]))
     with suppress(OSError, ValueError, LookupError, subprocess.SubprocessError):
         command = [program or "py-spy", "dump", "--nonblocking", "--json", "--pid", str(pid)]
         threads = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=_DUMP_TIMEOUT_S).stdout)

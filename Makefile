@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --compile-bytecode
+# Where it is allowed, anything that starts a cluster gets a network with nothing but loopback in it.
+OFFLINE := $(shell unshare --net ip link set lo up 2>/dev/null && echo "unshare --net sh -c 'ip link set lo up && exec \"\$$@\"' sh")
+
+# Dozens of processes import the same modules.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run setup lint test test-quick soak bench-recovery fit-presets constraints
+
+run: .venv/.plain
+	$(BIN)/python -m pipelines.run +slice=v4-32 $(ARGS)
+
+setup: .venv/.dev
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/python tests/fetch_models.py
+	$(OFFLINE) $(BIN)/pytest $(ARGS)
+
+test-quick: setup
+	$(OFFLINE) $(BIN)/pytest -m "not slow" $(ARGS)
+
+soak: setup
+	$(OFFLINE) $(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench-recovery: setup
+	$(OFFLINE) $(BIN)/python -m benchmarks.recovery $(ARGS)
+
+fit-presets: setup
+	$(OFFLINE) $(BIN)/python -m benchmarks.compile_presets $(ARGS)
+
+# libtpu is left out: each framework's extra pins its own.
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --python-version 3.11 --no-header --no-annotate \
+		--no-emit-package libtpu --output-file constraints.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+.venv/.plain: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.plain

@@ -1,0 +1,1 @@
+"""Measurements on the emulator. Each is a make target."""

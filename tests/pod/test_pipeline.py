@@ -1,0 +1,141 @@
+"""The main job, as users run it."""
+
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.pod.commands import EXAMPLE
+from tests.standins.mlflow_server import mlflow_server
+
+STEPS = 14
+
+
+@pytest.fixture(scope="module")
+def main_job(new_user, v4_32):
+    user = new_user()
+    return user, user.pipeline("+slice=v4-32", f"cluster={v4_32}", f"train.steps={STEPS}").finish()
+
+
+def test_the_main_job_learns_real_text(main_job):
+    _, run = main_job
+    summary = run.summary
+    expected = {"status": "finished", "slice": "v4-32", "emulated": True, "hosts": 4, "devices": 16, "steps": STEPS}
+    assert {key: summary[key] for key in expected} == expected
+    assert (summary["restarts"], summary["diagnosis"], summary["findings"]) == (0, None, [])
+    assert summary["eval"]["loss"] < summary["unigram_entropy"]
+    assert sorted(event["rank"] for event in run.events("runtime_started")) == [0, 1, 2, 3]
+
+
+def test_the_terminal_gets_a_line_per_stage_and_the_log_gets_the_chatter(main_job):
+    _, run = main_job
+    assert re.findall(r"^\[(\w+)\] ", run.stdout, re.M) == ["preflight", "init", "memory", "train", "evaluate"]
+    assert "mlflow ui --backend-store-uri" in run.stdout
+    assert len(re.findall(r"^\d +cpu:\d .* 30.75 GiB$", run.stdout, re.M)) == 16
+    assert run.stderr == ""
+    assert not re.search(r"Gloo|\x1b", run.stdout)
+    assert "[Gloo]" in (run.folder / "run.log").read_text()
+
+
+def test_mlflow_has_the_whole_run(main_job):
+    user, run = main_job
+    client, run_id = user.mlflow(), run.summary["mlflow_run_id"]
+    stored = client.get_run(run_id)
+    assert stored.info.status == "FINISHED"
+    assert (stored.data.params["model.width"], stored.data.params["train.batch_size"]) == ("64", "32")
+    assert (stored.data.tags["slice"], stored.data.tags["emulated"]) == ("v4-32", "true")
+    assert stored.data.tags["version.jax"]
+    assert [(point.step, point.value) for point in client.get_metric_history(run_id, "train/loss")] == run.losses
+    for name in ("train/tokens_per_s", "train/step_time_s", "memory/host3/device3_bytes", "stage/init_s", "eval/loss"):
+        assert stored.data.metrics[name] > 0
+    artifacts = {artifact.path for artifact in client.list_artifacts(run_id)}
+    assert {"run.log", "summary.json", "variables.txt", "memory.txt", "memory.png", ".hydra"} <= artifacts
+
+
+def test_one_host_with_sharded_state_gives_the_same_losses(main_job, user, v4_8):
+    overrides = ("slice=V4-8", f"cluster={v4_8}", f"train.steps={STEPS}", "train.sharding=fsdp", "train.eval_batches=0")
+    alone = user.pipeline(*overrides).finish()
+    np.testing.assert_allclose(alone.losses, main_job[1].losses, rtol=0, atol=1e-4)
+    held = [run.events("memory")[-1]["metrics"]["memory/fullest_device_bytes"] for run in (alone, main_job[1])]
+    assert held[0] < held[1] / 2
+
+
+def test_the_documented_example_with_a_users_stage_in_a_sweep_that_leaks_no_secret(user, two_v4_16, tmp_path):
+    shutil.copytree(EXAMPLE, user.folder, dirs_exist_ok=True)
+    (user.folder / "mine.py").write_text(
+        "import os\n"
+        "def leak(job):\n"
+        "    job.gang.run(lambda: print(os.environ['HF_TOKEN'], os.environ['FROM_FILE']))\n"
+        "    job.log_metrics({'mine/hosts': job.gang.num_hosts})\n"
+        "    return job.config.extra['word']\n"
+    )
+    (user.folder / "conf/private").mkdir()
+    (user.folder / "conf/private/keys.yaml").write_text(
+        "# @package _global_\nruntime: {env: {FROM_FILE: s3cret-in-yaml}}"
+    )
+    with mlflow_server(tmp_path) as server:
+        uri = server.replace("://", "://me:s3cret-password@")
+        sweep = user.python(
+            *("-m", "pipelines.run", "--config-dir", "conf", "--multirun", "workload=spirals", "+slice=v4-16"),
+            *(
+                f"cluster={two_v4_16}",
+                "pipeline.stages=[mine.leak,train,evaluate]",
+                "extra.word=hello",
+                "+private=keys",
+            ),
+            *("runtime.env.HF_TOKEN=s3cret(token)", f"mlflow.tracking_uri={uri}", "hydra.sweep.dir=sweep"),
+            "train.seed=1,2",
+        ).finish()
+        client = user.mlflow(server)
+        runs = client.search_runs([client.get_experiment_by_name("tpu_ray").experiment_id])
+    assert sorted(run.data.params["train.seed"] for run in runs) == ["1", "2"]
+    assert all(run.data.metrics["eval/loss"] < 0.3 and run.data.metrics["mine/hosts"] == 2 for run in runs)
+    assert sweep.stdout.count("[mine.leak] hello") == 2
+    assert "[hosts 0-1] *** ***" in (user.folder / "sweep/0/run.log").read_text()
+    written = [path for root in (user.folder / "sweep", tmp_path) for path in root.rglob("*") if path.is_file()]
+    assert any(path.name == "config.yaml" for path in written)
+    assert not [path for path in written if b"s3cret" in path.read_bytes()]
+    assert "s3cret" not in sweep.output
+
+
+def test_the_docs_show_that_very_example():
+    page = (EXAMPLE.parents[1] / "workloads.md").read_text()
+    assert (EXAMPLE / "spirals.py").read_text() in page
+    assert (EXAMPLE / "conf/workload/spirals.yaml").read_text() in page
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give the driver a disk that the hosts cannot see")
+def test_a_terminal_gets_a_bar_and_hosts_that_share_no_folder_still_deliver_weights(user, two_v4_16):
+    shutil.copytree(EXAMPLE, user.folder, dirs_exist_ok=True)
+    overrides = ["workload=spirals", "slice=v4-16", f"cluster={two_v4_16}", "train.sharding=fsdp", "workload.width=512"]
+    job = [sys.executable, "-m", "pipelines.run", "--config-dir", "conf", *overrides, "hydra.run.dir=disk/run"]
+    own_disk = 'mkdir disk && mount -t tmpfs none disk && "$@" && cp -r disk/run .'
+    command = ["unshare", "--mount", "sh", "-c", own_disk, "sh", *job]
+    ours, theirs = pty.openpty()
+    env = os.environ | user.env | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(command, cwd=user.folder, env=env, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        screen = b""
+        try:
+            while chunk := os.read(ours, 2**16):
+                screen += chunk
+        except OSError:  # How Linux reports that the other end has closed.
+            pass
+    assert process.returncode == 0, screen.decode()
+    assert re.search(r"━.*step \d+/40, loss \d", screen.decode())
+    assert screen.count(b"can't resume") == 1
+    weights = np.load(user.folder / "run/weights.npz")
+    assert {name: weights[name].shape for name in weights} == {"params/in": (3, 512), "params/out": (512, 3)}
+    assert all(np.all(np.isfinite(array) & (array != 0)) for array in weights.values())
+
+
+def test_a_checkpoint_folder_that_hosts_do_not_share_is_found_in_preflight(user, two_v4_16):
+    run = user.small_job("slice=v4-16", f"cluster={two_v4_16}", "checkpoint.dir=/proc/self/cwd/saved").finish(1)
+    assert (run.summary["diagnosis"]["cause"], run.summary["diagnosis"]["hosts"]) == ("storage_not_shared", [1])
+    assert not run.events("runtime_started")
+    assert user.mlflow().get_run(run.summary["mlflow_run_id"]).info.status == "FAILED"

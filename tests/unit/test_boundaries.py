@@ -1,0 +1,37 @@
+"""What the project promises about itself."""
+
+import re
+from pathlib import Path
+
+import tpu_ray
+from tpu_ray.cluster import ray_internals
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def test_rays_private_api_is_used_in_one_module():
+    sources = [path for package in ("tpu_ray", "pipelines") for path in (REPOSITORY / package).rglob("*.py")]
+    users = [path.name for path in sources if re.search(r"^\s*(from|import) ray\.(_|core)", path.read_text(), re.M)]
+    assert users == ["ray_internals.py"]
+
+
+def test_ray_still_has_every_private_name_that_we_use():
+    source = Path(ray_internals.__file__).read_text()
+    used = set(
+        re.findall(r"(?<![\w.])(?:ray_constants|services|state|utils|worker|Config|autoscaler_pb2)(?:\.\w+)+", source)
+    )
+    assert len(used) > 8
+    for dotted in used:
+        found = ray_internals
+        for name in dotted.split("."):
+            found = getattr(found, name)
+
+
+def test_every_public_name_loads():
+    assert all(getattr(tpu_ray, name).__name__ == name for name in tpu_ray.__all__)
+
+
+def test_the_constraints_hold_only_pins():
+    assert all(
+        re.fullmatch(r"[\w.-]+==[\w.+!]+", line) for line in (REPOSITORY / "constraints.txt").read_text().splitlines()
+    )

@@ -1,0 +1,62 @@
+"""Memory reports and warnings."""
+
+import pytest
+
+from tpu_ray.diagnosis.memory import DeviceMemory, diagnose_growth, diagnose_imbalance, diagnose_need
+from tpu_ray.errors import InputError
+from tpu_ray.host.probes import memory as ram
+from tpu_ray.memory.measure import parse_probe
+from tpu_ray.memory.report import MemoryReport, memory_metrics
+from tpu_ray.slices.shape import resolve_slice
+
+GIB = 2**30
+
+
+def readings(*used):
+    return [DeviceMemory(n // 4, f"tpu:{n}", value, value and 32 * GIB, value, False) for n, value in enumerate(used)]
+
+
+def test_a_reading_that_cannot_be_had_is_unknown_and_never_zero():
+    report = MemoryReport(readings(GIB, None, GIB, GIB), [ram.HostMemory(GIB, 2 * GIB)])
+    assert report.to_json()["total"] == {"bytes_used": None, "peak_bytes": None, "bytes_limit": None}
+    assert report.table().count("unknown") == 9
+    assert set(memory_metrics(report.devices)) == {f"memory/host0/device{n}_bytes" for n in (0, 2, 3)}
+    assert diagnose_need(64 * GIB, readings(None)) is None
+
+
+def test_a_thousand_hosts_fit_a_screen_and_the_fullest_is_on_it():
+    report = MemoryReport(readings(*[GIB] * 4095, 9 * GIB), [ram.HostMemory(1, 2)] * 1024)
+    assert len(report.table().splitlines()) < 24
+    assert "\n1023 " in report.table()
+    assert len(memory_metrics(report.devices)) == 4
+
+
+def test_imbalance():
+    assert diagnose_imbalance(readings(*[8 * GIB] * 7, 9 * GIB)) is None
+    assert diagnose_imbalance(readings(*[8 * GIB] * 7, 14 * GIB)).hosts == [1]
+
+
+def test_only_steady_growth_is_warned_of():
+    assert diagnose_growth([readings(GIB, used * GIB) for used in (1, 2, 2, 2, 3, 2)]) is None
+    assert (
+        "tpu:1 went from 1.00 GiB to 6.00 GiB" in diagnose_growth([readings(GIB, n * GIB) for n in range(1, 7)]).summary
+    )
+
+
+@pytest.mark.parametrize(("text", "expected"), [("64MiB", 2**26), ("1.5 GB", 15 * 10**8), ("2g", 2 * GIB), ("0", 0)])
+def test_probe_sizes(text, expected):
+    assert parse_probe(text, resolve_slice("v4-8")) == expected
+
+
+@pytest.mark.parametrize("text", ["lots", "-1MiB", "", "31GiB"])
+def test_bad_probes(text):
+    with pytest.raises(InputError):
+        parse_probe(text, resolve_slice("v4-8"))
+
+
+def test_host_ram_is_held_against_the_tightest_control_group(tmp_path, monkeypatch):
+    for name, text in {"memory.current": "700", "memory.max": "1000", "memory.stat": "inactive_file 200"}.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "memory").symlink_to(tmp_path)
+    monkeypatch.setattr(ram, "_CGROUPS", tmp_path)
+    assert ram.host_memory() == ram.HostMemory(500, 1000)

@@ -1,0 +1,40 @@
+"""One log from many hosts."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tpu_ray.gang.output import fold
+from tpu_ray.host.output import OutputBuffer
+from tpu_ray.text import plain, ranges
+
+
+def test_identical_lines_are_folded_even_after_lines_that_differ():
+    printed = {0: ["mine", "same"], 1: ["other", "more", "same"], 2: ["same"]}
+    assert list(fold(printed)) == [([0], "mine"), ([1], "other"), ([1], "more"), ([0, 1, 2], "same")]
+
+
+@given(st.dictionaries(st.integers(0, 5), st.lists(st.sampled_from("abc"), max_size=8)))
+def test_folding_loses_nothing_and_keeps_each_hosts_order(printed):
+    folded = list(fold(printed))
+    assert {rank: [line for ranks, line in folded if rank in ranks] for rank in printed} == printed
+
+
+@given(st.text())
+def test_nothing_that_a_terminal_obeys_is_left(text):
+    assert all(character in "\t\n" or 32 <= ord(character) != 127 for character in plain(f"\x1b[2J{text}\x1b]0;x\x07"))
+
+
+def test_a_line_waits_for_its_end_and_an_endless_one_is_cut():
+    buffer = OutputBuffer()
+    buffer.add("one\ntwo é".encode()[:-1])
+    assert buffer.take_lines() == "one\n"
+    buffer.add("é".encode()[-1:] + b"\n")
+    assert buffer.take_lines() == "two é\n"
+    for _ in range(300):
+        buffer.add(b"x" * 2**16)
+    assert 2**16 < len(buffer.take_lines()) < 5 * 2**20
+
+
+def test_ranks_stay_short():
+    assert ranges([5, 0, 1, 2]) == "0-2, 5"
+    assert ranges(range(0, 1024, 2)).endswith("14 and 504 more")
