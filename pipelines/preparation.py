@@ -58,7 +58,9 @@ class Prepared:
         """Without `model_copy`, a pretrained model is read from the driver's own folder."""
         recipe = replace(self.recipe, given={"corpus": corpus} if corpus else {})
         if recipe.pretrained and self.pretrained:
-            return replace(recipe, arguments=recipe.arguments | {recipe.pretrained: model_copy or self.pretrained.folder})
+            return replace(
+                recipe, arguments=recipe.arguments | {recipe.pretrained: model_copy or self.pretrained.folder}
+            )
         return recipe
 
 
@@ -81,7 +83,9 @@ def prepare(config: Config, run_dir: Path, run_dir_was_given: bool, terminal: Te
     if prepared.trains or (fits and config.fit.search != "batch"):
         validation.require_even_batch(plan.batch_size, spec)
     if fits and config.fit.search and recipe.framework != "jax":
-        raise InputError("fit.search compiles each answer, which only JAX workloads allow. Leave it out for a lower bound.")
+        raise InputError(
+            "fit.search compiles each answer, which only JAX workloads allow. Leave it out for a lower bound."
+        )
     if recipe.pretrained and (prepared.trains or fits):
         prepared = replace(prepared, pretrained=Pretrained.find(recipe.arguments[recipe.pretrained]))
     if recipe.corpus is not None and (prepared.trains or fits):

@@ -73,8 +73,8 @@ class JaxEngine:
     def import_compiled(self, exported: bytes) -> None:
         self._serialized = pickle.loads(exported)
         devices = list(self._programs.mesh.devices.flat)
-        for key, parts in self._serialized.items():
-            self._compiled[key] = serialize_executable.deserialize_and_load(*parts, execution_devices=devices)
+        for key, (code, inputs, outputs) in self._serialized.items():
+            self._compiled[key] = serialize_executable.deserialize_and_load(code, inputs, outputs, None, devices)
         self._programs.state = self._compiled[_INIT].out_info
 
     def initialize(self) -> None:
@@ -99,14 +99,14 @@ class JaxEngine:
 
     def pieces(self, name: str) -> Pieces:
         array = self._named_leaves()[name]
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
         parts = [(shard.index, np.asarray(shard.data)) for shard in array.addressable_shards if shard.replica_id == 0]
         return Pieces(array.shape, parts)
 
     def export(self, folder: Path | None) -> None:
         def gathered(leaf: jax.Array) -> np.ndarray | None:
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 leaf = jax.random.key_data(leaf)
             is_here = leaf.is_fully_replicated or leaf.is_fully_addressable
             whole = leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True)
@@ -129,7 +129,7 @@ class JaxEngine:
         self._state = None
         self._state = self._files.restore(location, self._programs.state)
 
-    def _spread(self, rows: np.ndarray) -> jax.Array:
+    def _spread(self, rows: np.ndarray) -> Any:
         return jax.make_array_from_process_local_data(self._programs.by_row, rows, (self._batch_size, *rows.shape[1:]))
 
     def _named_leaves(self) -> dict[str, jax.Array]:

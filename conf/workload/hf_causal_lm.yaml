@@ -1,0 +1,16 @@
+# pipelines/workloads/hf_config.py explains the settings.
+_target_: pipelines.workloads.hf_causal_lm.HfCausalLm
+_framework_: torch_xla
+# This argument names a Hugging Face model. The hosts get its files, and the corpus is made with its tokenizer.
+_pretrained_: model
+_corpus_:
+  seq_len: ${workload.seq_len}
+_check_: pipelines.workloads.hf_config.check_arguments
+
+# A name on the hub, or a folder on the driver.
+model: distilbert/distilgpt2
+seq_len: ${model.seq_len}
+learning_rate: 5.0e-5
+warmup_steps: 2
+weight_decay: 0.01
+max_grad_norm: 1.0
