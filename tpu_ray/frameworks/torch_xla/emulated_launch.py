@@ -11,7 +11,7 @@ from functools import reduce, wraps
 from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch._C._distributed_c10d as c10d
 import torch_xla
 import torch_xla.core.xla_model as xm
 from torch_xla._internal import pjrt, rendezvous
@@ -102,7 +102,7 @@ def _reduced(reduce_type: str, parts: list[torch.Tensor], scale: float) -> torch
 def link_threads() -> None:
     """Changes nothing until `launch` sets a child up."""
     # Each host takes itself for process 0, and all would serve `xla://` on the same port of this machine.
-    rendezvous._store = dist.HashStore()
+    rendezvous._store = c10d.HashStore()
     initialize = pjrt.initialize_multiprocess
     started: list[_Threads] = []
 
@@ -113,7 +113,7 @@ def link_threads() -> None:
         initialize(local_rank, local_world_size)
         # A default process group for each thread, which is what torch_xla does on v2 and v3.
         multi_threaded_pg._install_threaded_pg()
-        torch._C._distributed_c10d._set_thread_isolation_mode(True)
+        c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
         started.append(_Threads(len(xm.get_xla_supported_devices())))
 
     def divert(name: str) -> None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.frameworks.rendezvous import await_coordinator
@@ -33,7 +34,7 @@ def join_hosts(launch: Launch) -> None:
         listener = socket.create_server(launch.coordinator, family=family).detach()
     await_coordinator(launch)
     with _without_dns() if interface == "lo" else nullcontext():
-        store = dist.TCPStore(host, port, launch.num_hosts, launch.process_id == 0, _NEVER, master_listen_fd=listener)
+        store = TCPStore(host, port, launch.num_hosts, launch.process_id == 0, _NEVER, master_listen_fd=listener)
     dist.init_process_group("gloo", store=store, rank=launch.process_id, world_size=launch.num_hosts, timeout=_NEVER)
 
 

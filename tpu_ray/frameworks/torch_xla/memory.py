@@ -23,7 +23,7 @@ def device_names() -> list[str]:
 
 def real_memory(launch: Launch) -> list[DeviceMemory]:
     # Starting the devices here would rule out a `launch` or `use_spmd` that the script has yet to call.
-    if not torch_xla._XLAC._xla_runtime_is_initialized():
+    if not (xr.is_spmd() or torch_xla._XLAC._xla_runtime_is_initialized()):
         names = [f"tpu:{index}" for index in range(launch.shape.devices_per_host)]
         return [DeviceMemory(launch.rank, name, None, None, None, emulated=False) for name in names]
     names = device_names()
