@@ -1,0 +1,130 @@
+"""Plain PyTorch workloads, trained by the pipeline on emulated pods."""
+
+import numpy as np
+import pytest
+import yaml
+
+from pipelines.data.prepare import prepare_corpus
+from pipelines.data.pretrained import Pretrained
+from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
+from tests.fetch_models import MODEL
+from tests.pod.commands import REPOSITORY
+from tpu_ray.workload import Rows
+
+EXAMPLE = REPOSITORY / "docs/examples/torch"
+TEXT = REPOSITORY / "LICENSE"
+
+
+def rows(step, split, batch_size):
+    return Rows(0, step, split, batch_size, tuple(range(batch_size)))
+
+
+def test_torch_lm_matches_on_two_slices_and_plain_pytorch(user, v4_32, v4_8, tmp_path):
+    job = ("workload=torch_lm", f"data.path={TEXT}", "train.steps=8", "pipeline.stages=[train]")
+    large = user.pipeline(*job, "slice=v4-32", f"cluster={v4_32}", "train.sharding=fsdp")
+    small = user.pipeline(*job, "slice=v4-8", f"cluster={v4_8}")
+
+    import torch
+
+    from pipelines.workloads.torch_lm import TorchLm
+
+    model = yaml.safe_load((REPOSITORY / "conf/model/tiny.yaml").read_text())
+    workload = TorchLm(model, prepare_corpus(TEXT, min_tokens=65, cache_dir=tmp_path))
+    state = workload.init(0)
+    plain = [workload.step(state, torch.tensor(workload.batch(rows(step, "train", 32))))[1] for step in range(1, 9)]
+    assert plain[-1]["loss"] < plain[0]["loss"] - 2
+    for run in (large.finish(), small.finish()):
+        steps = [event["metrics"] for event in run.events("step")]
+        for name in ("loss", "grad_norm"):
+            assert [step[f"train/{name}"] for step in steps] == pytest.approx(
+                [own[name].item() for own in plain], abs=1e-3
+            )
+        assert steps[0]["train/tokens_per_s"] * steps[0]["train/step_time_s"] == pytest.approx(32 * 64)
+        assert len(run.events("compiled")) == 1
+
+
+def test_the_example_recovers_and_resumes_to_the_same_bits(user, two_v4_16, v4_8):
+    def example(*overrides):
+        job = ("--config-dir", EXAMPLE / "conf", "workload=torch_spirals", "train.sharding=fsdp", "checkpoint.every=4")
+        return user.pipeline(*job, *overrides, cwd=EXAMPLE)
+
+    on_two_hosts = ("slice=v4-16", f"cluster={two_v4_16}")
+    undisturbed = example(*on_two_hosts, "train.steps=16")
+    killed = example(*on_two_hosts, "train.steps=10", "fault=kill:host1:step7", "pipeline.stages=[train]").finish()
+    resumed = example(*on_two_hosts, "train.steps=16", f"resume={killed.folder}", "pipeline.stages=[train]").finish()
+    expected = dict(undisturbed.finish().losses)
+    assert undisturbed.summary["eval"]["loss"] < expected[1] / 2
+    assert [event["diagnosis"]["cause"] for event in killed.events("restart")] == ["host_crashed"]
+    assert len(killed.events("restored")) == 1
+    assert [step for step, _ in resumed.losses] == list(range(11, 17))
+    assert all(loss == expected[step] for step, loss in killed.losses + resumed.losses)
+    assert resumed.summary["state_digest"] == undisturbed.summary["state_digest"]
+
+    elsewhere = example("slice=v4-8", f"cluster={v4_8}", "train.steps=16", f"resume={undisturbed.folder}").finish()
+    assert elsewhere.summary["state_digest"] == undisturbed.summary["state_digest"]
+    assert elsewhere.summary["eval"]["loss"] == pytest.approx(undisturbed.summary["eval"]["loss"], abs=1e-5)
+
+    import torch
+
+    exported = [torch.load(run.folder / "model/spirals.pt") for run in (undisturbed, elsewhere)]
+    assert exported[0]["2.weight"].shape == (64, 64)
+    torch.testing.assert_close(*exported, rtol=0, atol=0)
+
+
+def test_a_jax_workload_exports_its_sharded_state(user, two_v4_16):
+    job = ("slice=v4-16", f"cluster={two_v4_16}", "train.steps=2", "train.sharding=fsdp", "pipeline.stages=[train]")
+    run = user.small_job(*job, "workload._target_=exporting.Exporting").finish()
+    state = np.load(f"{run.summary['model']}/nested/state.npz")
+    assert state["n"] == 2
+    assert len(np.unique(state["w"], axis=0)) == 64
+
+
+@pytest.fixture
+def offline_hub():
+    """Variables for a user whose cache of models is the developer's, and who never calls the hub."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    assert try_to_load_from_cache(MODEL, "model.safetensors"), "First run: python -m tests.fetch_models"
+    return {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+
+
+def test_fine_tuning_distilgpt2_lowers_the_held_out_loss(user, v4_8, offline_hub, tmp_path):
+    job = ("workload=hf_causal_lm", f"workload.model={MODEL}", f"data.path={TEXT}", "workload.seq_len=16")
+    short = ("train.steps=3", "train.batch_size=4", "train.sharding=fsdp", "pipeline.stages=[train]")
+    run = user.pipeline(*job, *short, "slice=v4-8", f"cluster={v4_8}", env=offline_hub).finish()
+
+    import torch
+    from huggingface_hub import try_to_load_from_cache
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    original, tuned = try_to_load_from_cache(MODEL, "config.json").removesuffix("config.json"), run.summary["model"]
+    tokenizer = PretrainedTokenizer(Pretrained.find(original))
+    assert AutoTokenizer.from_pretrained(tuned).encode("Licensed work") == tokenizer.encode("Licensed work").tolist()
+    corpus = prepare_corpus(TEXT, min_tokens=17, cache_dir=tmp_path, tokenizer=tokenizer)
+    held_out = torch.tensor(corpus.windows(rows(1, "eval", 16), 17)).long()
+    with torch.no_grad():
+        before, after = (
+            AutoModelForCausalLM.from_pretrained(own)(held_out, labels=held_out).loss for own in (original, tuned)
+        )
+    print(f"held-out loss: {before:.4f} -> {after:.4f}")
+    assert after < before - 0.05
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("workload.model=nobody/no-such-model", "can't be fetched from the Hugging Face hub"),
+        ("workload.seq_len=2048", "takes at most 1024 tokens"),
+    ],
+)
+def test_a_bad_model_is_refused_before_there_is_a_cluster(user, offline_hub, override, cause):
+    run = user.pipeline("slice=v4-8", "cluster=emulate", "workload=hf_causal_lm", override, env=offline_hub).finish(2)
+    assert cause in run.stderr
+    assert "Traceback" not in run.output
+    assert "Emulating" not in run.output
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    page = (REPOSITORY / "docs/torch_workloads.md").read_text()
+    assert (EXAMPLE / "torch_spirals.py").read_text() in page
+    assert (EXAMPLE / "conf/workload/torch_spirals.yaml").read_text() in page

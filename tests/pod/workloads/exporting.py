@@ -1,0 +1,10 @@
+"""A JAX workload that exports its weights."""
+
+import numpy as np
+from quirky import Quirky
+
+
+class Exporting(Quirky):
+    def export(self, state, folder):
+        (folder / "nested").mkdir()
+        np.savez(folder / "nested/state.npz", w=state["params"]["w"], n=state["n"], key=state["key"])

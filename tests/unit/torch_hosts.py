@@ -1,0 +1,143 @@
+"""Processes that run torch_xla for a test, since one process can start it only once, and a workload for them."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
+from tpu_ray.workload import Rows
+
+BATCH_SIZE = 32
+_DEADLINE_S = 300
+
+
+def _start(rank, count, devices, meeting_file):
+    os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(devices), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    if count > 1:
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=count)
+
+
+@contextmanager
+def torch_hosts(count, devices, folder):
+    """Gives a function that calls another on every host, and returns their results."""
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        pools = [
+            stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (rank, count, devices, folder / "meeting")))
+            for rank in range(count)
+        ]
+        for pool in pools:
+            stack.callback(lambda pool=pool: [process.kill() for process in pool._processes.values()])
+            pool.submit(int)
+
+        def run(function, *args):
+            return [call.result(_DEADLINE_S) for call in [pool.submit(function, *args) for pool in pools]]
+
+        yield run
+
+
+class Tally:
+    """Neither a module nor an optimizer."""
+
+    def __init__(self, total):
+        self.total, self.calls = total, 0
+
+    def state_dict(self):
+        return {"total": self.total, "calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.total, self.calls = state["total"], state["calls"]
+
+
+class Assorted:
+    """Has every kind of state, tied weights, two backward passes, and a schedule that passes through 0."""
+
+    def __init__(self, dropout=0.0, optimizer="AdamW", width=64, batch_norm=False, **settings):
+        self.dropout, self.optimizer, self.width, self.batch_norm = dropout, optimizer, width, batch_norm
+        self.settings = {"lr": 0.01} | settings
+
+    def init(self, seed):
+        import torch
+        from torch import nn
+
+        norm = nn.BatchNorm1d(self.width) if self.batch_norm else nn.LayerNorm(self.width)
+        model = nn.Sequential(nn.Linear(self.width, self.width), norm, nn.Dropout(self.dropout), nn.Tanh())
+        model.append(nn.Linear(self.width, self.width))
+        model[4].weight = model[0].weight
+        optimizer = getattr(torch.optim, self.optimizer)(model.parameters(), **self.settings)
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "schedule": torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: update % 3 / 2),
+            "average": torch.zeros(self.width, self.width, dtype=torch.bfloat16),
+            "tally": Tally(torch.zeros(())),
+            "count": 0,
+        }
+
+    def batch(self, rows):
+        return np.stack([rng.normal(size=self.width) for rng in rows.rngs()]).astype(np.float32)
+
+    def step(self, state, batch):
+        import torch
+
+        model, tally = state["model"], state["tally"]
+        state["optimizer"].zero_grad()
+        loss = self.evaluate(state, batch)["loss"]
+        loss.backward()
+        model(-batch).abs().mean().backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        state["optimizer"].step()
+        state["schedule"].step()
+        tally.total, tally.calls = tally.total + norm, tally.calls + 1
+        average = (state["average"] + model[0].weight.detach().bfloat16()) / 2
+        metrics = {"loss": loss, "norm": norm, "tokens": batch.numel(), "positive": (batch > 0).sum()}
+        return state | {"average": average, "count": state["count"] + 1}, metrics
+
+    def evaluate(self, state, batch):
+        return {"loss": (state["model"](batch) - batch).square().mean()}
+
+
+class Driven:
+    """An engine, taken through the calls that the trainer makes."""
+
+    def __init__(self, workload, *, sharded=True, seed=0):
+        from tpu_ray.frameworks.torch_xla.engine import TorchEngine
+        from tpu_ray.frameworks.torch_xla.link import Link
+
+        phases = SimpleNamespace(phase=lambda _: nullcontext())
+        self.workload = workload
+        self.engine = TorchEngine(workload, Link(), seed=seed, batch_size=BATCH_SIZE, sharded=sharded, phases=phases)
+
+    def batch(self, step):
+        return self.workload.batch(Rows(0, step, "train", BATCH_SIZE, self.engine.rows))
+
+    def steps(self, first, last):
+        return [self.engine.dispatch("step", self.batch(step))() for step in range(first, last + 1)]
+
+    def save(self, location):
+        self.engine.start_save(str(location))
+        self.engine.wait_for_save()
+
+
+def plain_steps(workload, steps):
+    """The same training with PyTorch alone. Gives each step's metrics, and the state."""
+    import torch
+
+    torch.manual_seed(0)
+    state, found = workload.init(0), []
+    for step in range(1, steps + 1):
+        batch = workload.batch(Rows(0, step, "train", BATCH_SIZE, tuple(range(BATCH_SIZE))))
+        state, metrics = workload.step(state, torch.tensor(batch))
+        found.append({name: torch.as_tensor(value).item() for name, value in metrics.items()})
+    return found, state
+
+
+def compiles():
+    from torch_xla.debug import metrics
+
+    return metrics.counter_value("UncachedCompile")
