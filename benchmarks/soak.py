@@ -57,7 +57,8 @@ def disturb(run: PipelineRun, pod: Pod, faults: int, rng: random.Random) -> tupl
             resident["actor"].append(runtime.parent().parent().memory_info().rss)
             strike(kind, rank, runtime, pod)
             struck[kind] += 1
-            wait_for(lambda n=len(started): len(run.events.named("runtime_started")) >= n + 2 or run.process.poll())
+            expected = len(started) + 2
+            wait_for(lambda n=expected: len(run.events.named("runtime_started")) >= n or run.process.poll())
             if run.process.poll() is not None:
                 sys.exit(f"The run ended after {kind} on host {rank}: {run.summary()['diagnosis']}")
             cause = run.events.named("restart")[restarts]["diagnosis"]

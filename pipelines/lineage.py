@@ -2,16 +2,17 @@
 
 import json
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipelines.config import Config
 from tpu_ray.errors import InputError
-from tpu_ray.tracking.files import FORMAT_VERSION, check_version
+from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
 from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.training.checkpoint_store import CheckpointStore
-from tpu_ray.training.identity import examine
+from tpu_ray.training.identity import Claim, examine, storable
 
 _FILE = "run.json"
 
@@ -45,11 +46,15 @@ class Lineage:
         location = given or (theirs if "://" in theirs else str(earlier / theirs))
         return cls(location, True, True, earlier, stored["run_key"])
 
+    def claim(self, settings: dict[str, Any], steps: int) -> Claim:
+        stored = storable(settings)
+        if self.earlier:
+            return Claim(self.run_key, stored, steps, "this run")
+        return Claim(self.run_key, stored, steps, "if possible" if self.resuming else "never")
+
     def look_ahead(self, settings: dict[str, Any], steps: int) -> None:
         """Refuses now what the hosts would refuse later, if the driver can see the folder."""
-        if identity := examine(self.checkpoint_dir, settings, self.resuming, steps):
-            if self.earlier and identity["run_key"] != self.run_key:
-                raise InputError(f"{self.checkpoint_dir} belongs to another run than the one in {self.earlier}.")
+        if identity := examine(self.checkpoint_dir, self.claim(settings, steps)):
             self.run_key, self.settled = identity["run_key"], True
 
     def save(self, folder: RunFolder, slice_name: str, *, keeps_checkpoints: bool = True) -> None:
@@ -61,7 +66,9 @@ class Lineage:
             "slice": slice_name,
             "checkpoint_dir": stored if keeps_checkpoints else None,
         }
-        folder.write_text(_FILE, json.dumps({"version": FORMAT_VERSION, **content}, indent=2) + "\n")
+        # Not redacted: a variable's value may well be part of this path.
+        with suppress(OSError):
+            replace_text(folder.path / _FILE, json.dumps({"version": FORMAT_VERSION, **content}, indent=2) + "\n")
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -71,6 +78,6 @@ def _read(folder: Path) -> dict[str, Any]:
         return {key: stored[key] for key in ("run_key", "slice", "checkpoint_dir")}
     except (OSError, json.JSONDecodeError, KeyError):
         raise InputError(
-            f"{folder} is not the folder of a training run. To continue from a checkpoint folder, "
-            "give it as checkpoint.dir, with resume=auto."
+            f"{folder} is not the folder of a training run that got as far as training. "
+            "To continue from a checkpoint folder, give it as checkpoint.dir, with resume=auto."
         ) from None

@@ -17,7 +17,6 @@ from pipelines.recipe import Recipe
 from tpu_ray.errors import InputError
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.memory.measure import parse_probe
-from tpu_ray.redaction import redact_tree
 from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.text import size
 from tpu_ray.tracking.tracker import check_tracking_uri
@@ -46,13 +45,12 @@ class Prepared:
     def settings(self) -> dict[str, Any]:
         """All that decides the weights, under the names by which users set it."""
         arguments = dict(self.recipe.arguments)
-        settings = {
+        return {
             "train": {"seed": self.plan.seed, "batch_size": self.plan.batch_size},
             "model": arguments.pop("model") if arguments.get("model") == self.config.model else {},
             "workload": {"_target_": self.recipe.target, **arguments},
             "the corpus's hash": self.corpus and self.corpus.digest,
         }
-        return dict(redact_tree(settings))
 
     def recipe_with(self, corpus: Corpus | None, model_copy: str | None = None) -> Recipe:
         """Without `model_copy`, a pretrained model is read from the driver's own folder."""

@@ -45,11 +45,11 @@ def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal:
             with caught(terminal) as outcome, closing(job):
                 if prepared.lineage.settled or not prepared.trains:
                     job.track()
-                if prepared.trains and prepared.lineage.settled:
-                    prepared.lineage.save(folder, prepared.spec.shape.name)
                 for name, stage in stages:
                     _run_stage(job, name, stage)
-            _conclude(job, outcome)
+            # The run is over, and a signal now would only make its record untrue.
+            with interrupts.deferred(terminal.say):
+                _conclude(job, outcome)
         return outcome.exit_code
 
 

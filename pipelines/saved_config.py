@@ -17,9 +17,12 @@ def remember_secrets(tree: Any, name: str = "") -> None:
     if isinstance(tree, Mapping):
         for key, value in tree.items():
             remember_secrets(value, str(key))
+    elif isinstance(tree, list):
+        for item in tree:
+            remember_secrets(item, name)
     elif isinstance(tree, str):
         redaction.remember_uri(tree)
-        if redaction.is_secret_name(name):
+        if redaction.is_credential_name(name):
             redaction.remember(tree)
 
 

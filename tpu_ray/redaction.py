@@ -10,6 +10,9 @@ MASK = "***"
 _URI_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(@)")
 _QUERY_SECRET = re.compile(r"([?&;][\w-]{0,40}(?:password|pwd|token|secret|key|sig)\w{0,20}=)([^\s&;'\"]+)", re.I)
 _SECRET_NAME = re.compile(r"(?:^|[_.-])(?:\w*token|\w*secret|\w*passw(?:or)?d|pass|apikey|auth)(?:$|[_.-])|_key$", re.I)
+_ORDINARY_SETTING = re.compile(
+    r"(?:label|target|text|input|image|data|run|sort|cache|rng)_key$|(?:pad|eos|bos|unk|mask)_token"
+)
 _TUNING_VARIABLE = re.compile(r"(?:JAX|XLA|TPU|LIBTPU|PJRT|MEGASCALE|OMP|TF_CPP)_|(?:LD_LIBRARY_|PYTHON)?PATH$")
 
 # Masking a shorter value wherever it occurs would shred the log.
@@ -21,6 +24,11 @@ _known: set[str] = set()
 
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
+
+
+def is_credential_name(name: str) -> bool:
+    """Narrower, for config keys: `label_key` and `pad_token` are ordinary settings."""
+    return is_secret_name(name) and not _ORDINARY_SETTING.search(name)
 
 
 def remember(value: str) -> None:

@@ -10,7 +10,6 @@ from pipelines.job import Job
 from pipelines.preparation import bytes_progress
 from pipelines.recipe import Recipe
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
-from tpu_ray.errors import InputError
 from tpu_ray.memory.picture import draw_memory
 from tpu_ray.training.checkpoints import Checkpoints
 from tpu_ray.training.exports import fetch_export
@@ -30,16 +29,19 @@ _CANNOT_RESUME = Diagnosis(
 def train(job: Job) -> str:
     training, summary = _training(job), job.record.summary
 
-    def deliver_weights(trainers: Trainers) -> None:
-        if summary["checkpoint_dir"] is None:
+    def keep_weights(trainers: Trainers) -> None:
+        if summary["checkpoint_dir"] is None and training.step:
             fetch_weights(trainers, training.checksums, job.folder / "weights.npz")
             summary["weights"] = str(job.folder / "weights.npz")
+
+    def deliver_results(trainers: Trainers) -> None:
+        keep_weights(trainers)
         if fetch_export(trainers, job.folder / "model"):
             summary["model"] = str(job.folder / "model")
             job.say(f"The trained model is in {summary['model']}")
 
     try:
-        training.finish(deliver_weights)
+        training.finish(deliver_results, before_stopping=keep_weights)
     finally:
         job.observer.terminal.end_progress()
         summary |= {"steps": training.step, "loss": training.log.loss}
@@ -82,11 +84,7 @@ def _open_checkpoints(job: Job) -> Checkpoints | None:
     checkpoints = None
     if lineage.dir_was_given or hosts_see_drivers_folder(job.crew, lineage.checkpoint_dir):
         checkpoints = Checkpoints(job.crew, lineage.checkpoint_dir, config.every, config.keep)
-        identity = {"run_key": lineage.run_key, "settings": prepared.settings}
-        run_key = checkpoints.open(identity, resume=lineage.resuming, steps=prepared.plan.steps)["run_key"]
-        if lineage.earlier and run_key != lineage.run_key:
-            raise InputError(f"{lineage.checkpoint_dir} belongs to another run than the one in {lineage.earlier}.")
-        lineage.run_key = run_key
+        lineage.run_key = checkpoints.open(lineage.claim(prepared.settings, prepared.plan.steps))
     else:
         job.observer.warning(_CANNOT_RESUME)
     job.record.summary["checkpoint_dir"] = checkpoints and checkpoints.location

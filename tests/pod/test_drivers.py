@@ -56,11 +56,12 @@ def test_local_modules_and_the_jobs_runtime_env_reach_hosts_and_only_runtimes_st
         def work(given):
             import jax, late
             assert "ray" not in sys.modules
-            return {"array": jax.numpy.asarray(given) * late.VALUE, "key": jax.random.key(1), "device": jax.devices()[0]}
+            return {"array": jax.numpy.asarray(given) * late.VALUE, "more": (jax.random.key(1), jax.devices()[0])}
 
         with tpu_ray.reserve("v4-16") as gang:
             assert all(not path.startswith(os.getcwd()) for path in gang.run(shapes.where))
-            assert gang.run(lambda: (os.environ["FROM_JOB"], sys.modules["jax"].config.jax_enable_x64)) == [("yes", True)] * 2
+            found = gang.run(lambda: (os.environ["FROM_JOB"], sys.modules["jax"].config.jax_enable_x64))
+            assert found == [("yes", True)] * 2
             result = gang.run(work, make_array.remote())[1]
             assert type(result["array"]) is np.ndarray and result["array"].tolist() == [0, 7, 14]
             assert "jax" not in sys.modules

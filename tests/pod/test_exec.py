@@ -65,7 +65,7 @@ def test_a_script_behaves_as_under_python(user, two_v4_16):
 def test_a_module_that_fails_on_one_host_stops_all(user, two_v4_16):
     script(
         user,
-        "import os, sys, time\nprint(os.getpid())\nsys.exit(3) if os.environ['TPU_WORKER_ID'] == '1' else time.sleep(999)",
+        "import os, sys, time\nsys.exit(3) if os.environ['TPU_WORKER_ID'] == '1' else time.sleep(999)",
     )
     run = user.exec("v4-16", two_v4_16, "-m", "train")
     assert diagnosed(run) == ("user_error", [1])
@@ -76,6 +76,11 @@ def test_a_module_that_fails_on_one_host_stops_all(user, two_v4_16):
 def test_a_host_that_never_starts_jax_is_named(user, two_v4_16):
     code = "import os\nif os.environ['TPU_WORKER_ID'] == '0':\n    import jax; jax.devices()"
     assert diagnosed(user.exec("v4-16", two_v4_16, "-c", code)) == ("host_missing", [1])
+
+
+def test_a_script_that_finds_fewer_devices_than_the_slice_has_is_stopped(user, two_v4_16):
+    run = user.exec("v4-16", two_v4_16, "--env", "JAX_NUM_CPU_DEVICES=1", "-c", "import jax; jax.devices()")
+    assert diagnosed(run) == ("topology_unavailable", [0, 1])
 
 
 def test_long_silence_only_brings_a_warning_with_stacks(user, two_v4_16):
@@ -125,14 +130,19 @@ def test_report_brings_the_watchdog_mlflow_and_restarts_that_find_the_scripts_ow
     assert [(point.step, round(point.value * point.step)) for point in history] == [(step, 2) for step in range(1, 9)]
 
 
-def test_a_long_compile_is_no_stall_and_recompiling_brings_a_warning(user, two_v4_16):
+def test_a_long_compile_or_save_is_no_stall_and_recompiling_brings_a_warning(user, two_v4_16):
     body = """
         def traced(x):
             if x.size == 9 and tpu_ray.current_host().rank == 1:
                 time.sleep(4)
             return x.sum()
 
+        def save_model():
+            time.sleep(4)
+
         for step in range(1, 12):
+            if step == 11:
+                save_model()
             tpu_ray.report(step, loss=jax.jit(traced)(jax.numpy.ones(step)) if step > 3 else 0)
     """
     name = script(user, IMPORTS + textwrap.dedent(body))

@@ -137,6 +137,23 @@ def test_an_exception_arrives_while_the_others_sit_in_a_collective(gang):
     assert "restart()" in failure_of(gang.run, int).fix
 
 
+def test_runtimes_survive_an_exception_on_one_host_only_if_no_collective_is_left_behind(gang):
+    def work(kept, collective):
+        import jax
+
+        split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+        rows = jax.make_array_from_process_local_data(split, np.zeros(4))
+        assert tpu_ray.current_host().rank != 1
+        if collective:
+            kept.append(rows.sum())
+
+    kept = gang.spawn(list)
+    assert failure_of(gang.run, work, kept, False).hosts == [1]
+    assert kept.copy() == [[]] * 4
+    assert failure_of(gang.run, work, kept, True).hosts == [1]
+    assert "restart()" in failure_of(gang.run, int).fix
+
+
 @pytest.mark.parametrize("rank", [1, 3], ids=["peer", "coordinator"])
 def test_the_host_that_crashed_is_blamed_and_not_the_survivors_that_raise(gang, rank):
     gang.run(make_collective())

@@ -23,7 +23,9 @@ JOB = ("train.steps=10", "pipeline.stages=[train]", "recovery.max_failures=0")
 def test_a_quirk_is_diagnosed(user, v4_32, two_v4_16, quirk, cause, hosts, evidence):
     # Only a majority can tell which of two programs is the odd one.
     name, cluster = ("v4-32", v4_32) if quirk == "other_rate" else ("v4-16", two_v4_16)
-    run = user.small_job(*JOB, f"slice={name}", f"cluster={cluster}", f"runtime.env.QUIRK={quirk}", "stall_timeout_s=3").finish(1)
+    run = user.small_job(
+        *JOB, f"slice={name}", f"cluster={cluster}", f"runtime.env.QUIRK={quirk}", "stall_timeout_s=3"
+    ).finish(1)
     found = run.summary["diagnosis"]
     assert (found["cause"], found["hosts"]) == (cause, hosts)
     assert evidence in found["evidence"]

@@ -49,7 +49,7 @@ def test_an_autoscaler_is_asked_for_a_slice_and_its_nodes_decide_what_the_name_l
 
     autoscaler = threading.Thread(target=autoscale)
     autoscaler.start()
-    with tpu_ray.reserve("v5e-8", framework=None, timeouts={"slice_join_s": 0, "new_slice_s": 200}) as gang:
+    with tpu_ray.reserve("v5e-8", framework=None, timeouts={"slice_join_s": 0, "new_slice_s": 100}) as gang:
         assert gang.num_hosts == 2
         assert len(live_placement_groups()) == 1
     autoscaler.join()
@@ -62,7 +62,7 @@ def test_jax_never_falls_back_to_the_cpu(cloud, tmp_path):
     # As on a host where libtpu is missing. The real one, given no chips, is not to be started in a test.
     (tmp_path / "libtpu.py").write_text("raise ImportError('no libtpu')")
     found = failure_of(tpu_ray.reserve, "v4-8", env={"PYTHONPATH": str(tmp_path)})
-    assert (found.cause, found.hosts) in [("cpu_fallback", [0]), ("bad_environment", [0]), ("no_tpu_driver", [0])]
+    assert (found.cause, found.hosts) == ("bad_environment", [0])
     assert "Unable to initialize backend 'tpu'" in found.evidence
 
     forced = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}

@@ -15,6 +15,7 @@ from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
 from tpu_ray.host.probes.stack import is_stopped, read_stack
+from tpu_ray.redaction import remember
 
 WAITING = Stack(("train.py:9 in main", "/env/jax/_src/array.py:640 in _value"), "x", on_lock=True)
 READING = Stack(("train.py:7 in main",), "data = file.read()")
@@ -47,6 +48,11 @@ def test_echoes_never_win_however_early_they_come():
 def test_causes(trouble, cause):
     found = diagnose_trouble(3, trouble, "f")
     assert (found.cause, found.hosts) == (cause, [3])
+
+
+def test_a_secret_is_masked_before_the_message_is_cut():
+    remember(secret := "s3cret" + "x" * 400)
+    assert "s3cret" not in str(diagnose_trouble(0, Raised(f"ValueError: {secret}", secret), "f"))
 
 
 def test_steps_come_before_stacks():

@@ -3,6 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tpu_ray.gang.observer import is_chatter
 from tpu_ray.gang.output import fold
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.text import plain, ranges
@@ -33,6 +34,11 @@ def test_a_line_waits_for_its_end_and_an_endless_one_is_cut():
     for _ in range(300):
         buffer.add(b"x" * 2**16)
     assert 2**16 < len(buffer.take_lines()) < 5 * 2**20
+
+
+def test_a_scripts_own_absl_log_is_not_chatter():
+    assert is_chatter("I0000 00:00:1725383433.302361    2870 pjrt_api.cc:78] PJRT_Api is set")
+    assert not is_chatter("I1225 06:30:21.123456 140234567 train.py:88] step 10 loss 2.3")
 
 
 def test_ranks_stay_short():

@@ -81,7 +81,8 @@ def run_script(
                 record.summary |= {"steps": execution.furthest_step, "restarts": execution.recovery.restarts}
                 if crew.holds_slice:
                     execution.collect_files(folder.path / "files")
-        record.end(outcome, interrupts.received)
+        with interrupts.deferred(terminal.say):
+            record.end(outcome, interrupts.received)
     if outcome.exit_code:
         terminal.fail(f"Log: {folder.path / 'run.log'}")
     return outcome.exit_code

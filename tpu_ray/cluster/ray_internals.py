@@ -9,7 +9,7 @@ from typing import Any
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader, Config, GcsClient
+from ray._raylet import AuthenticationTokenLoader, Config, GcsClient  # type: ignore[attr-defined]
 from ray.core.generated import autoscaler_pb2
 
 
@@ -23,7 +23,8 @@ def draining_nodes() -> set[str]:
 
 def drain_node(address: str, node_id: str) -> None:
     """Announces a preemption, as `ray start --block` does on SIGTERM."""
-    GcsClient(address=address).drain_node(node_id, autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, b"preempted", 0)
+    reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
+    GcsClient(address=address).drain_node(node_id, reason, b"preempted", 0)
 
 
 def autoscaler_groups() -> list[tuple[dict[str, float], int]]:
@@ -34,7 +35,7 @@ def autoscaler_groups() -> list[tuple[dict[str, float], int]]:
 
 def local_cluster_addresses() -> list[str]:
     """Of the clusters with a node on this machine, the one that `ray start` began last first."""
-    services.find_gcs_addresses.cache_clear()
+    services.find_gcs_addresses.cache_clear()  # type: ignore[attr-defined]
     latest = utils.read_ray_address()
     return sorted(services.find_gcs_addresses(), key=lambda address: address != latest)
 

@@ -55,20 +55,20 @@ def reserve_slices(
     started = time.monotonic()
     shown, shown_at = "", started
     with ExitStack() as requests:
-        requested = False
+        request = None
         while True:
-            slices = survey(avoid())
+            slices = survey(avoid(), request)
             free = [live for live in slices if live.shape.name == shape.name and live.state == "free"]
             if chosen := _choose(free, count):
                 requests.close()
-                requested = False
+                request = None
                 if reservation := _try_to_place(chosen):
                     return reservation
             findings = why_unavailable(slices, shape, count) or [_unplaceable(shape)]
             growing = autoscaler_could_add(shape, slices)
-            if growing and not requested and not chosen:
-                requests.callback(remove_placement_group, _request_heads(shape, count))
-                requested = True
+            if growing and not request and not chosen:
+                request = _request_heads(shape, count)
+                requests.callback(remove_placement_group, request)
             if growing or replacing:
                 limit_s = timeouts.new_slice_s
             else:
@@ -112,12 +112,13 @@ def _try_to_place(slices: list[LiveSlice]) -> Reservation | None:
 
 def _request_heads(shape: SliceShape, count: int) -> PlacementGroup:
     """Unpinned demand for the head resource is the signal that autoscalers know."""
-    return placement_group(
+    request: PlacementGroup = placement_group(
         [{head_resource(shape): 1}] * count,
         "STRICT_SPREAD",
         name=_holder_name(),
         bundle_label_selector=[{POD_TYPE_LABEL: shape.pod_type}] * count,
     )
+    return request
 
 
 def _holder_name() -> str:

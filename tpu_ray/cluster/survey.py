@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.slices.inventory import SLICE_LABEL, LiveSlice, TpuNode, group_into_slices, head_resource
@@ -14,23 +15,26 @@ def _is_tpu_resource(name: str) -> bool:
     return name == "TPU" or (name.startswith("TPU-") and name.endswith("-head"))
 
 
-def _group_holders() -> dict[str, str]:
-    holders = {}
+def _group_holders(request: PlacementGroup | None) -> dict[str, str | None]:
+    """None for a node on which only our own request to the autoscaler has landed."""
+    holders: dict[str, str | None] = {}
     for group in ray.util.placement_group_table().values():
         if group["state"] not in ("CREATED", "RESCHEDULING"):
             continue
         job = group["placement_group_id"][-8:]
         for index, node_id in group["bundles_to_node_id"].items():
-            if any(map(_is_tpu_resource, group["bundles"][index])):
+            if request and group["placement_group_id"] == request.id.hex():
+                holders.setdefault(node_id, None)
+            elif any(map(_is_tpu_resource, group["bundles"][index])):
                 holders[node_id] = f"{plain(group['name']) or 'a placement group'} (Ray job {job})"
     return holders
 
 
-def survey(avoid: Collection[str] = ()) -> list[LiveSlice]:
+def survey(avoid: Collection[str] = (), request: PlacementGroup | None = None) -> list[LiveSlice]:
     """`avoid` holds the ids of nodes that are not to be used again."""
     leaving = ray_internals.draining_nodes() | set(avoid)
     free = ray_internals.free_resources_by_node()
-    holders = _group_holders()
+    holders = _group_holders(request)
     nodes = []
     for node in ray.nodes():
         node_id, resources = node["NodeID"], node["Resources"]
@@ -39,9 +43,9 @@ def survey(avoid: Collection[str] = ()) -> list[LiveSlice]:
         in_use = any(
             free.get(node_id, resources).get(name, 0) < total
             for name, total in resources.items()
-            if _is_tpu_resource(name)
+            if name == "TPU" or (_is_tpu_resource(name) and node_id not in holders)
         )
-        held_by = holders.get(node_id, "a task or actor (see `ray list actors`)" if in_use else None)
+        held_by = holders.get(node_id) or ("a task or actor (see `ray list actors`)" if in_use else None)
         address, port = node["NodeManagerAddress"], node["NodeManagerPort"]
         nodes.append(TpuNode(node_id, address, port, node["Labels"], resources, held_by, node_id in leaving))
     return group_into_slices(nodes)

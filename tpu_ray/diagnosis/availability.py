@@ -61,7 +61,9 @@ def why_unavailable(slices: list[LiveSlice], shape: SliceShape, wanted: int) -> 
         present = ", ".join(f"{count} x {name}" for name, count in Counter(s.shape.name for s in slices).items())
         absent = Diagnosis(
             Cause.HOST_MISSING,
-            f"the cluster has {len(matching) or 'no'} {shape.name} slice(s), and {wanted} is needed",
+            f"the cluster has no {shape.name}"
+            if not matching
+            else f"the cluster has {len(matching)} of the {wanted} slices",
             "Ask for a slice that `tpu-ray status` lists, or run `ray start --address=HEAD_ADDRESS:6379` on every "
             "host of the slice. To work without a TPU, use `--cluster emulate` (`cluster=emulate` in the pipeline).",
             evidence=f"Slices in the cluster: {present or 'none'}",

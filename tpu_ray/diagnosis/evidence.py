@@ -36,6 +36,8 @@ class Progress:
     reported_in: int | None = None
     """The number of the call that last used `report`."""
     new_inputs: NewInputs | None = None
+    ended: bool = False
+    """Its script has ended, though its process may be waiting for the others to exit."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tpu_ray.diagnosis.evidence import Exited, Raised, Trouble, Unreachable
 from tpu_ray.diagnosis.finding import Cause, Diagnosis
 from tpu_ray.diagnosis.signatures import recognise
+from tpu_ray.redaction import redact
 
 _LONGEST_EVIDENCE = 6000
 _LONGEST_MESSAGE = 300
@@ -47,7 +48,7 @@ def _raised(raised: Raised, call: str) -> Diagnosis:
         return raised.diagnosis
     if known := recognise(raised.traceback):
         return replace(known, evidence=raised.traceback)
-    summary = f"{call} raised {raised.message.splitlines()[0][:_LONGEST_MESSAGE]}"
+    summary = f"{call} raised {redact(raised.message).splitlines()[0][:_LONGEST_MESSAGE]}"
     if raised.message.startswith("ModuleNotFoundError"):
         fix = "Install the module on every host, name it in the job's runtime_env, or put it beside your script."
     else:

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from tpu_ray.diagnosis.evidence import HostView, Phase
 from tpu_ray.diagnosis.finding import Cause, Diagnosis
@@ -10,6 +11,9 @@ from tpu_ray.text import name_hosts
 
 _FRAMEWORK_FRAME = re.compile(r"/(?:jax|jaxlib|orbax|torch_xla|torch/distributed|tpu_ray/frameworks)/")
 _WAITING_LINE = re.compile(r"block_until_ready|device_get|all_?reduce|all_?gather|barrier|psum|\.item\(")
+_SAVING_FRAME = re.compile(
+    r"/orbax/|/safetensors/|/torch/serialization|/checkpoint/| in \w*(?:checkpoint|save|restore)"
+)
 _MOST_GROUPS = 4
 _MOST_FRAMES = 8
 
@@ -40,6 +44,27 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
         evidence=evidence,
         alternatives=[Cause.PROGRAM_MISMATCH, Cause.NETWORK_BLOCKED, Cause.HARDWARE_FAULT] if in_collective else [],
     )
+
+
+def blame_the_quiet(views: list[HostView], echo: Diagnosis, complaining: Collection[int]) -> Diagnosis:
+    """Hosts complain about a peer, and no peer has failed: it is one of those that don't complain."""
+    stall = diagnose_stall(views, "hosts gave up waiting for a peer", "stall_timeout_s")
+    if stall.cause is Cause.HOST_LOST:
+        return stall
+    quiet = [view.rank for view in views if view.rank not in complaining]
+    suspects = [rank for rank in stall.hosts if rank not in complaining] or (quiet if len(quiet) == 1 else [])
+    if not suspects:
+        return replace(echo, hosts=[], alternatives=[Cause.NETWORK_BLOCKED, Cause.PROGRAM_MISMATCH])
+    summary = "the other hosts gave up waiting for it in a collective"
+    fix = "Every host must make the same collective calls, at about the same time. Look at this host's stack."
+    evidence = "\n".join([stall.evidence, *echo.evidence.splitlines()[-1:]])
+    return Diagnosis(Cause.HOST_STALLED, summary, fix, suspects, evidence, [Cause.PROGRAM_MISMATCH])
+
+
+def is_saving(views: list[HostView]) -> bool:
+    """A user's own loop does not say when it saves or restores, but its stack does."""
+    stacks = [view.stack for view in views if view.stack and not view.stack.stopped]
+    return len(stacks) == len(views) and any(_SAVING_FRAME.search(frame) for stack in stacks for frame in stack.frames)
 
 
 def diagnose_start(views: list[HostView], waited_s: float) -> Diagnosis:
@@ -148,7 +173,8 @@ def _odd_stack(views: list[HostView]) -> Verdict:
     for view in views:
         # Each host has the user's files in a folder of its own.
         groups[tuple(frame.rpartition("/")[2] for frame in view.stack.frames) if view.stack else ()].append(view.rank)
-    most = set(max(groups.values(), key=len))
+    largest = max(groups.values(), key=len)
+    most = set(largest)
     if len(most) * 2 <= len(views):
         return None
     return _ranks(views, lambda view: view.rank not in most), "is somewhere else than the others"

@@ -51,7 +51,11 @@ class Machine:
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local")),
             **({"PYTHONPATH": os.pathsep.join(search_path)} if search_path else {}),
         }
+        variables = dict(variables)
+        # Ray won't start with a mask that hides chips, so the node's workers get it behind Ray's back.
+        mask = {name: variables.pop(name) for name in ["TPU_VISIBLE_CHIPS"] if name in variables}
         ray_parameters |= {
+            "env_vars": mask,
             "node_ip_address": LOOPBACK,
             "node_name": self._name,
             "num_gpus": 0,
@@ -72,7 +76,7 @@ class Machine:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", start, plan],
                 cwd=self.folder / "work",
-                env=inherited | private | dict(variables),
+                env=inherited | private | variables,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

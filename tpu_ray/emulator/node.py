@@ -12,14 +12,13 @@ import psutil
 
 
 def kill_tree(pid: int) -> None:
-    """All at once, as a VM goes: no process gets to report another's death."""
+    """Parents first, so that, as when a VM goes, no process gets to report its child's death."""
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
         tree = [process for process in (root, *root.children(recursive=True)) if process.pid != os.getpid()]
-        for act in (psutil.Process.suspend, psutil.Process.kill):
-            for process in tree:
-                with suppress(psutil.NoSuchProcess):
-                    act(process)
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _end_with_owner(go: threading.Event, pod_folder: str) -> None:

@@ -32,6 +32,8 @@ def converters() -> list[Callable[[Any], Any]]:
 def imported_in(modules: Collection[str]) -> str:
     """The framework for a script with these imports. JAX comes last, since other frameworks' scripts use it too."""
     named = [name for name in reversed(_FRAMEWORKS) if name in modules]
+    if not named and {"flax", "optax", "equinox", "orbax"} & set(modules):
+        return "jax"  # Such a script has torch only for its data loader.
     # Accelerate and Lightning import torch_xla on a script's behalf.
     implied = [name for name, (module, _) in _FRAMEWORKS.items() if module in modules]
     return [*named, *implied, "jax"][0]

@@ -39,6 +39,7 @@ class Launch:
     preload: tuple[str, ...]
     """Imported ahead of time. None of them may touch a device."""
     for_script: bool
+    check_devices: bool = True
 
 
 class SaveFailedElsewhere(RuntimeError):
@@ -136,6 +137,9 @@ class Framework(Protocol):
         """The same in a process that a script has started, if `scripts_start_children`."""
 
     def process_index(self) -> int: ...
+
+    def wait_for_devices(self) -> None:
+        """Returns once all work that has been dispatched is done."""
 
     def sum_over_devices(self, value: int) -> int:
         """One collective, to which each of this host's devices adds the value."""

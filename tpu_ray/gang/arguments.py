@@ -53,7 +53,8 @@ class _Packer:
 
     def _reduce(self, value: Any) -> Any:
         if isinstance(value, ray.ObjectRef):
-            parcel, done = _repack.remote(value)  # type: ignore[misc]
+            refs: Any = _repack.remote(value)
+            parcel, done = refs
             self.repacking.append(done)
             ranks = range(len(self.attachments)) if self._rank is None else [self._rank]
             for rank in ranks:

@@ -17,6 +17,8 @@ class Kind(Enum):
     """Starts the framework. If it fails anywhere, no runtime is of any use."""
     STEP = auto()
     """Watched for stalls from its start. Other calls are watched once they use `report`."""
+    DRAIN = auto()
+    """Follows a call that raised on some hosts, to see whether the others are stuck."""
     SCRIPT = auto()
     """Has succeeded on a host when the runtime exits with status 0."""
 

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import ray
+
 from tpu_ray.cluster.ray_internals import draining_nodes
 from tpu_ray.cluster.reservation import reserve_slices
 from tpu_ray.diagnosis.agreement import diagnose_devices
@@ -22,6 +24,7 @@ from tpu_ray.gang.preflight import Preflight, run_preflight
 from tpu_ray.gang.spawned import SpawnedObjects
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
+from tpu_ray.redaction import remember_env
 from tpu_ray.runtime.messages import Notice
 from tpu_ray.runtime.serve import start_framework
 from tpu_ray.slices.inventory import LiveSlice
@@ -69,6 +72,7 @@ class Crew:
 
     def reserve(self, *, replacing: bool = False) -> None:
         spec = self.spec
+        remember_env(ray.get_runtime_context().runtime_env.get("env_vars", {}))
         reservation = reserve_slices(
             spec.shape, spec.num_slices, spec.timeouts, self.observer.status, self.nodes_to_avoid, replacing=replacing
         )

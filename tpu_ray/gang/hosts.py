@@ -1,6 +1,7 @@
 """One actor on each host of a reservation."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -20,9 +21,14 @@ _Actor = ray.remote(HostActor)
 # Ray would narrow the chips that it shows an actor, which on tpu7x cuts the host out of its slice.
 _LEAVE_CHIPS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}}
 _CLOSE_TIMEOUT_S = 5
+_MOST_DIALS = 256
 
 Request = Callable[[int, Any], Any]
 """Given a rank and its actor, makes one remote call."""
+
+
+def _errors(outcomes: list[Any]) -> dict[int, Exception]:
+    return {rank: outcome for rank, outcome in enumerate(outcomes) if isinstance(outcome, Exception)}
 
 
 class Hosts:
@@ -35,19 +41,19 @@ class Hosts:
     def revive(self) -> None:
         """Replaces actors that are dead or silent. Raises if their node has gone too."""
         outcomes = self.try_all(lambda _, actor: actor.probe.remote(int), self._spec.timeouts.heartbeat_s)
-        for rank, outcome in enumerate(outcomes):
-            if isinstance(outcome, Exception):
-                if (finding := self.diagnose(rank, outcome)).cause in (Cause.HOST_LOST, Cause.PREEMPTED):
-                    raise GangError(finding)
-                ray.kill(self.actors[rank])
-                self.actors[rank] = self._create(rank)
+        errors = _errors(outcomes)
+        if lost := first_causes([f for f in self.diagnose(errors) if f.cause in (Cause.HOST_LOST, Cause.PREEMPTED)]):
+            raise GangError(lost[0], lost)
+        for rank in errors:
+            ray.kill(self.actors[rank])
+            self.actors[rank] = self._create(rank)
 
     def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
         """Each host's answer, or the exception that stands in for it."""
         refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.actors)]
         asked = [ref for ref in refs if ref is not None]
         ready = set(ray.wait(asked, num_returns=len(asked), timeout=timeout_s)[0] if asked else ())
-        outcomes = []
+        outcomes: list[Any] = []
         for ref in refs:
             try:
                 outcomes.append(
@@ -59,12 +65,16 @@ class Hosts:
 
     def ask_all(self, request: Request) -> list[Any]:
         outcomes = self.try_all(request, self._spec.timeouts.actor_s)
-        if failed := [(rank, error) for rank, error in enumerate(outcomes) if isinstance(error, Exception)]:
-            findings = first_causes([self.diagnose(rank, error) for rank, error in failed])
+        if findings := first_causes(self.diagnose(_errors(outcomes))):
             raise GangError(findings[0], findings)
         return outcomes
 
-    def diagnose(self, rank: int, error: Exception) -> Diagnosis:
+    def diagnose(self, errors: Mapping[int, Exception]) -> list[Diagnosis]:
+        """All at once, since dialling a VM that has gone takes seconds."""
+        with ThreadPoolExecutor(_MOST_DIALS) as pool:
+            return list(pool.map(self._diagnose, errors.keys(), errors.values())) if errors else []
+
+    def _diagnose(self, rank: int, error: Exception) -> Diagnosis:
         if isinstance(error, RayTaskError) or "ModuleNotFoundError" in str(error):
             fix = "Install the same tpu_ray on every host as on the driver, and check that host's disk and variables."
             return Diagnosis(Cause.BAD_ENVIRONMENT, "the host's actor failed", fix, [rank], str(error))

@@ -11,7 +11,7 @@ from tpu_ray.text import name_hosts
 _log = logging.getLogger("tpu_ray")
 # Gloo's greetings, the informational lines of XLA's native logger, and survivors' complaints about a peer.
 _CHATTER = re.compile(
-    r"\[Gloo\]|I\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl|.*connected peer ranks"
+    r"\[Gloo\]|I\d{4} [\d:.]+ +\d+ \S+\.(?:cc|h):|WARNING: All log messages before absl|.*connected peer ranks"
     r"|[EF]\d{4} .*coordination service|Additional GRPC error information|:UNKNOWN:Error received from peer"
     r"|.*GSPMD sharding propagation is going to be deprecated|.*\[c10d\] The hostname of the client socket cannot"
 )

@@ -1,6 +1,6 @@
 """Decides when the hosts have been quiet for too long. It is told the time, and does nothing itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tpu_ray.diagnosis.evidence import Phase, Progress
 from tpu_ray.gang.calls import GangCall, Kind
@@ -22,6 +22,8 @@ class Alarm:
     what: str
     setting: str
     while_starting: bool = False
+    excusable: bool = False
+    """It is no alarm if the stacks show a save."""
 
 
 class Watchdog:
@@ -47,6 +49,9 @@ class Watchdog:
     def observe_output(self, now: float) -> None:
         self._printed_at = now
 
+    def excuse(self, now: float) -> None:
+        self._eased_at = self._warned_at = now
+
     def check(self, call: GangCall, now: float) -> Alarm | None:
         """For the oldest call in flight."""
         waited_s = now - call.began
@@ -61,8 +66,9 @@ class Watchdog:
         all_watched = call.kind is Kind.STEP or (call.own_deadline and any(self._stopped))
         watched = [rank for rank in busy if all_watched or self.progress[rank].reported_in == call.number]
         if watched:
-            since = max(min(self._moved_at[rank] for rank in watched), call.began, self._eased_at)
-            return self._check_steps(since, now)
+            moved_at = max(min(self._moved_at[rank] for rank in watched), call.began)
+            alarm = self._check_steps(max(moved_at, self._eased_at), now)
+            return alarm and replace(alarm, excusable=not all_watched and now - moved_at < self._timeouts.slow_phase_s)
         since = max(call.began, self._printed_at, *self._moved_at)
         if now - since > self._silence_allowed_s:
             self._silence_allowed_s *= 2

@@ -100,7 +100,7 @@ class HostActor:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), HEARTBEAT_S)
             await asyncio.wait_for(self._urgent.wait(), _GATHER_S)
-        return self._news(generation, check_process=True)
+        return self._news(generation)
 
     async def inspect(self) -> tuple[Progress, Stack]:
         if not (self._running and self._runtime and self._server):
@@ -146,17 +146,17 @@ class HostActor:
 
     def _take_output(self) -> str:
         if output := self._output.take_lines():
-            print(redaction.redact(output[-_MOST_LOGGED:]), end="", flush=True)
+            print(redaction.redact(output)[-_MOST_LOGGED:], end="", flush=True)
         return output
 
-    def _news(self, generation: int, check_process: bool = False) -> News:
+    def _news(self, generation: int) -> News:
         if generation != self._generation:
             return NO_NEWS
         self._has_news.clear()
         self._urgent.clear()
         self._news_number += 1
         messages, self._messages = self._messages, []
-        pid = self._runtime.pid if check_process and self._running and self._runtime else None
+        pid = self._runtime.pid if not messages and self._running and self._runtime else None
         stopped = bool(pid and is_stopped(pid))
         return News(self._news_number, messages, self._take_output(), self._progress, stopped)
 

@@ -79,7 +79,7 @@ class RunRecord:
         """For a second Ctrl-C. Runtimes, emulator and tracker all see this process go, and clean up after it."""
         self._observer.terminal.end_progress()
         if self.folder.status is None:
-            ending = {"status": "interrupted", "diagnosis": None, "findings": []}
+            ending: dict[str, Any] = {"status": "interrupted", "diagnosis": None, "findings": []}
             run_id = self.tracker and self.tracker.run_id
             self.folder.write_summary({**ending, **self.summary, "mlflow_run_id": run_id})
         os._exit(INTERRUPTED)

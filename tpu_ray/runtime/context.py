@@ -89,6 +89,11 @@ def sum_of_ranks() -> int:
     return _framework().sum_over_devices(this_runtime().launch.rank + 1)
 
 
+def wait_for_devices() -> None:
+    if framework := this_runtime().framework:
+        framework.wait_for_devices()
+
+
 def _framework() -> Framework:
     framework = this_runtime().framework
     if framework is None:

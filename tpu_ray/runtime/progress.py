@@ -41,8 +41,8 @@ class ProgressReporter:
             longest_s = max(self._step_times_s, default=None)
             self._update(finished=step, longest_step_s=longest_s, recompiles=sum(self._compiled), **changes)
 
-    def stop_reporting(self) -> None:
-        self._update(reported_in=None)
+    def end(self) -> None:
+        self._update(reported_in=None, ended=True)
 
     def hold(self, inputs: NewInputs | None) -> None:
         self._update(new_inputs=inputs)

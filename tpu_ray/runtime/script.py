@@ -30,7 +30,7 @@ def run_program(program: Program, working_folder: str) -> NoReturn:
     except SystemExit as ending:
         if ending.code not in (None, 0):
             raise
-    this_runtime().progress.stop_reporting()
+    this_runtime().progress.end()
     raise Finished
 
 

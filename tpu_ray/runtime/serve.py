@@ -49,7 +49,9 @@ def serve(launch: Launch, channel_descriptor: int, lifeline: int) -> None:
     os.setsid()
     subprocess.run(["/bin/sh", "-c", _GUARDIAN], stdin=lifeline, check=True)
     os.close(lifeline)
-    os.environ.update(launch.fresh_variables)
+    os.environ.update(
+        {name: value for name, value in launch.fresh_variables.items() if name not in launch.user_variables}
+    )
     when_imported("ray", _forbid_ray_init)
 
     channel = Channel(channel_descriptor)

@@ -56,7 +56,7 @@ class Execution:
         crew, key = self._crew, self._run_key
         crew.stop_runtimes("the script has ended")
         found = crew.hosts.try_all(
-            lambda _, actor: actor.probe.remote(workplace.written_files, key, self._archive),
+            lambda rank, actor: actor.probe.remote(workplace.written_files, f"{key}-{rank}", self._archive),
             _COLLECT_TIMEOUT_S,
             leaving_out=crew.monitor.unreachable if crew.monitor else (),
         )
@@ -67,15 +67,17 @@ class Execution:
             crew.observer.status(f"Files written by {name_hosts(returned)}: {folder}")
         if kept := {rank: place for rank, place in enumerate(found) if isinstance(place, str)}:
             limit = size(workplace.MOST_RETURNED_BYTES)
-            crew.observer.status(f"Over {limit} was written, and stays on {name_hosts(kept)}, in {kept[min(kept)]}")
+            crew.observer.status(f"Over {limit} was written, and stays on {name_hosts(kept)}, as in {kept[min(kept)]}")
         untouched = [rank for rank, files in enumerate(found) if isinstance(files, str | Exception)]
-        crew.hosts.try_all(lambda _, actor: actor.probe.remote(workplace.remove, key), _COLLECT_TIMEOUT_S, untouched)
+        crew.hosts.try_all(
+            lambda rank, actor: actor.probe.remote(workplace.remove, f"{key}-{rank}"), _COLLECT_TIMEOUT_S, untouched
+        )
 
     def _run_once(self) -> None:
         crew, program = self._crew, self._bundle.program
         self._reporter = None
         folders = crew.hosts.ask_all(
-            lambda _, actor: actor.probe.remote(workplace.unpack, self._run_key, self._archive)
+            lambda rank, actor: actor.probe.remote(workplace.unpack, f"{self._run_key}-{rank}", self._archive)
         )
         name = "the script" if program.form == "-c" else program.target
         crew.submit(run_program, program, per_host(folders), name=name, kind=Kind.SCRIPT).result()

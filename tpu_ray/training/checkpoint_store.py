@@ -1,6 +1,7 @@
 """Which checkpoints a folder holds, and whose they are. A framework writes the arrays.
 
 run.json                    the run that owns the folder
+writer.json                 the launch of that run that may write now
 step-00000100/state/        the framework's files
 step-00000100/commit.json   written last; without it the step does not exist
 history/00000100.json       the metrics since the save before; never pruned
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 
 _FORMAT = "tpu_ray.checkpoints"
 _RUN = "run.json"
+_WRITER = "writer.json"
 _HISTORY = "history"
 _NUMBER = r"([0-9]{8}|[1-9][0-9]{8,})"
 _STEP_NAME = re.compile(rf"step-{_NUMBER}")
@@ -72,6 +74,14 @@ class CheckpointStore:
             except FileExistsError:
                 raise self._taken("belongs to another run, which has saved nothing so far") from None
 
+    def become_writer(self, token: str) -> None:
+        """The newest launch of a run takes over from any that is still alive."""
+        self._folder.write(_WRITER, _encode(token=token))
+
+    def require_writer(self, token: str) -> None:
+        if not self._folder.exists(_WRITER) or self._load(_WRITER, token=str)["token"] != token:
+            raise InputError(f"{self.location} has been emptied, or another launch has taken it over.")
+
     def state_location(self, step: int) -> str:
         return self._folder.path(_state_folder(step))
 
@@ -104,7 +114,7 @@ class CheckpointStore:
         """The step's record, after checking that all its files are there at full size."""
         try:
             commit = self._load(_commit_file(step), step=int, record=dict, files=dict)
-        except OSError as error:
+        except (FileNotFoundError, IsADirectoryError) as error:
             reason = error.strerror or error
             raise DamagedCheckpoint(f"{self._folder.path(_commit_file(step))} can't be read: {reason}") from error
         if commit["step"] != step:

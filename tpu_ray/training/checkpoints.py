@@ -1,14 +1,15 @@
 """The driver's side of saving and restoring. The folder may be out of its sight, so host 0 acts for it."""
 
+import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
 from tpu_ray.errors import InputError
 from tpu_ray.gang.crew import Crew
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.training.checkpoint_store import CheckpointStore, DamagedCheckpoint
-from tpu_ray.training.identity import adopt
+from tpu_ray.training.identity import Claim, adopt
 from tpu_ray.training.remote import Trainers
 from tpu_ray.training.trainer import Trainer
 
@@ -20,6 +21,14 @@ def _if_lead(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args) if this_runtime().launch.rank == 0 else None
     except (InputError, DamagedCheckpoint) as refusal:
         return refusal
+    except Exception as error:  # The errors of gcsfs share no base class.
+        raise _unreadable(f"{type(error).__name__}: {error}") from error
+
+
+def _unreadable(problem: str) -> GangError:
+    """Storage that is out of reach for a moment is worth another try."""
+    fix = "Check that every host can reach checkpoint.dir, and resume the run."
+    return GangError(Diagnosis(Cause.UNKNOWN, "the checkpoints could not be read", fix, evidence=problem))
 
 
 def _steps(location: str, unfinished: int | None) -> list[int]:
@@ -44,15 +53,15 @@ class Checkpoints:
         self.step: int | None = None
         """The newest step that is being saved, or was saved or restored, by these runtimes."""
         self._crew, self._keep = crew, keep
-        self._run_key = ""
+        self._writer = uuid.uuid4().hex
+        self._doubted: set[int] = set()
         self._history: list[dict[str, Any]] = []
         self._uncommitted: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
         self._unconfirmed = False
 
-    def open(self, identity: dict[str, Any], *, resume: bool, steps: int) -> dict[str, Any]:
-        held = self._on_lead(adopt, self.location, identity, resume, steps)
-        self._run_key = held["run_key"]
-        return held
+    def open(self, claim: Claim) -> str:
+        """Returns the run's key."""
+        return self._on_lead(adopt, self.location, claim, self._writer)
 
     def history(self, up_to: int) -> list[dict[str, Any]]:
         return self._on_lead(_history, self.location, up_to)
@@ -69,6 +78,10 @@ class Checkpoints:
             try:
                 record, state = self._on_lead(_read, self.location, step)
                 if problem := next(filter(None, trainers.run(Trainer.restore, state)), None):
+                    # A read that fails once may be the network's fault.
+                    if step not in self._doubted:
+                        self._doubted.add(step)
+                        raise _unreadable(problem)
                     raise DamagedCheckpoint(problem)
                 if checksums() != record["checksums"]:
                     raise DamagedCheckpoint("its arrays do not match the checksums that were saved with them")
@@ -88,7 +101,7 @@ class Checkpoints:
     def start_save(self, trainers: Trainers, step: int, checksums: dict[str, int]) -> None:
         self.finish(trainers)
         self.step = step
-        trainers.run(Trainer.start_save, self.location, step, self._run_key)
+        trainers.run(Trainer.start_save, self.location, step, self._writer)
         self._uncommitted, self._history = ({"checksums": checksums}, self._history), []
 
     def advance(self, trainers: Trainers, hosts_busy: bool) -> None:
@@ -105,7 +118,7 @@ class Checkpoints:
 
     def _commit(self, trainers: Trainers) -> None:
         assert self._uncommitted is not None
-        trainers.watched(Trainer.commit, self.location, self.step, *self._uncommitted, self._keep)
+        trainers.watched(Trainer.commit, self.location, self._writer, self.step, *self._uncommitted, self._keep)
         self._uncommitted, self._unconfirmed = None, True
 
     def _on_lead(self, function: Callable[..., T], *args: Any) -> T:

@@ -26,7 +26,7 @@ class Interrupts:
             if self._announce is None:
                 raise KeyboardInterrupt
             # From a thread, since this handler may have interrupted a write.
-            text = f"Stopping after the steps in flight ({self.received.name}). Press Ctrl-C again to exit at once."
+            text = f"{self.received.name}: stopping once the run is saved. Press Ctrl-C again to exit at once."
             threading.Thread(target=self._announce, args=[text]).start()
 
         on_main_thread = threading.current_thread() is threading.main_thread()

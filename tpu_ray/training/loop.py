@@ -55,13 +55,21 @@ class Training:
         self._notice: Diagnosis | None = None
         self._notices_polled_at = 0.0
 
-    def finish(self, then: Callable[[Trainers], object] = lambda _: None) -> None:
+    def finish(
+        self, then: Callable[[Trainers], None], before_stopping: Callable[[Trainers], None] | None = None
+    ) -> None:
         """Trains to the last step, and calls `then` with the final state in place. Recovers from failures in either."""
 
         def work() -> None:
             trainers = self._trainers = self._trainers or self._start()
             with self._interrupts.deferred(self._crew.observer.status):
                 self._train(trainers)
+                if before_stopping and (self._interrupts.received or self.step < self._plan.steps):
+                    before_stopping(trainers)
+            if self._interrupts.received:
+                raise KeyboardInterrupt
+            if self._notice and self.step < self._plan.steps:
+                raise GangError(self._notice)
             then(trainers)
 
         self.recovery.run(work, self._forget_runtimes)
@@ -97,9 +105,10 @@ class Training:
         self._book_start()
         if self._programs.exported is None:
             self._prepare_step(trainers, 1)
-        self.step = 0
         if self._checkpoints:
             self.step = self._checkpoints.restore(trainers, lambda: self._check(trainers), must=not self._has_started)
+        else:
+            self.step = 0
         if self.step:
             self._crew.observer.event("restored", step=self.step)
         else:
@@ -135,10 +144,6 @@ class Training:
             self._save(trainers)
             checkpoints.finish(trainers)
             self._goodput.book("saving")
-        if self._interrupts.received:
-            raise KeyboardInterrupt
-        if self._notice and self.step < plan.steps:
-            raise GangError(self._notice)
 
     def _run_stretch(self, trainers: Trainers) -> None:
         """Runs up to the next step after which something else is due, or until a stop is asked for."""
@@ -197,7 +202,7 @@ class Training:
         return bool(self._notice or self._interrupts.received)
 
     def _check(self, trainers: Trainers) -> dict[str, int]:
-        by_host = trainers.watched(Trainer.checksums).result()
+        by_host: list[dict[str, int]] = trainers.watched(Trainer.checksums).result()
         if "state" not in self._crew.spec.skip_checks and (finding := diagnose_state(self.step, by_host)):
             raise GangError(finding)
         self.checksums = by_host[0]

@@ -115,7 +115,7 @@ class Trainer:
         except Exception as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
-            return f"{type(error).__name__}: {str(error)[:300]}"
+            return f"{type(error).__name__}: {error}"
         return None
 
     def step(self, step: int, fault: Fault | None = None, read_memory: bool = False) -> StepReport:
@@ -172,21 +172,28 @@ class Trainer:
         if self._export:
             self._export.cleanup()
 
-    def start_save(self, store: str, step: int, run_key: str) -> None:
+    def start_save(self, store: str, step: int, writer: str) -> None:
         checkpoints = CheckpointStore(store)
         with self._progress.phase(Phase.SAVING):
             self.finish_save()
             if self._is_lead:
-                if (checkpoints.identity() or {}).get("run_key") != run_key:
-                    raise InputError(f"{store} has been emptied, or taken over by another run.")
+                _saving(checkpoints.require_writer, writer)
                 _saving(checkpoints.begin, step)
             _saving(self._engine.start_save, checkpoints.state_location(step))
 
-    def commit(self, store: str, step: int, record: dict[str, Any], history: list[dict[str, Any]], keep: int) -> None:
+    def commit(
+        self, store: str, writer: str, step: int, record: dict[str, Any], history: list[dict[str, Any]], keep: int
+    ) -> None:
         """A clean wait on any host means that all have written their part."""
         self.finish_save()
+
+        def commit() -> None:
+            checkpoints = CheckpointStore(store)
+            checkpoints.require_writer(writer)
+            checkpoints.commit(step, record, history, keep)
+
         if self._is_lead:
-            self._commit = self._committer.submit(CheckpointStore(store).commit, step, record, history, keep)
+            self._commit = self._committer.submit(commit)
 
     def finish_save(self) -> None:
         with self._progress.phase(Phase.SAVING):
@@ -226,4 +233,4 @@ def _saving(action: Callable[..., Any], *args: Any) -> None:
         cause = Cause.PEER_FAILED if isinstance(error, SaveFailedElsewhere) else Cause.UNKNOWN
         fix = f"Make room in checkpoint.dir, check that user {os.getuid()} may write there, and resume the run."
         summary = f"a checkpoint could not be written; the earlier ones are whole. {type(error).__name__}: {error}"
-        raise GangError(Diagnosis(cause, summary[:600], fix)) from error
+        raise GangError(Diagnosis(cause, summary, fix)) from error

@@ -10,15 +10,14 @@ from tpu_ray.frameworks.protocol import Pieces
 from tpu_ray.training.remote import Trainers
 from tpu_ray.training.trainer import Trainer
 
-_WEIGHTS = ("params", "model")
+_OPTIMIZER = ("opt_state", "optimizer", "optimizer_state", "opt")
 
 
 def fetch_weights(trainers: Trainers, names: Iterable[str], path: Path) -> None:
-    """Writes an .npz, one array at a time. If the state does not say which part is the weights, it takes all."""
-    names = list(names)
+    """Writes an .npz, one array at a time. It takes all of the state but the optimizer's."""
     partial = path.with_suffix(".partial")
     with zipfile.ZipFile(partial, "w") as archive:
-        for name in [name for name in names if name.partition("/")[0] in _WEIGHTS] or names:
+        for name in (name for name in names if name.partition("/")[0] not in _OPTIMIZER):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, _assemble(trainers.run(Trainer.pieces, name)), allow_pickle=False)
     partial.replace(path)

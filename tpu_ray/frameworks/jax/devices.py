@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tpu_ray.diagnosis.memory import DeviceMemory
 
 
-def _split_over(devices: list[jax.Device]) -> NamedSharding:  # type: ignore[valid-type]
+def _split_over(devices: list[jax.Device]) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), "devices"), PartitionSpec("devices"))
 
 

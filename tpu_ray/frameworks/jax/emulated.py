@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.frameworks.protocol import Launch

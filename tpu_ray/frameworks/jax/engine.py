@@ -1,7 +1,7 @@
 """Runs a JAX workload on the whole slice."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +39,10 @@ class JaxEngine:
         self._state: Any = None
 
     def program(self, kind: str, batch: Any) -> str:
+        if self._serialized:
+            self._programs.retrace_init()
         lower = self._programs.lower_step if kind == "step" else self._programs.lower_evaluate
         lowered = self._lowered[_key(kind, batch)] = lower(batch)
-        if kind == "step":
-            metrics = lowered.out_info[1]
-            if not isinstance(metrics, Mapping) or "loss" not in metrics:
-                raise TypeError("A workload's step must return (state, metrics), with 'loss' among the metrics.")
         return lowered.as_text()
 
     def compile(self, kind: str, batch: Any) -> int | None:

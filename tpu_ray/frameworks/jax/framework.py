@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tpu_ray.diagnosis.agreement import Devices
+from tpu_ray.diagnosis.agreement import Devices, diagnose_devices
 from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.diagnosis.finding import GangError
 from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.frameworks.protocol import Engine, ImportHook, Launch, Phases
 from tpu_ray.frameworks.rendezvous import await_coordinator, host_and_port
@@ -34,10 +36,10 @@ class Jax:
     @staticmethod
     def variables(launch: Launch) -> dict[str, str]:
         variables = {
-            # It would swallow SIGTERM.
-            "JAX_ENABLE_PREEMPTION_SERVICE": "false",
+            # It swallows SIGTERM, which only a script may want.
+            **({} if launch.for_script else {"JAX_ENABLE_PREEMPTION_SERVICE": "false"}),
             # Kernels embed their source's path, and each host has the user's files in a folder of its own.
-            "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": r"^.*/tpu-ray-\w+/code/",
+            "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": r"^.*/tpu-ray(?:-\w+/code|/exec/[\w-]+)/",
         }
         if launch.emulated:
             return variables | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(launch.shape.devices_per_host)}
@@ -63,15 +65,39 @@ class Jax:
         with self._phases.phase(Phase.IMPORTING):
             import jax
         self._join(jax)
+        return self._find_devices(jax)
+
+    def start_on_import(self, when_imported: ImportHook) -> None:
+        when_imported("jax", self._join_for_script)
+
+    def _join_for_script(self, jax: ModuleType) -> None:
+        from jax._src import xla_bridge
+
+        self._join(jax)
+        backends = xla_bridge.backends
+
+        def start_backends_watched() -> Any:
+            xla_bridge.backends = backends
+            self._check_script_devices(self._find_devices(jax))
+            return backends()
+
+        # JAX has no public hook for the moment at which a script first wants its devices.
+        xla_bridge.backends = start_backends_watched
+
+    def _check_script_devices(self, seen: Devices) -> None:
+        launch = self._launch
+        platform = "cpu" if launch.emulated else "tpu"
+        found = diagnose_devices([seen] * launch.num_hosts, platform, launch.shape.devices_per_host)
+        if found and launch.check_devices:
+            raise GangError(replace(found, evidence=str(seen), check="devices"))
+
+    def _find_devices(self, jax: ModuleType) -> Devices:
         # A second rendezvous, inside libtpu.
         with self._phases.phase(Phase.FINDING_DEVICES):
             devices = jax.devices()
         return Devices(
             devices[0].platform, jax.process_index(), jax.process_count(), jax.local_device_count(), len(devices)
         )
-
-    def start_on_import(self, when_imported: ImportHook) -> None:
-        when_imported("jax", self._join)
 
     def start_in_child(self, when_imported: ImportHook) -> None:
         """A host has one JAX process, and that is the script's own."""
@@ -115,6 +141,11 @@ class Jax:
         import jax
 
         return jax.process_index()
+
+    def wait_for_devices(self) -> None:
+        import jax
+
+        jax.block_until_ready(jax.live_arrays())
 
     def sum_over_devices(self, value: int) -> int:
         from tpu_ray.frameworks.jax.devices import sum_over_devices

@@ -1,6 +1,6 @@
 """A workload as sharded programs, lowered from shapes alone: nothing is allocated, and no device is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +37,13 @@ def _shardings(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
+def _described(tree: Any) -> dict[str, str]:
+    leaves = (
+        (path, leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)
+    )
+    return {jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves}
+
+
 class Programs:
     def __init__(self, workload: Workload, mesh: Mesh, *, seed: int, batch_size: int, sharded: bool) -> None:
         self.mesh = mesh
@@ -70,11 +77,20 @@ class Programs:
         )
 
     def lower_init(self) -> jax.stages.Lowered:
-        return self.lower(self._init, out_shardings=_shardings(self.state))
+        # Each trace may build its own optimizer or graph, and those would not compare equal.
+        structure = jax.tree.structure(self.state)
+        return self.lower(
+            lambda: structure.unflatten(jax.tree.leaves(self._init())), out_shardings=_shardings(self.state)
+        )
+
+    def retrace_init(self) -> None:
+        """For a workload whose state was loaded: its `init` may set attributes that its other methods need."""
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            jax.eval_shape(self._init)
 
     def lower_step(self, rows: Any) -> jax.stages.Lowered:
         return self.lower(
-            self._workload.step,
+            self._step,
             self.state,
             self.global_batch(rows),
             out_shardings=(_shardings(self.state), self.replicated),
@@ -89,6 +105,20 @@ class Programs:
         # With the mesh in scope, a workload can constrain its activations with a bare PartitionSpec("data").
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return jax.jit(function, keep_unused=True, **options).lower(*shapes)
+
+    def _step(self, state: Any, batch: Any) -> tuple[Any, Any]:
+        result = self._workload.step(state, batch)
+        if not (
+            isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping) and "loss" in result[1]
+        ):
+            raise TypeError("A workload's step must return (state, metrics), with 'loss' among the metrics.")
+        before, after = (_described(tree) for tree in (self.state, result[0]))
+        if changed := [name for name in {**before, **after} if before.get(name) != after.get(name)]:
+            was, now = (side.get(changed[0], "absent") for side in (before, after))
+            raise TypeError(
+                f"A step must keep the state's shapes and dtypes: state{changed[0]} was {was}, and is {now}."
+            )
+        return jax.tree.structure(self.state).unflatten(jax.tree.leaves(result[0])), result[1]
 
     def _init(self) -> Any:
         return self._workload.init(self._seed)

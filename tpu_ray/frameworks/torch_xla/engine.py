@@ -183,6 +183,8 @@ class TorchEngine:
         if not is_pair or not isinstance(result[1], Mapping) or "loss" not in result[1]:
             raise TypeError("A workload's step must return (state, metrics), with 'loss' among the metrics.")
         self._state = require_state(result[0], "step") | {_STEPS: steps + 1}
+        for tensor in self._contents().tensors.values():
+            shards.pin(tensor, link.mesh, self._sharded)
         return stepping.Metrics(result[1])
 
     @contextmanager

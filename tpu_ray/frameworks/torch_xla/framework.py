@@ -79,6 +79,11 @@ class TorchXla:
 
         return int(xr.process_index())
 
+    def wait_for_devices(self) -> None:
+        from torch_xla.core.xla_model import wait_device_ops
+
+        wait_device_ops()
+
     def sum_over_devices(self, value: int) -> int:
         from tpu_ray.frameworks.torch_xla.devices import sum_over_devices
 

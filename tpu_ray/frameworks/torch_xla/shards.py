@@ -55,6 +55,12 @@ def place(tensor: torch.Tensor, mesh: xs.Mesh, sharded: bool) -> None:
         replace_data(tensor, _send(tensor, mesh, partition))
 
 
+def pin(tensor: torch.Tensor, mesh: xs.Mesh, sharded: bool) -> None:
+    """For one that a step has made. Left to choose, the compiler may shard it unlike the one that it replaces."""
+    if tensor.device.type == "xla" and not _XLA._get_xla_sharding_spec(tensor):
+        place(tensor, mesh, sharded)
+
+
 def settle() -> None:
     """Shards can be read only once nothing is pending."""
     torch_xla.sync()

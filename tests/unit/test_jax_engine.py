@@ -1,0 +1,92 @@
+"""The usual ways of writing a Flax model all train, and go on from imported executables and a checkpoint."""
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
+BATCH = np.linspace(0, 1, 32, dtype=np.float32).reshape(8, 4)
+
+
+class WithTrainState:
+    def init(self, seed):
+        import flax.linen as nn
+        import jax
+        import optax
+        from flax.training.train_state import TrainState
+
+        model = nn.Dense(1)
+        return TrainState.create(
+            apply_fn=model.apply, params=model.init(jax.random.key(seed), BATCH), tx=optax.adam(0.1)
+        )
+
+    def evaluate(self, state, batch):
+        return {"loss": (state.apply_fn(state.params, batch) ** 2).mean()}
+
+    def step(self, state, batch):
+        import jax
+
+        loss, grads = jax.value_and_grad(lambda p: self.evaluate(state.replace(params=p), batch)["loss"])(state.params)
+        return state.apply_gradients(grads=grads), {"loss": loss}
+
+
+class WithNnx:
+    def init(self, seed):
+        import optax
+        from flax import nnx
+
+        model = nnx.Linear(4, 1, rngs=nnx.Rngs(seed))
+        self.graph, state = nnx.split((model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)))
+        return state
+
+    def evaluate(self, state, batch):
+        from flax import nnx
+
+        return {"loss": (nnx.merge(self.graph, state)[0](batch) ** 2).mean()}
+
+    def step(self, state, batch):
+        from flax import nnx
+
+        model, optimizer = nnx.merge(self.graph, state)
+        loss, grads = nnx.value_and_grad(lambda own: (own(batch) ** 2).mean())(model)
+        optimizer.update(model, grads)
+        return nnx.state((model, optimizer)), {"loss": loss}
+
+
+def engine_for(workload):
+    from tpu_ray.frameworks.jax.engine import JaxEngine
+
+    return JaxEngine(workload, seed=0, batch_size=8, sharded=False)
+
+
+@pytest.mark.parametrize("workload", [WithTrainState, WithNnx])
+def test_flax_idioms(workload, tmp_path):
+    first, second = engine_for(workload()), engine_for(workload())
+    first.program("step", BATCH)
+    first.compile("step", BATCH)
+    first.initialize()
+    losses = [first.dispatch("step", BATCH)()["loss"] for _ in range(2)]
+    assert losses[1] != losses[0]
+    first.start_save(str(tmp_path / "state"))
+    first.wait_for_save()
+
+    second.import_compiled(first.export_compiled())
+    second.restore(str(tmp_path / "state"))
+    assert second.checksums() == first.checksums()
+    second.program("evaluate", BATCH)
+    second.compile("evaluate", BATCH)
+    held_out = second.dispatch("evaluate", BATCH)()["loss"]
+    assert second.dispatch("step", BATCH)() == first.dispatch("step", BATCH)() == {"loss": pytest.approx(held_out)}
+
+
+def test_a_step_that_changes_a_dtype_is_refused_by_name():
+    import jax.numpy as jnp
+
+    class Widening:
+        def init(self, seed):
+            return {"w": jnp.zeros(4, jnp.bfloat16)}
+
+        def step(self, state, batch):
+            return {"w": state["w"] - batch.mean(0)}, {"loss": 0.0}
+
+    with pytest.raises(TypeError, match=r"state\['w'\] was bfloat16\[4\], and is float32\[4\]"):
+        engine_for(Widening()).program("step", BATCH)
