@@ -19,13 +19,15 @@ class HfCausalLm:
     def __init__(self, model: str, corpus: Corpus, **settings: Any) -> None:
         """`model` is a folder on this host."""
         self._folder, self._corpus, self._settings = model, corpus, FineTuning(**settings)
-        disable_progress_bar()
+        disable_progress_bar()  # type: ignore[no-untyped-call]
 
     def init(self, seed: int) -> State:
         settings = self._settings
         if torch.get_default_device().type == "meta":  # Only the shapes are wanted.
             config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                config, dtype=torch.float32, trust_remote_code=False
+            )
         else:
             model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32, trust_remote_code=False)
         if (known := len(model.get_input_embeddings().weight)) < self._corpus.vocab_size:

@@ -11,7 +11,7 @@ import pytest
 
 from tests.standins.gcs import fake_gcs
 from tpu_ray.errors import InputError
-from tpu_ray.training.checkpoint_folder import Folder
+from tpu_ray.frameworks.checkpoint_folder import Folder
 from tpu_ray.training.checkpoint_store import CheckpointStore, DamagedCheckpoint
 
 

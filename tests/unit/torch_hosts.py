@@ -97,7 +97,8 @@ class Assorted:
         tally.total, tally.calls = tally.total + norm, tally.calls + 1
         average = (state["average"] + model[0].weight.detach().bfloat16()) / 2
         metrics = {"loss": loss, "norm": norm, "tokens": batch.numel(), "positive": (batch > 0).sum()}
-        outer = torch.outer(model[4].bias, model[4].bias).detach()  # Nothing in this says how to shard it.
+        outer = torch.outer(*[model[4].bias.detach()] * 2)  # Nothing in this says how to shard it.
+        metrics["outer"] = state["outer"].sum()
         return state | {"average": average, "outer": outer, "count": state["count"] + 1}, metrics
 
     def evaluate(self, state, batch):

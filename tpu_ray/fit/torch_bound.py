@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from tpu_ray.frameworks.batches import load_batch, map_arrays
 from tpu_ray.frameworks.torch_xla.state import Contents, optimizers, prime, require_state, split_axis
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.training.batches import load_batch, map_arrays
 from tpu_ray.workload import Rows, Workload
 
 

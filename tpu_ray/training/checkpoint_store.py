@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tpu_ray.errors import InputError
-from tpu_ray.training.checkpoint_folder import Folder
+from tpu_ray.frameworks.checkpoint_folder import Folder
 
 FORMAT_VERSION = 1
 

@@ -17,10 +17,10 @@ from tpu_ray.diagnosis.evidence import NewInputs, Phase
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.errors import InputError
+from tpu_ray.frameworks.batches import describe_batch, load_batch
 from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.runtime.messages import Notice
-from tpu_ray.training.batches import describe_batch, load_batch
 from tpu_ray.training.checkpoint_store import CheckpointStore
 from tpu_ray.training.faults import Fault
 from tpu_ray.training.plan import TrainingPlan

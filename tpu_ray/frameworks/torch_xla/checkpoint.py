@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tpu_ray.errors import InputError
+from tpu_ray.frameworks.checkpoint_folder import Folder
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
-from tpu_ray.training.checkpoint_folder import Folder
 
 FORMAT_VERSION = 1
 SAVE_TIMEOUT_S = 3600.0

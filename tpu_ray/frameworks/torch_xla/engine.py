@@ -12,6 +12,7 @@ import torch_xla
 from torch.optim import Optimizer
 
 from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.frameworks.batches import describe_batch, map_arrays
 from tpu_ray.frameworks.protocol import Phases, Pieces
 from tpu_ray.frameworks.torch_xla import shards, stepping
 from tpu_ray.frameworks.torch_xla.checkpoint import StateFiles
@@ -19,7 +20,6 @@ from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum
 from tpu_ray.frameworks.torch_xla.link import Link
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
 from tpu_ray.frameworks.torch_xla.state import Contents, State, optimizers, prime, replace_data, require_state
-from tpu_ray.training.batches import describe_batch, map_arrays
 from tpu_ray.workload import Workload
 
 # The engine's own entry beside the workload's. It seeds each step.
