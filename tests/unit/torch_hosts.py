@@ -75,7 +75,7 @@ class Assorted:
             "optimizer": optimizer,
             "schedule": torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: update % 3 / 2),
             "average": torch.zeros(self.width, self.width, dtype=torch.bfloat16),
-            "outer": torch.zeros(self.width, self.width),
+            "tiled": torch.zeros(self.width, self.width),
             "tally": Tally(torch.zeros(())),
             "count": 0,
         }
@@ -97,9 +97,9 @@ class Assorted:
         tally.total, tally.calls = tally.total + norm, tally.calls + 1
         average = (state["average"] + model[0].weight.detach().bfloat16()) / 2
         metrics = {"loss": loss, "norm": norm, "tokens": batch.numel(), "positive": (batch > 0).sum()}
-        outer = torch.outer(*[model[4].bias.detach()] * 2)  # Nothing in this says how to shard it.
-        metrics["outer"] = state["outer"].sum()
-        return state | {"average": average, "outer": outer, "count": state["count"] + 1}, metrics
+        tiled = model[4].bias.detach().repeat(self.width, 1)  # Nothing in this says how to shard it.
+        metrics["tiled"] = state["tiled"].sum()
+        return state | {"average": average, "tiled": tiled, "count": state["count"] + 1}, metrics
 
     def evaluate(self, state, batch):
         return {"loss": (state["model"](batch) - batch).square().mean()}
