@@ -34,13 +34,15 @@ def test_the_main_job_connects_to_nothing_outside_and_leaves_home_and_ray_alone(
         [*tracing, sys.executable, "-m", "pipelines.run", *job], cwd=user.folder, env=env, capture_output=True
     )
     assert done.returncode == 0, done.stderr.decode()
-    assert b"Dashboard: http://127.0.0.1:" in done.stdout
+    dashboard_port = int(re.search(rb"Dashboard: http://127.0.0.1:(\d+)", done.stdout)[1])
 
     pattern = r'(connect|bind)\(.*?sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"'
     calls = {
         (call, int(port), ipaddress.ip_address(text)) for call, port, text in re.findall(pattern, trace.read_text())
     }
-    assert len(calls) > 50
+    # The trace reaches down to the processes that Ray starts.
+    assert ("bind", dashboard_port, ipaddress.ip_address("127.0.0.1")) in calls
+    assert any(call == "connect" for call, _, _ in calls)
     outside = {call for call in calls if not (getattr(call[2], "ipv4_mapped", None) or call[2]).is_loopback}
     # Binding to any address and port 0 only picks a port number. Port 53 would be a name looked up.
     assert not {call for call in outside if call[:2] != ("bind", 0)}

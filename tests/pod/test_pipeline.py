@@ -139,3 +139,16 @@ def test_a_checkpoint_folder_that_hosts_do_not_share_is_found_in_preflight(user,
     assert (run.summary["diagnosis"]["cause"], run.summary["diagnosis"]["hosts"]) == ("storage_not_shared", [1])
     assert not run.events("runtime_started")
     assert user.mlflow().get_run(run.summary["mlflow_run_id"]).info.status == "FAILED"
+
+
+def test_fit_needs_no_cluster_and_a_job_that_does_not_fit_exits_1(user):
+    shutil.copytree(EXAMPLE, user.folder, dirs_exist_ok=True)
+    job = ("--config-dir", "conf", "workload=spirals", "+slice=v5e-16", "pipeline=fit", "cluster=127.0.0.1:9")
+    small, huge = user.pipeline(*job), user.pipeline(*job, f"workload.width={2**28}")
+    fit = small.finish().summary["fit"]
+    assert fit["fits"]
+    assert 0 < fit["bytes_needed"] < fit["bytes_limit"]
+    assert "Optimizer state" in small.stdout
+    summary = huge.finish(1).summary
+    assert (summary["fit"]["fits"], summary["diagnosis"]["cause"]) == (False, "hbm_exhausted")
+    assert summary["fit"]["bytes_needed"] > summary["fit"]["bytes_limit"]

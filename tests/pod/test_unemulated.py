@@ -49,7 +49,9 @@ def test_an_autoscaler_is_asked_for_a_slice_and_its_nodes_decide_what_the_name_l
 
     autoscaler = threading.Thread(target=autoscale)
     autoscaler.start()
-    with tpu_ray.reserve("v5e-8", framework=None, timeouts={"slice_join_s": 0, "new_slice_s": 100}) as gang:
+    # These two VMs share one address, which preflight would rightly refuse.
+    options = {"skip_checks": ["variables", "network"], "timeouts": {"slice_join_s": 0, "new_slice_s": 100}}
+    with tpu_ray.reserve("v5e-8", framework=None, **options) as gang:
         assert gang.num_hosts == 2
         assert len(live_placement_groups()) == 1
     autoscaler.join()

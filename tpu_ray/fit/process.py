@@ -1,8 +1,6 @@
 """Calls a function in a process where libtpu can be loaded safely, and leaves nothing of that process behind."""
 
-import io
 import json
-import marshal
 import os
 import signal
 import site
@@ -13,27 +11,17 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
 from typing import Any
-
-import cloudpickle
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.errors import InputError
 from tpu_ray.redaction import remember_env
+from tpu_ray.runtime import pickling
 
 COMPILE_TIMEOUT_S = 900.0
 """For one compile, with its imports and tracing."""
 
 _OUTPUT_TAIL_BYTES = 4000
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        # cloudpickle drops the file names of the code that it sends, and with them a traceback's source lines.
-        if isinstance(value, CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
 
 
 def child_environment(env: Mapping[str, str], folder: Path) -> dict[str, str]:
@@ -70,9 +58,8 @@ def call_in_child(
     timeout_s: float = COMPILE_TIMEOUT_S,
 ) -> Any:
     """Arguments go by cloudpickle. The result comes back as JSON, so reading it can't import a framework."""
-    pickled = io.BytesIO()
     try:
-        _Pickler(pickled).dump(arguments)
+        pickled = pickling.dumps(arguments)
     except Exception as error:
         raise InputError(f"The workload can't be sent to the compiler's process: {error}") from error
     remember_env(env or {})
@@ -80,7 +67,7 @@ def call_in_child(
         folder = Path(name)
         request = {"module": module, "function": function, "sys_path": _path_for(python)}
         (folder / "request.json").write_text(json.dumps(request))
-        (folder / "arguments.pickle").write_bytes(pickled.getvalue())
+        (folder / "arguments.pickle").write_bytes(pickled)
         status = _run(python or sys.executable, folder, child_environment(env or {}, folder), timeout_s)
         if status != 0 or not (folder / "answer.json").exists():
             raise GangError(_no_answer(status, timeout_s, _tail(folder / "output.log")))

@@ -11,7 +11,6 @@ import json
 import os
 import pathlib
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote
@@ -23,6 +22,7 @@ from etils import epath  # type: ignore[import-untyped]
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_ray.errors import InputError
+from tpu_ray.frameworks.background_save import BackgroundSave
 from tpu_ray.frameworks.jax.save_meeting import Meeting
 
 FORMAT_VERSION = 1
@@ -32,14 +32,13 @@ _MANIFEST = "arrays.json"
 _MOST_DIFFERENCES = 3
 
 
-class StateFiles:
+class StateFiles(BackgroundSave):
     """Every host makes the same calls."""
 
     def __init__(self, timeout_s: float = SAVE_TIMEOUT_S) -> None:
         """`timeout_s` bounds the wait for all hosts to reach a save, and then the wait for them to write it."""
         self._timeout_s = timeout_s
-        self._thread: threading.Thread | None = None
-        self._error: Exception | None = None
+        super().__init__()
 
     def start_save(self, location: str, state: Any) -> None:
         """Returns once the arrays are off the devices. No host writes before all have made this call."""
@@ -58,21 +57,7 @@ class StateFiles:
         except Exception as error:
             meeting.report_failure(error)
             raise
-        self._thread = threading.Thread(
-            target=self._finish, args=(handler, folder, writes, manifest, meeting), name="checkpoint", daemon=True
-        )
-        self._thread.start()
-
-    def saving(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def wait(self) -> None:
-        """Returns once every host's part is written. Raises the save's error, once."""
-        if self._thread is not None:
-            self._thread.join()
-        error, self._thread, self._error = self._error, None, None
-        if error is not None:
-            raise error
+        self._in_background(self._finish, handler, folder, writes, manifest, meeting)
 
     def restore(self, location: str, shapes: Any) -> Any:
         """Each host reads what its devices need, and waits for no other."""

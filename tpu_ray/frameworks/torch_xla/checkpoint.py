@@ -4,7 +4,6 @@ The planners are our own: they work on copies that have left the devices, so tra
 """
 
 import pickle
-import threading
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
@@ -21,6 +20,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tpu_ray.errors import InputError
+from tpu_ray.frameworks.background_save import BackgroundSave
 from tpu_ray.frameworks.checkpoint_folder import Folder
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
@@ -35,15 +35,14 @@ _MOST_DIFFERENCES = 3
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage is deprecated")
 
 
-class StateFiles:
+class StateFiles(BackgroundSave):
     """Every host makes the same calls."""
 
     def __init__(self, timeout_s: float = SAVE_TIMEOUT_S) -> None:
         """`timeout_s` bounds each wait for the other hosts during a save."""
         # A group of its own, since saves run beside the steps.
         self._group = dist.new_group(timeout=timedelta(seconds=timeout_s)) if dist.is_initialized() else None
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        super().__init__()
 
     def start_save(self, location: str, tensors: Mapping[str, HostCopy], values: Mapping[str, Any]) -> None:
         """No host writes before all have made this call."""
@@ -53,19 +52,7 @@ class StateFiles:
         if not self._group or dist.get_rank() == 0:  # Pickles of equal values can differ in length.
             own[_VALUES] = HostCopy.of_whole(pickled)
         arguments = (Folder(location).location, {**tensors, **own})
-        self._thread = threading.Thread(target=self._save, args=arguments, name="checkpoint", daemon=True)
-        self._thread.start()
-
-    def saving(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def wait(self) -> None:
-        """Returns once every host's part is written. Raises the save's error, once."""
-        if self._thread is not None:
-            self._thread.join()
-        error, self._thread, self._error = self._error, None, None
-        if error is not None:
-            raise error
+        self._in_background(self._save, *arguments)
 
     def restore(self, location: str, into: Mapping[str, HostCopy]) -> dict[str, Any]:
         """Fills `into` and returns the values. Each host reads what its devices need, and waits for no other."""
