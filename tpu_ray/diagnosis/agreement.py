@@ -47,7 +47,7 @@ def diagnose_devices(seen: list[Devices], platform: str, devices_per_host: int) 
         return Diagnosis(cause, summary, fix, ranks, "\n".join(f"host {r}: {seen[r]}" for r in ranks[:_MOST_LINES]))
 
     if ranks := [rank for rank, host in enumerate(seen) if host.platform != platform]:
-        fix = 'Install the TPU runtime on every host (`pip install ".[tpu-jax]"`); unset JAX_PLATFORMS and PJRT_DEVICE.'
+        fix = 'Run `pip install ".[tpu-jax]"` (or tpu-torch) on every host, and unset JAX_PLATFORMS and PJRT_DEVICE.'
         return finding(Cause.CPU_FALLBACK, ranks, f"the platform is {seen[ranks[0]].platform}, not {platform}", fix)
     fix = "Run `tpu-ray doctor`, and unset variables that narrow a host's view, such as TPU_VISIBLE_CHIPS."
     if ranks := [rank for rank, host in enumerate(seen) if host.local_count != devices_per_host]:

@@ -80,7 +80,7 @@ class Programs:
         # Each trace may build its own optimizer or graph, and those would not compare equal.
         structure = jax.tree.structure(self.state)
         return self.lower(
-            lambda: structure.unflatten(jax.tree.leaves(self._init())), out_shardings=_shardings(self.state)
+            lambda: jax.tree.unflatten(structure, jax.tree.leaves(self._init())), out_shardings=_shardings(self.state)
         )
 
     def retrace_init(self) -> None:
@@ -118,7 +118,7 @@ class Programs:
             raise TypeError(
                 f"A step must keep the state's shapes and dtypes: state{changed[0]} was {was}, and is {now}."
             )
-        return jax.tree.structure(self.state).unflatten(jax.tree.leaves(result[0])), result[1]
+        return jax.tree.unflatten(jax.tree.structure(self.state), jax.tree.leaves(result[0])), result[1]
 
     def _init(self) -> Any:
         return self._workload.init(self._seed)
