@@ -15,7 +15,7 @@ from pipelines.data.delivery import CHUNK_BYTES
 from tpu_ray.errors import InputError
 from tpu_ray.text import name_hosts, size
 
-INSTALL = "pip install 'tpu-ray[torch]'"
+INSTALL = 'pip install ".[torch]"'
 
 # Pickled weights are left out, since loading them can run code.
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "vocab.txt", "*.model"]

@@ -220,6 +220,8 @@ def test_memory_is_read_on_every_device(gang):
     readings = gang.memory()
     assert [reading.bytes_used for reading in readings] == [2**20 * (index % 5 == 0) for index in range(16)]
     assert {(reading.bytes_limit, reading.emulated) for reading in readings} == {(int(30.75 * 2**30), True)}
+    assert (readings.total["bytes_used"], [host["bytes_used"] for host in readings.hosts]) == (2**22, [2**20] * 4)
+    assert "Emulated" in str(readings)
     del held
     assert {reading.bytes_used for reading in gang.memory()} == {0}
     assert max(reading.peak_bytes for reading in gang.memory()) == 2**20

@@ -42,14 +42,14 @@ def test_a_stopped_coordinator_is_named(user, two_v4_16):
     assert (found["cause"], found["hosts"]) == ("host_stalled", [1])
 
 
-def test_shapes_may_change_on_all_hosts_together_and_a_slow_host_only_brings_a_warning(user, two_v4_16):
-    overrides = ("slice=v4-16", f"cluster={two_v4_16}", "train.steps=20", "runtime.env.QUIRK=buckets,slow_host")
-    run = user.small_job(*JOB, *overrides).finish()
-    assert [step for step, _ in run.losses] == list(range(1, 21))
+def test_shapes_may_change_on_all_hosts_together_and_a_slow_or_leaking_host_only_brings_warnings(user, two_v4_16):
+    overrides = ("slice=v4-16", f"cluster={two_v4_16}", "train.steps=24", "runtime.env.QUIRK=buckets,slow_host,leak")
+    run = user.small_job(*JOB, *overrides, "memory.every_s=0").finish()
+    assert [step for step, _ in run.losses] == list(range(1, 25))
     assert len(run.events("compiled")) == 2
-    [slow] = run.summary["findings"]
-    assert (slow["severity"], slow["hosts"]) == ("warning", [1])
-    assert "steadily slower" in slow["summary"]
+    warned = {found["summary"].partition(":")[0]: found["hosts"] for found in run.summary["findings"]}
+    assert warned == {"steadily slower than others": [1], "memory grows steadily": [0], "memory is out of balance": [0]}
+    assert run.summary["diagnosis"] is None
 
 
 def test_a_step_too_large_for_the_device_is_refused_before_anything_is_allocated(user, v4_8):

@@ -236,5 +236,5 @@ def test_a_missing_or_read_only_bucket_is_refused():
 
 def test_a_bucket_without_the_extra_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(InputError, match=r"tpu-ray\[gcs\]"):
+    with pytest.raises(InputError, match=r"pip install .*\[gcs\]"):
         CheckpointStore("gs://bucket/run")

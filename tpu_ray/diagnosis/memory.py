@@ -28,6 +28,16 @@ class DeviceMemory:
     emulated: bool
 
 
+@dataclass(frozen=True)
+class HostMemory:
+    bytes_used: int
+    bytes_limit: int
+
+    @property
+    def bytes_available(self) -> int:
+        return max(0, self.bytes_limit - self.bytes_used)
+
+
 def diagnose_need(bytes_needed: int | None, readings: Sequence[DeviceMemory]) -> Diagnosis | None:
     small = [r for r in readings if bytes_needed and r.bytes_limit is not None and bytes_needed > r.bytes_limit]
     if not small:

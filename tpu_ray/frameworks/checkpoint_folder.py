@@ -34,7 +34,7 @@ class Folder:
                 f"checkpoint.dir is {location!r}. Give a local folder, or gs://bucket/folder without any of * ? [ ] #."
             )
         if importlib.util.find_spec("gcsfs") is None:
-            raise InputError(f"{location} needs the gcs extra: pip install 'tpu-ray[gcs]'")
+            raise InputError(f'{location} needs the gcs extra: pip install ".[gcs]"')
 
     @cached_property
     def _fs(self) -> Any:

@@ -12,6 +12,7 @@ from tpu_ray.cluster.ray_internals import draining_nodes
 from tpu_ray.cluster.reservation import reserve_slices
 from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity, first_error
+from tpu_ray.diagnosis.memory_report import MemoryReport
 from tpu_ray.gang.arguments import pack
 from tpu_ray.gang.calls import GangCall, Kind, PendingCall
 from tpu_ray.gang.hosts import Hosts
@@ -24,7 +25,9 @@ from tpu_ray.gang.preflight import Preflight, run_preflight
 from tpu_ray.gang.spawned import SpawnedObjects
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
+from tpu_ray.host.probes.memory import host_memory
 from tpu_ray.redaction import remember_env
+from tpu_ray.runtime.context import device_memory
 from tpu_ray.runtime.messages import Notice
 from tpu_ray.runtime.serve import start_framework
 from tpu_ray.slices.inventory import LiveSlice
@@ -146,6 +149,10 @@ class Crew:
     def run(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> list[Any]:
         """A call of tpu_ray's own, which always has a deadline."""
         return self.submit(function, *args, name=name, own_deadline="slow_phase_s").result()
+
+    def read_memory(self) -> MemoryReport:
+        devices = [reading for host in self.run(device_memory) for reading in host]
+        return MemoryReport(devices, self.hosts.ask_all(lambda _, actor: actor.probe.remote(host_memory)))
 
     def stop_runtimes(self, why: str) -> None:
         if self.monitor:

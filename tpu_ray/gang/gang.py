@@ -5,14 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from tpu_ray.cluster.reservation import require_connection
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.diagnosis.memory_report import Readings
 from tpu_ray.gang.calls import PendingCall
 from tpu_ray.gang.crew import Crew
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.spawned import Handle
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.runtime import pickling
-from tpu_ray.runtime.context import device_memory
 from tpu_ray.slices.shape import resolve_slice
 from tpu_ray.timeouts import Timeouts
 
@@ -94,9 +93,9 @@ class Gang:
         )
         return spawned
 
-    def memory(self) -> list[DeviceMemory]:
+    def memory(self) -> Readings:
         """A reading for each device, by rank."""
-        return [reading for host in self._crew.run(device_memory) for reading in host]
+        return Readings(self._crew.read_memory())
 
     def restart(self) -> None:
         """New runtimes on the same hosts. Spawned objects are gone."""

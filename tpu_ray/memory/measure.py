@@ -1,14 +1,14 @@
 """Reads every device's memory, and probes it on request."""
 
 import re
+from dataclasses import replace
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.diagnosis.memory import DeviceMemory, HostMemory
+from tpu_ray.diagnosis.memory_report import MemoryReport, Probe, by_host
 from tpu_ray.errors import InputError
 from tpu_ray.gang.crew import Crew
-from tpu_ray.host.probes.memory import HostMemory, host_memory
-from tpu_ray.memory.report import MemoryReport, Probe, by_host
-from tpu_ray.runtime.context import device_memory, hold_probe
+from tpu_ray.runtime.context import hold_probe
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.text import size
 
@@ -28,18 +28,16 @@ def parse_probe(text: str, shape: SliceShape) -> int:
 
 
 def measure(crew: Crew, probe_bytes: int = 0) -> MemoryReport:
-    devices = [reading for host in crew.run(device_memory) for reading in host]
-    ram = crew.hosts.ask_all(lambda _, actor: actor.probe.remote(host_memory))
+    before = crew.read_memory()
     if not probe_bytes:
-        return MemoryReport(devices, ram)
-    _refuse_unless_it_fits(probe_bytes, devices, ram)
+        return before
+    _refuse_unless_it_fits(probe_bytes, before.devices, before.ram)
     outcomes = crew.run(hold_probe, probe_bytes)
     if faulty := {rank: names for rank, (_, names) in enumerate(outcomes) if names}:
         summary = f"{', '.join(faulty[min(faulty)])} did not read back what the probe wrote"
         raise GangError(Diagnosis(Cause.HARDWARE_FAULT, summary, "Recreate the slice.", list(faulty)))
     during = [reading for host, _ in outcomes for reading in host]
-    after = [reading for host in crew.run(device_memory) for reading in host]
-    return MemoryReport(after, ram, Probe(probe_bytes, devices, during))
+    return replace(crew.read_memory(), probe=Probe(probe_bytes, before.devices, during))
 
 
 def _refuse_unless_it_fits(num_bytes: int, devices: list[DeviceMemory], ram: list[HostMemory]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from tpu_ray.diagnosis.memory import DeviceMemory
-from tpu_ray.memory.report import by_host
+from tpu_ray.diagnosis.memory_report import by_host
 from tpu_ray.text import size
 
 _MOST_LABELLED_HOSTS = 16

@@ -5,8 +5,8 @@ import time
 from collections import deque
 
 from tpu_ray.diagnosis.memory import READINGS_FOR_GROWTH, DeviceMemory, diagnose_growth, diagnose_imbalance
+from tpu_ray.diagnosis.memory_report import memory_metrics
 from tpu_ray.gang.observer import Observer
-from tpu_ray.memory.report import memory_metrics
 
 
 class MemoryWatch:

@@ -24,7 +24,9 @@ def unpack(run_key: str, archive: bytes) -> str:
 
 def extract(archive: bytes, folder: Path) -> None:
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+        if hasattr(tarfile, "data_filter"):  # From Python 3.11.4.
+            files.extraction_filter = tarfile.data_filter
+        files.extractall(folder)
 
 
 def written_files(run_key: str, shipped: bytes) -> bytes | str | None:

@@ -30,6 +30,7 @@ def _own_rows_only(function):
 
 class Quirky:
     def __init__(self, learning_rate):
+        self.kept = []
         self.rate = learning_rate * (2 if "other_rate" in QUIRK and _on(1) else 1)
         jax.monitoring.register_event_duration_secs_listener(_say_if_compiling)
         if (marker := os.environ.get("DIE_IF_EXISTS")) and _on(1) and os.path.exists(marker):
@@ -53,6 +54,8 @@ class Quirky:
             (gate := os.environ.get("GATE")) and rows.step == int(os.environ["GATE_STEP"]) and not os.path.exists(gate)
         ):
             time.sleep(0.02)
+        if "leak" in QUIRK and _on(0):
+            self.kept.append(jax.device_put(np.ones(2**25, np.uint8), jax.local_devices()[0]))
         length = 4
         if ("own_shape" in QUIRK and _on(1) and rows.step == 5) or ("buckets" in QUIRK and rows.step % 3 == 0):
             length = 6

@@ -130,7 +130,7 @@ def _folder(location: str) -> Any:
     if not location.startswith("gs://"):
         raise InputError(f"Checkpoints go to a local folder or to gs://bucket/folder, not to {location}")
     if importlib.util.find_spec("gcsfs") is None:
-        raise InputError(f"{location} needs the gcs extra on every host: pip install 'tpu-ray[gcs]'")
+        raise InputError(f'{location} needs the gcs extra on every host: pip install ".[gcs]"')
     return epath.Path(location)
 
 

@@ -1,22 +1,13 @@
 """The host's RAM, as its control group allows it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from tpu_ray.diagnosis.memory import HostMemory
+
 _CGROUPS = Path("/sys/fs/cgroup")
-
-
-@dataclass(frozen=True)
-class HostMemory:
-    bytes_used: int
-    bytes_limit: int
-
-    @property
-    def bytes_available(self) -> int:
-        return max(0, self.bytes_limit - self.bytes_used)
 
 
 def _counters(file: Path) -> dict[str, int]:

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tpu_ray.diagnosis.memory import DeviceMemory
-from tpu_ray.host.probes.memory import HostMemory
+from tpu_ray.diagnosis.memory import DeviceMemory, HostMemory
 from tpu_ray.text import columns, size
 
 _FIELDS = ("bytes_used", "peak_bytes", "bytes_limit")
@@ -106,3 +105,17 @@ class MemoryReport:
         if self.emulated:
             notes.append("Emulated: the bytes of live arrays on the CPU, against this TPU generation's usable HBM.")
         return "\n".join([columns(rows), *notes])
+
+
+class Readings(list[DeviceMemory]):
+    """What `gang.memory()` gives: a list that also has the totals, and prints as a table."""
+
+    def __init__(self, report: MemoryReport) -> None:
+        super().__init__(report.devices)
+        self._report = report
+        summed = report.to_json()
+        self.hosts: list[dict[str, Any]] = summed["hosts"]
+        self.total: dict[str, int | None] = summed["total"]
+
+    def __str__(self) -> str:
+        return self._report.table()
