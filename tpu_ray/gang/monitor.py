@@ -206,7 +206,9 @@ class Monitor:
 
     def _sound(self, alarm: Alarm) -> None:
         views = self._inspect()
-        if alarm.excusable and is_saving(views):
+        # The alarm rests on news that is up to a heartbeat old.
+        moved = alarm.quietest is not None and views[alarm.quietest].progress != self._watchdog.progress[alarm.quietest]
+        if moved or (alarm.excusable and is_saving(views)):
             self._watchdog.excuse(self._now)
             return
         if alarm.while_starting:

@@ -22,6 +22,8 @@ class Alarm:
     what: str
     setting: str
     while_starting: bool = False
+    quietest: int | None = None
+    """The host that a stalled step was timed by."""
     excusable: bool = False
     """It is no alarm if the stacks show a save."""
 
@@ -66,9 +68,11 @@ class Watchdog:
         all_watched = call.kind is Kind.STEP or (call.own_deadline and any(self._stopped))
         watched = [rank for rank in busy if all_watched or self.progress[rank].reported_in == call.number]
         if watched:
-            moved_at = max(min(self._moved_at[rank] for rank in watched), call.began)
+            quietest = min(watched, key=self._moved_at.__getitem__)
+            moved_at = max(self._moved_at[quietest], call.began)
             alarm = self._check_steps(max(moved_at, self._eased_at), now)
-            return alarm and replace(alarm, excusable=not all_watched and now - moved_at < self._timeouts.slow_phase_s)
+            excusable = not all_watched and now - moved_at < self._timeouts.slow_phase_s
+            return alarm and replace(alarm, quietest=quietest, excusable=excusable)
         since = max(call.began, self._printed_at, *self._moved_at)
         if now - since > self._silence_allowed_s:
             self._silence_allowed_s *= 2

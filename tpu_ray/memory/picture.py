@@ -2,31 +2,39 @@
 
 from pathlib import Path
 
-import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.diagnosis.memory_report import by_host
 from tpu_ray.text import size
 
-_MOST_LABELLED_HOSTS = 16
+_MARGIN, _TOP, _CELL_WIDTH, _CELL_HEIGHT, _MOST_HEIGHT = 80, 64, 130, 30, 960
 
 
 def draw_memory(readings: list[DeviceMemory], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, MaxNLocator
-
-    hosts = list(by_host(readings).values())
-    used = np.array([[np.nan if r.bytes_used is None else r.bytes_used for r in own] for own in hosts], float)
-    figure = Figure(figsize=(2.5 + 1.2 * used.shape[1], min(10, 1.6 + 0.5 * len(hosts))), layout="constrained")
-    axes = figure.subplots()
-    image = axes.imshow(used, vmin=0, vmax=1.6 * np.nan_to_num(used).max() or 1, cmap="Blues", aspect="auto")
-    figure.colorbar(image, format=FuncFormatter(lambda value, _: size(value)))
+    """A bar for each device, against the fullest. With many hosts, the rows get thin and lose their labels."""
+    hosts = by_host(readings)
+    devices = max(map(len, hosts.values()))
+    height = max(1, min(_CELL_HEIGHT, _MOST_HEIGHT // len(hosts)))
+    fullest = max(reading.bytes_used or 0 for reading in readings) or 1
+    image = Image.new("RGB", (_MARGIN + max(4, devices) * _CELL_WIDTH, _TOP + height * len(hosts) + 10), "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(14)
     emulated = " (emulated)" if readings[0].emulated else ""
-    axes.set(xlabel="device", ylabel="host", title=f"Memory in use, of {size(readings[0].bytes_limit)} each{emulated}")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if len(hosts) <= _MOST_LABELLED_HOSTS:
-        for row, own in enumerate(hosts):
-            for column, reading in enumerate(own):
-                axes.text(column, row, size(reading.bytes_used), ha="center", va="center", fontsize=9)
-    figure.savefig(path)
+    draw.text(
+        (10, 10), f"Memory in use: at most {size(fullest)}, of {size(readings[0].bytes_limit)}{emulated}", "black", font
+    )
+    for column in range(devices):
+        draw.text((_MARGIN + column * _CELL_WIDTH, _TOP - 22), f"device {column}", "black", font)
+    for row, (rank, own) in enumerate(hosts.items()):
+        top = _TOP + row * height
+        if row % -(-_CELL_HEIGHT // height) == 0:
+            draw.text((10, top + 5), f"host {rank}", "black", font)
+        for column, reading in enumerate(own):
+            left, bottom = _MARGIN + column * _CELL_WIDTH, top + max(0, height - 4)
+            draw.rectangle((left, top, left + _CELL_WIDTH - 8, bottom), "whitesmoke")
+            draw.rectangle(
+                (left, top, left + (_CELL_WIDTH - 8) * (reading.bytes_used or 0) // fullest, bottom), "skyblue"
+            )
+            if height == _CELL_HEIGHT:
+                draw.text((left + 6, top + 5), size(reading.bytes_used), "black", font)
+    image.save(path)

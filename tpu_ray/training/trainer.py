@@ -69,7 +69,7 @@ class Trainer:
         self._program = self._inputs = ""
         self._held = False
         self._in_flight: deque[tuple[int, Callable[[], dict[str, float]], float]] = deque()
-        self._last_finish = 0.0
+        self._last_finish = self._load_s = 0.0
         self._committer = ThreadPoolExecutor(1)
         self._commit: Future[None] | None = None
         self._export: TemporaryDirectory[str] | None = None
@@ -120,18 +120,17 @@ class Trainer:
 
     def step(self, step: int, fault: Fault | None = None, read_memory: bool = False) -> StepReport:
         """Dispatches this step and waits only for the one before, so that the devices always have work."""
-        memory = self._framework.device_memory() if read_memory else []
+        memory = []
         if not self._held:
             if fault and fault.host == this_runtime().launch.rank:
                 fault.strike()
-            began = time.monotonic()
             if not self._in_flight:
-                self._last_finish = began
+                self._last_finish = time.monotonic()
             batch = self._batch("step", step)
             if (inputs := describe_batch(batch)) == self._inputs:
-                own_work_s = time.monotonic() - began
+                memory = self._framework.device_memory() if read_memory else []
                 self._progress.dispatched(step)
-                self._in_flight.append((step, self._engine.dispatch("step", batch), own_work_s))
+                self._in_flight.append((step, self._engine.dispatch("step", batch), self._load_s))
             else:
                 self._held = True
                 self._progress.hold(NewInputs(step, self._inputs, inputs))
@@ -206,7 +205,9 @@ class Trainer:
         if self._loaded is None or self._loaded[:2] != (kind, step):
             plan = self._plan
             rows = Rows(plan.seed, step, "train" if kind == "step" else "eval", plan.batch_size, self._engine.rows)
+            began = time.monotonic()
             self._loaded = kind, step, load_batch(self._workload, rows)
+            self._load_s = time.monotonic() - began
         return self._loaded[2]
 
     def _report(self, keep_in_flight: int, memory: list[DeviceMemory]) -> StepReport:
