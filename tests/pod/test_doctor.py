@@ -77,8 +77,12 @@ def test_all_that_is_wrong_with_a_pod_is_reported_together_and_then_a_lost_host_
             assert failure_of(tpu_ray.reserve, "v4-32", framework=None, env=mended).cause == "no_tpu_driver"
             (root / "no dev").rename(root / "dev")
 
-            with tpu_ray.reserve("v4-32", framework=None, env=mended) as gang:
+            with tpu_ray.reserve("v4-32", framework=None, env=mended, timeouts={"chips_free_s": 1}) as gang:
                 assert gang.run(lambda: os.environ.get("TPU_VISIBLE_CHIPS")) == [None] * 4
+                with open(root / "dev/accel1"):
+                    found = failure_of(gang.restart)
+                assert (found.cause, found.hosts) == ("device_busy", [1])
+                gang.restart()
                 pending = gang.submit(lambda: __import__("time").sleep(999))
                 pod.kill_host(2)
                 found = failure_of(pending.result)

@@ -11,6 +11,8 @@ import ray
 from tpu_ray.cluster.ray_internals import draining_nodes
 from tpu_ray.cluster.reservation import reserve_slices
 from tpu_ray.diagnosis.agreement import diagnose_devices
+from tpu_ray.diagnosis.checks.chips import held_by
+from tpu_ray.diagnosis.failure import first_causes
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity, first_error
 from tpu_ray.diagnosis.memory_report import MemoryReport
 from tpu_ray.gang.arguments import pack
@@ -184,6 +186,9 @@ class Crew:
         if "chips_free" in self.spec.skip_checks:
             return
         limit_s = self.spec.timeouts.chips_free_s
-        if any(self.hosts.ask_all(lambda _, actor: actor.probe.remote(wait_for_release, limit_s))):
-            self._preflight = None
-            self.check()
+        holding = self.hosts.ask_all(lambda _, actor: actor.probe.remote(wait_for_release, limit_s))
+        hosts = zip(holding, self.check().facts, strict=True)
+        if findings := first_causes(
+            [replace(held_by(own[0], facts), check="chips_free") for own, facts in hosts if own]
+        ):
+            raise GangError(findings[0], findings)

@@ -23,6 +23,7 @@ _RELEASE_S = 3
 
 @dataclass(frozen=True)
 class Preflight:
+    facts: list[HostFacts]
     findings: list[Diagnosis]
     variables: str
     """A table, by host."""
@@ -48,7 +49,7 @@ def run_preflight(hosts: Hosts, spec: GangSpec) -> Preflight:
         findings += _check_network(hosts, spec, facts)
     clearing = "variables" not in spec.skip_checks
     stale = [stale_variables(host, live.shape, spec.num_slices) if clearing else [] for host in facts]
-    return Preflight(errors_first(findings), variables_table(facts), stale)
+    return Preflight(facts, errors_first(findings), variables_table(facts), stale)
 
 
 def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:

@@ -59,16 +59,12 @@ def chip_holders() -> list[Holder]:
     return holders
 
 
-def all_holders(timeout_s: float = 0) -> list[Holder]:
-    """Also those that /proc does not show: a killed process leaves it seconds before its VFIO groups are free."""
-    return chip_holders() or _hidden_holders(max(timeout_s, _SHORTEST_OPEN_TIMEOUT_S))
-
-
 def wait_for_release(timeout_s: float) -> list[Holder]:
     """Those who still hold the chips at the deadline. Call it only while none of our runtimes is starting."""
     deadline = time.monotonic() + timeout_s
     while True:
-        holders = all_holders(deadline - time.monotonic())
+        # A killed process leaves /proc seconds before the kernel frees its VFIO groups.
+        holders = chip_holders() or _hidden_holders(max(deadline - time.monotonic(), _SHORTEST_OPEN_TIMEOUT_S))
         if not holders or time.monotonic() >= deadline:
             return holders
         time.sleep(_POLL_INTERVAL_S)

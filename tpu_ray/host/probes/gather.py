@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from tpu_ray.diagnosis.facts import HostFacts, Source, Variable
-from tpu_ray.host.probes.chips import all_holders, count_chips, device_files
+from tpu_ray.host.probes.chips import chip_holders, count_chips, device_files
 from tpu_ray.host.probes.packages import inspect_python
 from tpu_ray.slices.identity import PLATFORM_VARIABLES, is_listed, variables_from_metadata
 from tpu_ray.slices.metadata import MetadataError
@@ -32,7 +32,7 @@ def gather_facts(
         chips=count_chips(),
         device_files=tuple(map(str, files)),
         forbidden_files=tuple(str(path) for path in files if not os.access(path, os.R_OK | os.W_OK)),
-        holders=tuple(all_holders()),
+        holders=tuple(chip_holders()),
         driver_pid=driver_pid,
         python=inspect_python(os.path.expanduser(python or sys.executable), env),
         actor_python_version=platform.python_version(),
