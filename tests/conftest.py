@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import settings
 
@@ -9,6 +10,9 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     JAX_PLATFORMS="cpu",
 )
+
+# A suite started in the background ignores SIGINT, and so would the commands to which tests send Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
