@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import tpu_ray
 from tests.pod.commands import User
 from tests.pod.pods import pod_in_background
 
@@ -53,3 +54,13 @@ def user(new_user):
     user = new_user()
     yield user
     user.end_commands()
+
+
+@pytest.fixture
+def gang(shared_gang):
+    """The module's own `shared_gang`, mended after a test that stopped its runtimes."""
+    yield shared_gang
+    try:
+        shared_gang.run(int)
+    except tpu_ray.GangError:
+        shared_gang.restart()

@@ -24,15 +24,6 @@ def shared_gang(v4_32):
         yield gang
 
 
-@pytest.fixture
-def gang(shared_gang):
-    yield shared_gang
-    try:
-        shared_gang.run(int)
-    except tpu_ray.GangError:
-        shared_gang.restart()
-
-
 def make_collective(rank=None, instead=None):
     """A sum over all hosts. One of them does something else first."""
 

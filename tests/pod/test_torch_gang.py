@@ -30,15 +30,6 @@ def shared_gang(two_v4_16, tmp_path_factory):
         yield gang
 
 
-@pytest.fixture
-def gang(shared_gang):
-    yield shared_gang
-    try:
-        shared_gang.run(int)
-    except tpu_ray.GangError:
-        shared_gang.restart()
-
-
 def make_steps(at_step_4_of_host_1):
     def steps():
         import torch

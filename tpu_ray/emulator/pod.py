@@ -3,7 +3,6 @@
 import os
 import secrets
 import shutil
-import socket
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -21,6 +20,7 @@ from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.emulator.machine import Machine
 from tpu_ray.errors import InputError
 from tpu_ray.host.probes.memory import host_memory
+from tpu_ray.host.probes.network import free_port
 from tpu_ray.slices.inventory import EMULATED_LABEL
 from tpu_ray.slices.shape import SliceShape, resolve_slice
 from tpu_ray.text import size
@@ -34,7 +34,7 @@ class Pod:
     """What `emulate` gives. Hosts are named by rank: the worker id, counted on across slices."""
 
     def __init__(self, folder: Path, shape: SliceShape, host_env: Mapping[int, Mapping[str, str]]) -> None:
-        self.address = f"{registry.LOOPBACK}:{_free_port()}"
+        self.address = f"{registry.LOOPBACK}:{free_port(registry.LOOPBACK)}"
         self._folder = folder
         self._shape = shape
         self._host_env = host_env
@@ -60,7 +60,7 @@ class Pod:
             head=True,
             gcs_server_port=int(self.address.rpartition(":")[2]),
             include_dashboard=dashboard,
-            dashboard_port=_free_port(),
+            dashboard_port=free_port(registry.LOOPBACK),
             no_monitor=True,
             _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
             # Declared, so that Ray looks for no TPU even on a machine that has one.
@@ -112,11 +112,6 @@ def lose_and_replace(pod: Pod, node_id: str) -> None:
             pod._hosts[rank].start_ray()
 
     threading.Thread(target=start, daemon=True).start()
-
-
-def _free_port() -> int:
-    with socket.create_server((registry.LOOPBACK, 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def check_memory(shape: SliceShape, num_slices: int) -> None:
