@@ -66,3 +66,10 @@ def test_a_step_too_large_for_the_device_is_refused_before_anything_is_allocated
     found = run.finish(1).summary["diagnosis"]
     assert found["cause"] == "hbm_exhausted"
     assert "30.75 GiB (emulated)" in found["summary"]
+
+
+def test_torch_hosts_are_compared_too(user, two_v4_16):
+    job = (*JOB, "slice=v4-16", f"cluster={two_v4_16}", "workload._target_=torch_apart.Apart")
+    for differ, cause in (("program", "program_mismatch"), ("weights", "hosts_independent")):
+        run = user.small_job(*job, "+workload._framework_=torch_xla", f"+workload.differ={differ}").finish(1)
+        assert run.summary["diagnosis"]["cause"] == cause

@@ -216,3 +216,19 @@ def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturb
     assert run.losses == undisturbed.losses
     assert_same_training(undisturbed, run)
     assert os.path.isdir(run.summary["checkpoint_dir"])
+
+
+def test_a_hangup_saves_before_the_driver_exits(user, v4_8):
+    gate = Gate(user, 6)
+    # A suite under nohup ignores SIGHUP, and so would the pipeline.
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        run = user.small_job(*JOB, "slice=v4-8", f"cluster={v4_8}", "checkpoint.every=100", *gate.overrides)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    gate.wait_for(run)
+    run.process.send_signal(signal.SIGHUP)
+    gate.open()
+    summary = run.finish(130).summary
+    assert (summary["status"], summary["diagnosis"]["cause"]) == ("interrupted", "preempted")
+    assert (run.folder / f"checkpoints/step-{run.losses[-1][0]:08d}/commit.json").exists()
