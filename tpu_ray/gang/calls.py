@@ -1,13 +1,16 @@
 """A call on its way through the gang."""
 
+import asyncio
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+from tpu_ray.diagnosis.finding import GangError
 from tpu_ray.gang.arguments import Packed
 
 
@@ -40,6 +43,9 @@ class GangCall:
     began: float = 0
     """When it got to the front of the queue."""
 
+    def __post_init__(self) -> None:
+        self.future.set_running_or_notify_cancel()  # So that no waiter can cancel it.
+
 
 class PendingCall:
     """What `submit` gives."""
@@ -56,6 +62,15 @@ class PendingCall:
         wait([self._future])
         self._after()
         return self._results
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        """`result` for an event loop. Cancelling the wait leaves the call running: it is on every host, or on none."""
+        return self._awaited().__await__()
+
+    async def _awaited(self) -> list[Any]:
+        with suppress(GangError):
+            await asyncio.wrap_future(self._future)
+        return await asyncio.to_thread(self.result)
 
     @cached_property
     def _results(self) -> list[Any]:

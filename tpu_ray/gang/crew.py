@@ -36,6 +36,7 @@ from tpu_ray.slices.inventory import LiveSlice
 
 # A node that was announced for maintenance may survive it, and is fit for use again.
 _AVOID_S = 300
+_RELEASED = "The gang has been released. Reserve a new one."
 
 
 class Crew:
@@ -54,7 +55,7 @@ class Crew:
     @property
     def hosts(self) -> Hosts:
         if self._hosts is None:
-            raise RuntimeError("The gang has been released. Reserve a new one.")
+            raise RuntimeError(_RELEASED)
         return self._hosts
 
     @property
@@ -64,6 +65,11 @@ class Crew:
     @property
     def holds_slice(self) -> bool:
         return self._hosts is not None
+
+    def running(self) -> Monitor:
+        if self.monitor is None:
+            raise RuntimeError("The gang has no runtimes. Call gang.restart()." if self._hosts else _RELEASED)
+        return self.monitor
 
     def nodes_to_avoid(self) -> list[str]:
         return [node_id for node_id, until in self._avoid_until.items() if until > time.monotonic()]
@@ -134,9 +140,7 @@ class Crew:
         timeout_s: float | None = None,
         own_deadline: str | None = None,
     ) -> PendingCall:
-        num_hosts = len(self.hosts.nodes)
-        if self.monitor is None:
-            raise RuntimeError("The gang has no runtimes. Call gang.restart().")
+        num_hosts, monitor = len(self.hosts.nodes), self.running()
         if own_deadline:
             timeout_s = getattr(self.spec.timeouts, own_deadline)
         packed = pack(function, args, kwargs or {}, num_hosts, self.objects.reduce, timeout_s)
@@ -145,7 +149,7 @@ class Crew:
         # Under the lock, so that no other thread's call gets ahead of the files that it needs.
         with self._code.lock:
             call.code = self._code.unsent()
-            self.monitor.submit(call)
+            monitor.submit(call)
         return PendingCall(call.future, (lambda: None) if kind is Kind.STEP else self._output.flush)
 
     def run(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> list[Any]:

@@ -23,14 +23,14 @@ def reserve(
     env: Mapping[str, str] | None = None,
     python: str | None = None,
     num_slices: int = 1,
+    isolated: bool = False,
     skip_checks: Collection[str] = (),
     timeouts: Mapping[str, float] | None = None,
 ) -> "Gang":
     """Takes an intact, idle slice, checks it, and starts a runtime on each of its hosts."""
     python = None if python is None else str(python)
-    spec = GangSpec(
-        resolve_slice(name), framework, dict(env or {}), python, num_slices, skip_checks, Timeouts.of(timeouts)
-    )
+    shape, env = resolve_slice(name), dict(env or {})
+    spec = GangSpec(shape, framework, env, python, num_slices, skip_checks, Timeouts.of(timeouts), isolated)
     require_connection()
     crew = Crew(spec, Observer())
     try:
@@ -96,6 +96,10 @@ class Gang:
     def memory(self) -> Readings:
         """A reading for each device, by rank."""
         return Readings(self._crew.read_memory())
+
+    def check_health(self) -> None:
+        """Raises GangError if a failure has stopped the runtimes. It makes no call, so it never waits."""
+        self._crew.running().raise_if_stopped()
 
     def restart(self) -> None:
         """New runtimes on the same hosts. Spawned objects are gone."""

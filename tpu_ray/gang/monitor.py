@@ -62,10 +62,13 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="tpu-ray-monitor", daemon=True)
         self._thread.start()
 
+    def raise_if_stopped(self) -> None:
+        if self.failure:
+            raise _stopped_earlier(self.failure)
+
     def submit(self, call: GangCall) -> None:
         with self._accepting:
-            if self.failure:
-                raise _stopped_earlier(self.failure)
+            self.raise_if_stopped()
             self._inbox.put(partial(self._send, call))
 
     def stop(self, reason: Diagnosis) -> None:

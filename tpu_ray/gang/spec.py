@@ -22,6 +22,7 @@ class GangSpec:
     num_slices: int = 1
     skip_checks: Collection[str] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
+    isolated: bool = False
     for_training: bool = False
     """Imports what training needs ahead of time, so that a restart does not."""
     for_script: bool = False
