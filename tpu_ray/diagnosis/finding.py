@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from tpu_ray.diagnosis import display
 from tpu_ray.redaction import redact
 from tpu_ray.text import name_hosts, plain
 
@@ -83,6 +84,9 @@ class Diagnosis:
             lines.append(f"  If this check is wrong about your pod, add '{self.check}' to skip_checks.")
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        return display.diagnosis_html(self)
+
 
 class GangError(RuntimeError):
     """A diagnosed failure. `diagnosis` is the first cause; `findings` holds it and all else that was found."""
@@ -95,6 +99,12 @@ class GangError(RuntimeError):
     def __str__(self) -> str:
         others = [f for f in self.findings if f != self.diagnosis and f.severity is Severity.ERROR]
         return "\n".join(str(finding) for finding in (self.diagnosis, *others))
+
+    def _repr_html_(self) -> str:
+        return display.error_html(self)
+
+    def _render_traceback_(self) -> list[str]:
+        return display.error_lines(self)
 
 
 def first_error(findings: list[Diagnosis]) -> Diagnosis | None:

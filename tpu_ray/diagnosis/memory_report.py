@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tpu_ray.diagnosis import display
 from tpu_ray.diagnosis.memory import DeviceMemory, HostMemory
 from tpu_ray.text import columns, size
 
@@ -119,3 +120,9 @@ class Readings(list[DeviceMemory]):
 
     def __str__(self) -> str:
         return self._report.table()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return display.memory_html(self)
