@@ -3,11 +3,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --compile-bytecode
 # Where it is allowed, anything that starts a cluster gets a network with nothing but loopback in it.
 OFFLINE := $(shell unshare --net ip link set lo up 2>/dev/null && echo "unshare --net sh -c 'ip link set lo up && exec \"\$$@\"' sh")
+OLDEST_RAY := $(shell sed -n 's/.*"ray\[default\]>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+RAY ?= $(OLDEST_RAY)
+GANG_TESTS := tests/unit/test_boundaries.py tests/unit/test_releases.py \
+	$(addprefix tests/pod/test_,gang.py drivers.py isolated.py shared_cluster.py unemulated.py)
 
 # Dozens of processes import the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run setup lint test test-quick soak bench-recovery fit-presets constraints
+.PHONY: run setup lint test test-quick test-oldest-ray soak bench-recovery fit-presets constraints
 
 run: .venv/.plain
 	$(BIN)/python -m pipelines.run +slice=v4-32 $(ARGS)
@@ -26,6 +30,10 @@ test: lint
 
 test-quick: setup
 	$(OFFLINE) $(BIN)/pytest -m "not slow" $(ARGS)
+
+# RAY=2.55.0 tries another release.
+test-oldest-ray: .venv-ray-$(RAY)/.ready
+	$(OFFLINE) .venv-ray-$(RAY)/bin/pytest $(or $(ARGS),$(GANG_TESTS))
 
 soak: setup
 	$(OFFLINE) $(BIN)/python -m benchmarks.soak $(ARGS)
@@ -53,3 +61,11 @@ $(BIN)/uv:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.plain
+
+# Without torch_xla and libtpu, which are most of the main environment.
+.venv-ray-%/.ready: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	grep -v '^ray==' constraints.txt > $(@D)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --constraint $(@D)/constraints.txt \
+		--editable . ray==$* hypothesis pytest pytest-timeout
+	@touch $@

@@ -10,8 +10,10 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 import ray
-from ray.exceptions import AuthenticationError
 
+from tpu_ray.cluster import ray_internals
+from tpu_ray.cluster.dashboard_address import SUBMIT_INSTEAD
+from tpu_ray.cluster.releases import require_clusters_versions, require_supported_ray
 from tpu_ray.errors import InputError
 
 _DIAL_TIMEOUT_S = 3
@@ -66,21 +68,28 @@ def _own_sigterm_handler_kept() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
+def _check_cluster(address: str) -> None:
+    """Depending on its release, Ray would retry for a minute and then hide the reason, or abort the process."""
+    gcs = ray_internals.Gcs(address)
+    require_clusters_versions(gcs)
+    if not gcs.has_node_here():
+        raise InputError(f"The cluster at {address} has no node on this machine, and a driver needs one. {SUBMIT_INSTEAD}")
+
+
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """Leaves the cluster running afterwards."""
+    require_supported_ray()
     if "://" in address:
-        raise InputError(
-            f"{address} is not the address of a Ray cluster's GCS, such as 10.0.0.2:6379. "
-            "From outside the cluster, start the command with `ray job submit`."
-        )
+        raise InputError(f"{address} is not the address of a Ray cluster's GCS, such as 10.0.0.2:6379. {SUBMIT_INSTEAD}")
     # Ray itself would retry for minutes.
     if not ray_answers(address):
         raise InputError(f"No Ray cluster answers at {address!r}. Give auto, emulate or a cluster's HOST:PORT.")
     try:
+        _check_cluster(address)
         with _own_sigterm_handler_kept():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (AuthenticationError, ConnectionError) as error:
+    except ray_internals.REFUSALS as error:
         raise InputError(f"Could not join the Ray cluster at {address}: {error}") from error
     try:
         yield

@@ -1,16 +1,67 @@
-"""Every use of Ray's private API. A test fails when Ray moves any of it."""
+"""Every use of Ray's private API, and all that differs between its releases. A test fails when Ray moves any of it."""
 
+import json
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import ray
+from packaging.version import Version
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader, Config, GcsClient  # type: ignore[attr-defined]
-from ray.core.generated import autoscaler_pb2
+from ray._raylet import Config, GcsClient  # type: ignore[attr-defined]
+from ray.core.generated import autoscaler_pb2, gcs_pb2
+
+# The first that labels a TPU host with its slice and its place there.
+OLDEST_RELEASE = "2.49"
+FIRST_UNSUPPORTED_RELEASE = "3"
+FIRST_RELEASE_WITH_TPU7X = "2.54"
+_GCS_TIMEOUT_S = 30
+
+
+def is_at_least(release: str) -> bool:
+    """A nightly or a vendor's build counts as the release that it is named after."""
+    return Version(Version(ray.__version__).base_version) >= Version(release)
+
+
+HAS_TOKEN_AUTHENTICATION = is_at_least("2.52")
+REFUSALS: tuple[type[Exception], ...] = (ConnectionError, ray.exceptions.RpcError)
+"""What joining a cluster raises when it can't be reached or won't have us."""
+if HAS_TOKEN_AUTHENTICATION:
+    from ray._private.authentication import authentication_token_setup
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    REFUSALS += (ray.exceptions.AuthenticationError,)
+
+
+class Gcs:
+    """What can be asked of a cluster before joining it."""
+
+    def __init__(self, address: str) -> None:
+        if HAS_TOKEN_AUTHENTICATION:  # Without a token, the client would abort the process.
+            authentication_token_setup.ensure_token_if_auth_enabled(create_token_if_missing=False)
+        self._client = GcsClient(address=address)
+
+    def versions_if_different(self) -> tuple[str, str] | None:
+        """Its Ray and its Python, if Ray would refuse this process for them."""
+        stored = self._client.internal_kv_get(b"CLUSTER_METADATA", ray_constants.KV_NAMESPACE_CLUSTER, _GCS_TIMEOUT_S)
+        if not stored:
+            return None
+        metadata = json.loads(stored)
+        try:
+            utils.check_version_info(metadata, "this machine")
+        except RuntimeError:
+            return metadata["ray_version"], metadata["python_version"]
+        return None
+
+    def has_node_here(self) -> bool:
+        """A driver needs a node's socket."""
+        alive = gcs_pb2.GcsNodeInfo.ALIVE  # type: ignore[attr-defined]
+        nodes = self._client.get_all_node_info(timeout=_GCS_TIMEOUT_S).values()
+        return any(node.state == alive and os.path.exists(node.raylet_socket_name) for node in nodes)
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:
@@ -35,7 +86,7 @@ def autoscaler_groups() -> list[tuple[dict[str, float], int]]:
 
 def local_cluster_addresses() -> list[str]:
     """Of the clusters with a node on this machine, the one that `ray start` began last first."""
-    services.find_gcs_addresses.cache_clear()  # type: ignore[attr-defined]
+    getattr(services.find_gcs_addresses, "cache_clear", lambda: None)()  # Only newer releases remember them.
     latest = utils.read_ray_address()
     return sorted(services.find_gcs_addresses(), key=lambda address: address != latest)
 
@@ -71,9 +122,13 @@ def _apply(variables: dict[str, str | None]) -> None:
         else:
             os.environ[name] = value
     Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    if HAS_TOKEN_AUTHENTICATION:
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 def start_node(*, head: bool, **parameters: Any) -> Node:
     """`ray start` won't add a node to a cluster that is confined to loopback."""
-    return Node(RayParams(**parameters), head=head, shutdown_at_exit=False, spawn_reaper=True)
+    node = Node(RayParams(**parameters), head=head, shutdown_at_exit=False, spawn_reaper=True)
+    if head:  # Without this file, a submitted job is pointed at any one of the machine's clusters.
+        utils.write_ray_address(node.gcs_address, parameters["temp_dir"])
+    return node

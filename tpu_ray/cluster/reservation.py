@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
+from tpu_ray.cluster.releases import require_supported_ray
 from tpu_ray.cluster.survey import autoscaler_could_add, survey
 from tpu_ray.diagnosis.availability import why_unavailable
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
@@ -52,6 +53,7 @@ def reserve_slices(
     replacing: bool = False,
 ) -> Reservation:
     """All or nothing. When `replacing` a lost slice, it waits as if there were an autoscaler."""
+    require_supported_ray(shape)
     started = time.monotonic()
     shown, shown_at = "", started
     with ExitStack() as requests:

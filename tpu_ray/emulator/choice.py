@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import connected, ray_answers, ray_kept_quiet
+from tpu_ray.cluster.dashboard_address import cluster_behind
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.emulator import registry
 from tpu_ray.emulator.pod import Pod, emulate
@@ -29,6 +30,8 @@ def find_cluster(choice: str) -> str | None:
 @contextmanager
 def joined(address: str) -> Iterator[None]:
     """Connects to a running cluster, with an emulated pod's own token if that is what it is."""
+    if address.startswith(("http://", "https://")):
+        address = cluster_behind(address)
     address = address.replace("localhost:", f"{registry.LOOPBACK}:")
     folder = registry.pods().get(address)
     variables = registry.client_variables(folder, address) if folder else {"RAY_ADDRESS": address}

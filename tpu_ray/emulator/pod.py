@@ -14,6 +14,7 @@ import ray
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import connected
+from tpu_ray.cluster.releases import require_supported_ray
 from tpu_ray.diagnosis.finding import GangError
 from tpu_ray.emulator import registry
 from tpu_ray.emulator.hardware import host_variables, install_chips
@@ -143,6 +144,7 @@ def emulate(
         raise InputError(f"host_env names host {strangers[0]!r}, but the ranks are 0 to {num_hosts - 1}.")
     if ray.is_initialized():
         raise InputError("This process is already connected to Ray. Call ray.shutdown() before emulate().")
+    require_supported_ray(shape)
     check_memory(shape, num_slices)
     with ExitStack() as undo:
         folder = Path(tempfile.mkdtemp(prefix="", dir=registry.root()))
