@@ -16,9 +16,9 @@ train:
 
 hydra:
   run:
-    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+    dir: ${records_folder:outputs}/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:
-    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+    dir: ${records_folder:multirun}/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   # Hydra would save the config with its secrets. The pipeline writes .hydra/ itself, without them.
   output_subdir: null
   callbacks:

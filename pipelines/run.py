@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -21,6 +21,7 @@ from pipelines.validation import no_such_key
 from tpu_ray.errors import InputError
 from tpu_ray.reporting.outcome import INTERRUPTED, caught
 from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.tracking.home import records_folder
 
 _HERE = Path(__file__).parent
 # A wheel has it inside the package, and a checkout beside it.
@@ -41,6 +42,7 @@ def main() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"
     sys.argv[1:] = as_hydra_takes_them(sys.argv[1:])
     ConfigStore.instance().store("schema", Config)
+    OmegaConf.register_new_resolver("records_folder", lambda name: str(records_folder() / name), replace=True)
     terminal, exit_codes = Terminal(), [0]
 
     @hydra.main(str(_CONF), "config", version_base="1.3")

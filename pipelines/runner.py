@@ -16,9 +16,11 @@ from pipelines.stages import Stage, find_stage
 from tpu_ray.redaction import redact_tree
 from tpu_ray.reporting.observer import TerminalObserver
 from tpu_ray.reporting.outcome import Outcome, caught, warnings_shown
+from tpu_ray.reporting.ray_job import ray_job_warnings
 from tpu_ray.reporting.record import RunRecord
 from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.tracking.run_folder import RunFolder
+from tpu_ray.tracking.uri import resolve_tracking_uri, sqlite_file
 from tpu_ray.training.interrupts import Interrupts
 
 _WITHOUT_CLUSTER = ("fit",)
@@ -33,6 +35,9 @@ def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal:
             stages = [(name, find_stage(name)) for name in config.pipeline.stages]
             prepared = prepare(config, run_dir, run_dir_was_given, terminal)
             folder = RunFolder(run_dir)
+            store = sqlite_file(resolve_tracking_uri(config.mlflow.tracking_uri))
+            for warning in ray_job_warnings(folder.path, store, saves=prepared.trains):
+                terminal.warn(warning)
         if refusal.exit_code:
             return refusal.exit_code
 

@@ -20,6 +20,7 @@ from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.runtime.script import Program
 from tpu_ray.scripts.bundle import bundle_program
 from tpu_ray.scripts.execution import Execution
+from tpu_ray.tracking.home import records_folder
 from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.tracking.tracker import Tracker, check_tracking_uri
 from tpu_ray.training.interrupts import Interrupts
@@ -48,7 +49,7 @@ def run_script(
         bundle = bundle_program(_parse(words))
         spec = replace(spec, framework=spec.framework or frameworks.imported_in(bundle.imports), for_script=True)
         check_tracking_uri(tracking_uri)
-        folder = RunFolder(run_dir or Path(datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f")))
+        folder = RunFolder(run_dir or records_folder() / datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f"))
     if refusal.exit_code:
         return refusal.exit_code
     if bundle.program.form == "-c":

@@ -73,7 +73,9 @@ def _check_cluster(address: str) -> None:
     gcs = ray_internals.Gcs(address)
     require_clusters_versions(gcs)
     if not gcs.has_node_here():
-        raise InputError(f"The cluster at {address} has no node on this machine, and a driver needs one. {SUBMIT_INSTEAD}")
+        raise InputError(
+            f"The cluster at {address} has no node on this machine, and a driver needs one. {SUBMIT_INSTEAD}"
+        )
 
 
 @contextmanager
@@ -81,7 +83,9 @@ def connected(address: str) -> Iterator[None]:
     """Leaves the cluster running afterwards."""
     require_supported_ray()
     if "://" in address:
-        raise InputError(f"{address} is not the address of a Ray cluster's GCS, such as 10.0.0.2:6379. {SUBMIT_INSTEAD}")
+        raise InputError(
+            f"{address} is not the address of a Ray cluster's GCS, such as 10.0.0.2:6379. {SUBMIT_INSTEAD}"
+        )
     # Ray itself would retry for minutes.
     if not ray_answers(address):
         raise InputError(f"No Ray cluster answers at {address!r}. Give auto, emulate or a cluster's HOST:PORT.")

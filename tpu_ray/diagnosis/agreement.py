@@ -40,8 +40,11 @@ def odd_ones_out(values: Sequence[Hashable]) -> list[int]:
     return [rank for rank, value in enumerate(values) if value != usual or count * 2 <= len(values)]
 
 
-def diagnose_devices(seen: list[Devices], platform: str, devices_per_host: int) -> Diagnosis | None:
-    hosts, total = len(seen), len(seen) * devices_per_host
+def diagnose_devices(
+    seen: list[Devices], platform: str, devices_per_host: int, *, isolated: bool = False
+) -> Diagnosis | None:
+    hosts = 1 if isolated else len(seen)
+    total = hosts * devices_per_host
 
     def finding(cause: Cause, ranks: list[int], summary: str, fix: str) -> Diagnosis:
         return Diagnosis(cause, summary, fix, ranks, "\n".join(f"host {r}: {seen[r]}" for r in ranks[:_MOST_LINES]))
@@ -56,6 +59,8 @@ def diagnose_devices(seen: list[Devices], platform: str, devices_per_host: int) 
     if ranks := [rank for rank, host in enumerate(seen) if (host.process_count, host.global_count) != (hosts, total)]:
         odd = seen[ranks[0]]
         summary = f"{odd.global_count} devices on {odd.process_count} host(s) came up, not {total} on {hosts}"
+        if isolated:
+            fix = "Look for code that sets TPU_* or MEGASCALE_* variables before the framework starts."
         alone = odd.process_count == 1 < hosts
         return finding(Cause.HOSTS_INDEPENDENT if alone else Cause.TOPOLOGY_UNAVAILABLE, ranks, summary, fix)
     return None

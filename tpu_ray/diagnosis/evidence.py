@@ -38,6 +38,8 @@ class Progress:
     new_inputs: NewInputs | None = None
     ended: bool = False
     """Its script has ended, though its process may be waiting for the others to exit."""
+    isolated: bool = False
+    """Its runtime has no peers, so it is in no collective with them."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,13 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
         summary = f"{what}; no answer from {name_hosts(silent)}"
         fix = "See whether the VM is up with `tpu-ray status`."
         return Diagnosis(Cause.HOST_LOST, summary, fix, silent, evidence, [Cause.HOST_STALLED])
+    if any(view.progress.isolated for view in views):
+        # No host waits for another, so each that has not returned is late by itself.
+        hosts, reason = _stopped(views) or ([], "")
+        if not hosts:
+            hosts, reason = _ranks(views, lambda view: not view.idle), "had not returned"
+        fix = f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
+        return Diagnosis(Cause.HOST_STALLED, f"{what}; {name_hosts(hosts)} {reason}", fix, hosts, evidence)
     for rule in (_stopped, _behind, _outside_collective, _still_running, _odd_stack):
         if (verdict := rule(views)) and 0 < len(verdict[0]) < len(views) + (rule is _stopped):
             hosts, reason = verdict
@@ -90,13 +97,19 @@ def diagnose_start(views: list[HostView], waited_s: float) -> Diagnosis:
             [Cause.BAD_ENVIRONMENT],
         )
     waiting = [view.rank for view in views if not view.idle]
+    isolated = any(view.progress.isolated for view in views)
     return Diagnosis(
         Cause.TOPOLOGY_UNAVAILABLE,
-        f"{what}: the hosts met, but their devices did not come up",
+        f"{what}: {'their own' if isolated else 'the hosts met, but their'} devices did not come up",
         "Run `tpu-ray doctor`, and read /tmp/tpu_logs on the hosts. If all is in order, recreate the slice.",
         waiting if len(waiting) < len(views) else [],
         evidence,
-        [Cause.NETWORK_BLOCKED, Cause.DEVICE_BUSY, Cause.BAD_ENVIRONMENT, Cause.HARDWARE_FAULT],
+        [
+            *([] if isolated else [Cause.NETWORK_BLOCKED]),
+            Cause.DEVICE_BUSY,
+            Cause.BAD_ENVIRONMENT,
+            Cause.HARDWARE_FAULT,
+        ],
     )
 
 

@@ -1,5 +1,6 @@
 """What tpu_ray needs from a framework."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -35,11 +36,16 @@ class Launch:
     user_variables: frozenset[str]
     """Set by the user, and so not ours to change."""
     fresh_variables: Mapping[str, str]
-    """Those that change from start to start. libtpu reads them when it loads, not at import."""
+    """Those that say which hosts libtpu is to meet. They are set before any import, and again at each start."""
     preload: tuple[str, ...]
     """Imported ahead of time. None of them may touch a device."""
     for_script: bool
     check_devices: bool = True
+    isolated: bool = False
+    """The runtime has this host's chips alone, and meets no other."""
+
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        os.environ.update({name: value for name, value in variables.items() if name not in self.user_variables})
 
 
 class SaveFailedElsewhere(RuntimeError):

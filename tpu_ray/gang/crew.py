@@ -109,9 +109,10 @@ class Crew:
     def start(self) -> None:
         """New runtimes on the hosts that are held, in place of any that run."""
         self._retire_runtimes()
-        stale = self.check().stale_variables
+        checked = self.check()
+        stale = checked.stale_variables
         self._wait_for_chips()
-        launches = plan_launches(self.hosts, self.spec)
+        launches = plan_launches(self.hosts, self.spec, checked.values)
         self._generation += 1
         self._code = LocalCode(self.spec.bring)
         self.objects.forget()
@@ -120,7 +121,8 @@ class Crew:
         seen = self.submit(start_framework, name="start", kind=Kind.START, own_deadline="init_s").result()
         if seen[0] is not None and "devices" not in self.spec.skip_checks:
             live = self.slices[0]
-            if finding := diagnose_devices(seen, "cpu" if live.emulated else "tpu", live.shape.devices_per_host):
+            platform = "cpu" if live.emulated else "tpu"
+            if finding := diagnose_devices(seen, platform, live.shape.devices_per_host, isolated=self.spec.isolated):
                 finding = replace(finding, check="devices")
                 self.monitor.stop(finding)
                 raise GangError(finding)

@@ -69,6 +69,12 @@ class Hosts:
             raise GangError(findings[0], findings)
         return outcomes
 
+    def ask_one(self, rank: int, request: Request) -> Any:
+        outcome = self.try_all(request, self._spec.timeouts.actor_s, set(range(len(self.nodes))) - {rank})[rank]
+        if isinstance(outcome, Exception):
+            raise GangError(self._diagnose(rank, outcome))
+        return outcome
+
     def diagnose(self, errors: Mapping[int, Exception]) -> list[Diagnosis]:
         """All at once, since dialling a VM that has gone takes seconds."""
         with ThreadPoolExecutor(_MOST_DIALS) as pool:

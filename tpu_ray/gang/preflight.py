@@ -1,14 +1,15 @@
 """Gathers facts from every host at once, and runs the checks on them."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import ray
 
 from tpu_ray.diagnosis.checks import run_checks, stale_variables, variables_table
 from tpu_ray.diagnosis.checks.common import errors_first
 from tpu_ray.diagnosis.checks.network import check_links, plan_links
-from tpu_ray.diagnosis.facts import HostFacts
+from tpu_ray.diagnosis.facts import HostFacts, Source
 from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.gang.hosts import Hosts
 from tpu_ray.gang.launch import choose_coordinator
@@ -16,6 +17,8 @@ from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
 from tpu_ray.host.probes.gather import gather_facts
 from tpu_ray.host.probes.network import dial
+from tpu_ray.slices.identity import CHIP_BOUNDS
+from tpu_ray.slices.wiring import ties_to_other_hosts
 
 # A job that has just ended may hold the chips for this long. A stranger is reported without waiting longer.
 _RELEASE_S = 3
@@ -30,6 +33,14 @@ class Preflight:
     stale_variables: list[list[str]]
     """By rank: leftovers to keep from the runtime."""
 
+    @property
+    def values(self) -> list[Mapping[str, str]]:
+        """By rank: the host's variables, without those."""
+        return [
+            {name: variable.value for name, variable in host.variables.items() if name not in stale}
+            for host, stale in zip(self.facts, self.stale_variables, strict=True)
+        ]
+
 
 def run_preflight(hosts: Hosts, spec: GangSpec) -> Preflight:
     live = hosts.reservation.slices[0]
@@ -37,19 +48,33 @@ def run_preflight(hosts: Hosts, spec: GangSpec) -> Preflight:
     if "chips_free" not in spec.skip_checks and any(host.holders for host in facts):
         hosts.ask_all(lambda _, actor: actor.probe.remote(wait_for_release, _RELEASE_S))
         facts = _gather(hosts, spec)
+    judged = [_as_isolated(host) for host in facts] if spec.isolated else facts
     findings = run_checks(
-        facts,
+        judged,
         live.shape,
         framework=spec.framework,
         num_slices=spec.num_slices,
         emulated=live.emulated,
         skip=spec.skip_checks,
+        isolated=spec.isolated,
     )
-    if "network" not in spec.skip_checks:
+    if "network" not in spec.skip_checks and not spec.isolated:
         findings += _check_network(hosts, spec, facts)
     clearing = "variables" not in spec.skip_checks
-    stale = [stale_variables(host, live.shape, spec.num_slices) if clearing else [] for host in facts]
+    stale = [stale_variables(host, live.shape, spec.num_slices) if clearing else [] for host in judged]
+    if spec.isolated:
+        stale = [[*own, *filter(ties_to_other_hosts, host.variables)] for own, host in zip(stale, facts, strict=True)]
     return Preflight(facts, errors_first(findings), variables_table(facts), stale)
+
+
+def _as_isolated(host: HostFacts) -> HostFacts:
+    """What its runtime won't inherit can't be wrong."""
+    kept = {
+        name: variable
+        for name, variable in host.variables.items()
+        if variable.source is Source.USER or not (ties_to_other_hosts(name) or name in CHIP_BOUNDS)
+    }
+    return replace(host, variables=kept)
 
 
 def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:

@@ -8,6 +8,7 @@ from tpu_ray import frameworks, redaction
 from tpu_ray.diagnosis.checks import CHECKS
 from tpu_ray.errors import InputError
 from tpu_ray.slices.shape import SliceShape
+from tpu_ray.slices.wiring import JOINS_SLICES, ties_to_other_hosts
 from tpu_ray.timeouts import Timeouts
 
 CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "memory")
@@ -23,6 +24,7 @@ class GangSpec:
     skip_checks: Collection[str] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
     isolated: bool = False
+    """Each host's runtime has its own chips only."""
     for_training: bool = False
     """Imports what training needs ahead of time, so that a restart does not."""
     for_script: bool = False
@@ -33,6 +35,10 @@ class GangSpec:
     def __post_init__(self) -> None:
         if self.framework is not None:
             frameworks.framework_class(self.framework)
+        if not isinstance(self.isolated, bool):
+            raise InputError(f"isolated must be True or False, not {self.isolated!r}.")
+        if not isinstance(self.num_slices, int):
+            raise InputError(f"num_slices must be a whole number, not {self.num_slices!r}.")
         if self.num_slices < 1:
             raise InputError(f"num_slices must be at least 1, not {self.num_slices}.")
         if isinstance(self.skip_checks, str):
@@ -44,6 +50,10 @@ class GangSpec:
                 raise InputError(f"{name.partition('=')[0]!r} can't be the name of a variable.")
             if not isinstance(value, str) or "\0" in value:
                 raise InputError(f"The value of the variable {name} must be text, not {type(value).__name__}.")
+            if self.isolated and ties_to_other_hosts(name):
+                raise InputError(f"Take {name} out of env: isolated=True gives each host its own.")
+            if self.num_slices > 1 and name in JOINS_SLICES:
+                raise InputError(f"Take {name} out of the runtimes' env: each start sets it for the slices then held.")
         redaction.remember_env(self.env)
 
     @property

@@ -18,8 +18,10 @@ class Host:
     slice_index: int
     worker_id: int
     process_index: int
-    """The framework's own numbering, which the slice assigns. It is not the rank."""
+    """The framework's own numbering, which the slice assigns. It is not the rank. On an isolated host it is 0."""
     num_hosts: int
+    address: str
+    """Where the other hosts reach it."""
 
 
 @dataclass
@@ -53,7 +55,7 @@ def current_host() -> Host:
     launch = runtime.launch
     slice_index, worker_id = divmod(launch.rank, launch.shape.hosts)
     index = runtime.framework.process_index() if runtime.framework else launch.process_id
-    return Host(launch.rank, slice_index, worker_id, index, launch.num_hosts)
+    return Host(launch.rank, slice_index, worker_id, index, launch.num_hosts, launch.address)
 
 
 def report(step: int, **metrics: Any) -> None:

@@ -17,9 +17,9 @@ _LONGEST_REQUEST = 2**20
 
 
 def _prepare(launch: Launch) -> None:
+    launch.set_variables(launch.fresh_variables)
     if launch.framework:
-        variables = frameworks.framework_class(launch.framework).variables(launch)
-        os.environ.update({name: value for name, value in variables.items() if name not in launch.user_variables})
+        launch.set_variables(frameworks.framework_class(launch.framework).variables(launch))
         load_libpython()
     for name in launch.preload:
         # The runtime meets the same error when it needs the module, and can report it.

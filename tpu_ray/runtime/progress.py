@@ -16,10 +16,10 @@ _STEPS_REMEMBERED = 20
 
 
 class ProgressReporter:
-    def __init__(self, send: Callable[[Progress | Warned | GaveUp], None]) -> None:
+    def __init__(self, send: Callable[[Progress | Warned | GaveUp], None], *, isolated: bool = False) -> None:
         self._send = send
         self._lock = threading.RLock()
-        self._progress = Progress()
+        self._progress = Progress(isolated=isolated)
         self._phases: list[Phase] = []
         self._phases_this_step: set[Phase] = set()
         self._last_finish: float | None = None

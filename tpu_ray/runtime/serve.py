@@ -49,13 +49,11 @@ def serve(launch: Launch, channel_descriptor: int, lifeline: int) -> None:
     os.setsid()
     subprocess.run(["/bin/sh", "-c", _GUARDIAN], stdin=lifeline, check=True)
     os.close(lifeline)
-    os.environ.update(
-        {name: value for name, value in launch.fresh_variables.items() if name not in launch.user_variables}
-    )
+    launch.set_variables(launch.fresh_variables)
     when_imported("ray", _forbid_ray_init)
 
     channel = Channel(channel_descriptor)
-    progress = ProgressReporter(channel.send)
+    progress = ProgressReporter(channel.send, isolated=launch.isolated)
     framework = frameworks.framework_class(launch.framework)(launch, progress) if launch.framework else None
     code_folder = Path(tempfile.gettempdir(), "code")
     code_folder.mkdir(exist_ok=True)

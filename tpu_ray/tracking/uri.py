@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from tpu_ray.errors import InputError
 from tpu_ray.redaction import MASK, remember, remember_uri
+from tpu_ray.tracking.home import records_folder
 
 _SQLITE = re.compile(r"sqlite(?:\+pysqlite)?:///([^?]*)(\?.*)?")
 _PASSWORD = re.compile(r"(://[^/:@]*:)(.+)(@)", re.S)
@@ -23,7 +24,7 @@ def check_tracking_uri(uri: str | None) -> None:
 
 def resolve_tracking_uri(uri: str | None) -> str:
     """The checked URI that `uri` stands for, with a local path made absolute."""
-    uri = (uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db").strip()
+    uri = (uri or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(records_folder() / "mlflow.db")).strip()
     remember_credentials(uri)
     try:
         return _resolve(uri)

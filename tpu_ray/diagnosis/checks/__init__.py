@@ -37,9 +37,10 @@ def run_checks(
     num_slices: int,
     emulated: bool,
     skip: Collection[str],
+    isolated: bool = False,
 ) -> list[Diagnosis]:
     """Every check but the network's, which needs the hosts to dial each other first."""
-    pod = Pod(sorted(facts, key=lambda host: host.rank), shape, framework, num_slices, emulated)
+    pod = Pod(sorted(facts, key=lambda host: host.rank), shape, framework, num_slices, emulated, isolated)
     return errors_first(
         replace(finding, check=name)
         for name, check in _ON_FACTS.items()

@@ -20,6 +20,7 @@ class Pod:
     framework: str | None
     num_slices: int
     emulated: bool
+    isolated: bool = False
 
 
 def error_if(certain: bool) -> Severity:

@@ -5,9 +5,9 @@ from math import prod
 from tpu_ray.diagnosis.facts import HostFacts, Source, Variable
 from tpu_ray.slices.identity import CHIP_BOUNDS, HOST_BOUNDS, VISIBLE_CHIPS, parse_numbers
 from tpu_ray.slices.shape import SliceShape
+from tpu_ray.slices.wiring import JOINS_SLICES
 
 _PER_PROCESS_BOUNDS = ("TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS")
-_SET_FOR_EACH_ATTEMPT = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
 
 
 def stale_variables(facts: HostFacts, shape: SliceShape, num_slices: int) -> list[str]:
@@ -38,7 +38,7 @@ def stale_variables(facts: HostFacts, shape: SliceShape, num_slices: int) -> lis
 def live_variables(facts: HostFacts, shape: SliceShape, num_slices: int) -> dict[str, Variable]:
     """Those that will reach the runtime as they are now. An empty one counts as not set."""
     stale = stale_variables(facts, shape, num_slices)
-    replaced = _SET_FOR_EACH_ATTEMPT if num_slices > 1 else ()
+    replaced = JOINS_SLICES if num_slices > 1 else ()
     return {
         name: variable
         for name, variable in facts.variables.items()

@@ -76,6 +76,7 @@ def _platform(live: Mapping[str, Variable], host: HostFacts, pod: Pod) -> Iterat
 
 def _identity(live: Mapping[str, Variable], host: HostFacts, pod: Pod) -> Iterator[Diagnosis]:
     """Warnings only: the least that libtpu needs is not documented, and it retries metadata for longer than we do."""
+    has_peers = pod.shape.hosts > 1 and not pod.isolated
     if host.metadata_error:
         yield Diagnosis(
             Cause.BAD_ENVIRONMENT,
@@ -88,7 +89,7 @@ def _identity(live: Mapping[str, Variable], host: HostFacts, pod: Pod) -> Iterat
             alternatives=[Cause.NETWORK_BLOCKED],
             severity=Severity.WARNING,
         )
-    elif pod.shape.hosts > 1 and not ("TPU_WORKER_ID" in live and any(name in live for name in _PEER_LISTS)):
+    elif has_peers and not ("TPU_WORKER_ID" in live and any(name in live for name in _PEER_LISTS)):
         skip = host.variables.get("TPU_SKIP_MDS_QUERY")
         yield Diagnosis(
             Cause.BAD_ENVIRONMENT,

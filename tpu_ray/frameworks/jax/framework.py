@@ -87,7 +87,9 @@ class Jax:
     def _check_script_devices(self, seen: Devices) -> None:
         launch = self._launch
         platform = "cpu" if launch.emulated else "tpu"
-        found = diagnose_devices([seen] * launch.num_hosts, platform, launch.shape.devices_per_host)
+        found = diagnose_devices(
+            [seen] * launch.num_hosts, platform, launch.shape.devices_per_host, isolated=launch.isolated
+        )
         if found and launch.check_devices:
             raise GangError(replace(found, evidence=str(seen), check="devices"))
 
@@ -104,6 +106,14 @@ class Jax:
 
     def _join(self, jax: ModuleType) -> None:
         """Starts no backend, so a script's XLA_FLAGS and jax.config calls still take effect."""
+        if not self._launch.isolated:
+            self._meet_other_hosts(jax)
+        # Code written for a pod calls this itself, and a second call would raise.
+        jax.distributed.initialize = lambda *args, **kwargs: None
+        jax.monitoring.register_scalar_listener(self._compile_began)
+        jax.monitoring.register_event_duration_secs_listener(self._compile_ended)
+
+    def _meet_other_hosts(self, jax: ModuleType) -> None:
         launch = self._launch
         with self._phases.phase(Phase.JOINING):
             await_coordinator(launch)
@@ -117,14 +127,10 @@ class Jax:
                 heartbeat_timeout_seconds=_NEVER_S,
                 shutdown_timeout_seconds=_NEVER_S,
             )
-        # Code written for a pod calls this itself, and a second call would raise.
-        jax.distributed.initialize = lambda *args, **kwargs: None
         if launch.emulated:
             from tpu_ray.frameworks.jax.emulated import link_hosts_at
 
             link_hosts_at(launch.address)
-        jax.monitoring.register_scalar_listener(self._compile_began)
-        jax.monitoring.register_event_duration_secs_listener(self._compile_ended)
 
     def _compile_began(self, event: str, value: float, **details: Any) -> None:
         if event.startswith(_COMPILE_EVENTS):

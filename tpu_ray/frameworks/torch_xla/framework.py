@@ -52,8 +52,10 @@ class TorchXla:
             from tpu_ray.frameworks.torch_xla.compiles import watch_compiles
             from tpu_ray.frameworks.torch_xla.group import join_hosts
             from tpu_ray.frameworks.torch_xla.link import Link
-        with self._phases.phase(Phase.JOINING):
-            join_hosts(self._launch)
+        # An isolated host leaves the default process group to the user, for whatever its stages send each other.
+        if not self._launch.isolated:
+            with self._phases.phase(Phase.JOINING):
+                join_hosts(self._launch)
         # A second rendezvous, inside libtpu.
         with self._phases.phase(Phase.FINDING_DEVICES):
             link = self._link = Link(self._launch.emulated)
