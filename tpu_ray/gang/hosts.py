@@ -22,6 +22,8 @@ _Actor = ray.remote(HostActor)
 _LEAVE_CHIPS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}}
 _CLOSE_TIMEOUT_S = 5
 _MOST_DIALS = 256
+# A message to a host and its answer cost the driver under a millisecond.
+_ROUND_S_PER_HOST = 0.004
 
 Request = Callable[[int, Any], Any]
 """Given a rank and its actor, makes one remote call."""
@@ -37,6 +39,11 @@ class Hosts:
         self.nodes = reservation.nodes
         self._spec = spec
         self.actors = [self._create(rank) for rank in range(len(self.nodes))]
+
+    @property
+    def round_s(self) -> float:
+        """How often all hosts can be asked something, with the driver still mostly idle."""
+        return min(len(self.nodes) * _ROUND_S_PER_HOST, self._spec.timeouts.heartbeat_s / 4)
 
     def revive(self) -> None:
         """Replaces actors that are dead or silent. Raises if their node has gone too."""

@@ -1,5 +1,6 @@
 """Carries calls to the actors, and brings their news back in order. It runs on the monitor's thread."""
 
+import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -25,6 +26,7 @@ class Newswire:
         """`schedule` gets work onto the monitor's thread."""
         self.polling = True
         self._actors, self._generation = list(hosts.actors), generation
+        self._round_s = hosts.round_s
         self._schedule, self._read, self._lose = schedule, read, lose
         self._calls_sent = 0
         self._next = [1 for _ in self._actors]
@@ -37,25 +39,27 @@ class Newswire:
         assert packed is not None
         call.number = self._calls_sent
         self._calls_sent += 1
-        message = Call(call.number, code=call.code, released=call.released)
-        shared = ray.put(message) if call.code else message
+        inline, stored = ([packed.function], []) if isinstance(packed.function, bytes) else ([], [packed.function])
+        request = pickle.dumps((self._generation, Call(call.number, inline, call.code, call.released)))
+        shared = ray.put(request) if call.code else request
         for rank, actor in enumerate(self._actors):
-            method = actor.call.options(name=call.name)
-            self._expect(rank, method.remote(self._generation, shared, packed.function, *packed.attachments[rank]))
+            self._expect(rank, actor.call.options(name=call.name).remote(shared, *stored, *packed.attachments[rank]))
 
     def _poll(self, rank: int) -> None:
-        self._expect(rank, self._actors[rank].poll.remote(self._generation), polled=True)
+        self._expect(rank, self._actors[rank].poll.remote(self._generation, self._round_s), polled=True)
 
     def _expect(self, rank: int, ref: Any, polled: bool = False) -> None:
         ref.future().add_done_callback(lambda future: self._schedule(partial(self._receive, rank, future, polled)))
 
-    def _receive(self, rank: int, answer: Future[News], polled: bool) -> None:
+    def _receive(self, rank: int, answer: Future[bytes], polled: bool) -> None:
         if isinstance(error := answer.exception(), Exception):
             self._lose(rank, error)
             return
         if polled and self.polling:
             self._poll(rank)
-        news = answer.result()
+        if not answer.result():
+            return
+        news: News = pickle.loads(answer.result())
         self._early[rank][news.number] = news
         while self._next[rank] in self._early[rank]:
             self._read(rank, self._early[rank].pop(self._next[rank]))

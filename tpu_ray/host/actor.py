@@ -2,31 +2,32 @@
 
 import asyncio
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tpu_ray import redaction
 from tpu_ray.diagnosis.evidence import Exited, Phase, Progress, Stack
 from tpu_ray.frameworks.protocol import Launch
-from tpu_ray.host.news import NO_NEWS, News
+from tpu_ray.host.news import News
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.host.probes.network import Listeners
 from tpu_ray.host.probes.notice import preemption_notice
 from tpu_ray.host.probes.stack import is_stopped, read_stack
 from tpu_ray.host.processes import ForkServer, RuntimeProcess
-from tpu_ray.runtime.messages import Call, Notice, Reply, Reported
+from tpu_ray.runtime.messages import Notice, Reply, Reported
 
 T = TypeVar("T")
 
-HEARTBEAT_S = 1
+_HEARTBEAT_S = 1
 _GATHER_S = 0.1
+_NOTICE_POLL_S = 1
 _MOST_REPORTS = 50_000
 _MOST_LOGGED = 2**16
 # Outlives the actor, however it dies, and then removes its folder.
@@ -87,19 +88,24 @@ class HostActor:
         self._running = True
         self._notice_watch = self._notice_watch or asyncio.create_task(self._watch_for_notice())
 
-    async def call(self, generation: int, call: Call, function: bytes, *attachments: bytes) -> News:
-        """Large parts come as arguments of their own, which Ray fetches from its object store."""
+    async def call(self, request: bytes, *parcels: bytes) -> bytes:
+        """Takes and gives pickles, since Ray passes bytes on at a fraction of an object's cost.
+
+        Parcels that are large or this host's own come as arguments, which Ray fetches from its object store.
+        """
+        generation, call = pickle.loads(request)
+        call.parcels.extend(parcels)
         if generation == self._generation and self._runtime and self._running:
             answered = self._unanswered[call.number] = asyncio.Event()
-            self._runtime.send(replace(call, function=function, attachments=list(attachments)))
+            self._runtime.send(call)
             await answered.wait()
         return self._news(generation)
 
-    async def poll(self, generation: int) -> News:
-        """Answers within a second, which makes it the host's heartbeat."""
+    async def poll(self, generation: int, round_s: float) -> bytes:
+        """Answers with or without news, which makes it the heartbeat. Only what is urgent comes before `round_s`."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_news.wait(), HEARTBEAT_S)
-            await asyncio.wait_for(self._urgent.wait(), _GATHER_S)
+            await asyncio.wait_for(self._has_news.wait(), max(_HEARTBEAT_S, round_s))
+            await asyncio.wait_for(self._urgent.wait(), max(_GATHER_S, round_s))
         return self._news(generation)
 
     async def inspect(self) -> tuple[Progress, Stack]:
@@ -138,9 +144,10 @@ class HostActor:
             self._unanswered.pop(message.number).set()
             return
         self._has_news.set()
+        if isinstance(message, Exited | Notice):
+            self._urgent.set()
         if isinstance(message, Exited):
             self._running = False
-            self._urgent.set()
             while self._unanswered:
                 self._unanswered.popitem()[1].set()
 
@@ -149,19 +156,20 @@ class HostActor:
             print(redaction.redact(output)[-_MOST_LOGGED:], end="", flush=True)
         return output
 
-    def _news(self, generation: int) -> News:
+    def _news(self, generation: int) -> bytes:
+        """Empty, if the request was meant for an earlier runtime."""
         if generation != self._generation:
-            return NO_NEWS
+            return b""
         self._has_news.clear()
         self._urgent.clear()
         self._news_number += 1
         messages, self._messages = self._messages, []
         pid = self._runtime.pid if not messages and self._running and self._runtime else None
         stopped = bool(pid and is_stopped(pid))
-        return News(self._news_number, messages, self._take_output(), self._progress, stopped)
+        return pickle.dumps(News(self._news_number, messages, self._take_output(), self._progress, stopped))
 
     async def _watch_for_notice(self) -> None:
         while True:
             if reason := await asyncio.to_thread(preemption_notice):
                 self._post(Notice(reason, takes_host=True))
-            await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(_NOTICE_POLL_S)

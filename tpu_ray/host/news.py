@@ -16,7 +16,3 @@ class News:
     output: str
     progress: Progress
     stopped: bool
-
-
-NO_NEWS = News(0, [], "", Progress(), False)
-"""The answer to a request that was meant for an earlier runtime."""

@@ -14,10 +14,8 @@ LENGTH = struct.Struct("!Q")
 @dataclass(frozen=True)
 class Call:
     number: int
-    function: bytes = b""
-    """With the arguments that all hosts share."""
-    attachments: list[bytes] = field(default_factory=list)
-    """This host's own arguments, and the values of ObjectRefs."""
+    parcels: list[bytes] = field(default_factory=list)
+    """First the function with the arguments that all hosts share; then this host's own, and ObjectRefs' values."""
     code: dict[str, bytes] = field(default_factory=dict)
     """The user's local files that the host does not have yet."""
     released: list[int] = field(default_factory=list)

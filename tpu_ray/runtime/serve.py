@@ -83,12 +83,12 @@ def start_framework() -> Devices | None:
 
 
 def _run(runtime: context.Runtime, call: Call) -> bytes | Raised:
-    runtime.call_number, runtime.attachments = call.number, call.attachments
+    runtime.call_number, runtime.attachments = call.number, call.parcels[1:]
     try:
         for key in call.released:
             runtime.objects.pop(key, None)
         _write_code(runtime.code_folder, call.code)
-        function, args, kwargs = pickle.loads(call.function)
+        function, args, kwargs = pickle.loads(call.parcels[0])
         return pickling.dumps(function(*args, **kwargs))
     except Finished:
         raise
