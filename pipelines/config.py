@@ -28,8 +28,8 @@ class TrainConfig:
     """Rows in the global batch. It must divide by the slice's devices."""
     sharding: str = MISSING
     """replicated: every device has all of the state. fsdp: each has a share."""
-    steps_in_flight: int = 4
-    """How many steps may be queued on the hosts, from 1 to 8."""
+    compile_cache: bool = True
+    """Keeps compiled JAX programs in ~/.cache/tpu-ray on the driver, for later runs."""
     eval_batches: int = 4
     check_every: int = 100
     """Steps between comparisons of the hosts' replicated state. Each checkpoint compares it too."""

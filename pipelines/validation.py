@@ -1,6 +1,7 @@
 """From Hydra's config to what the library takes. Whatever is wrong is found here, before any cluster starts."""
 
 import difflib
+import os
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipelines.config import Config
+from pipelines.data.cache import default_cache_dir
 from tpu_ray.errors import InputError
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
@@ -17,12 +19,10 @@ from tpu_ray.training.plan import TrainingPlan
 from tpu_ray.training.retry import RetryPolicy
 
 _SHARDED = {"replicated": False, "fsdp": True}
-_MOST_IN_FLIGHT = 8  # With more, gloo's collectives can deadlock.
 _LEAST = {
     "train.steps": 1,
     "train.seed": 0,
     "train.batch_size": 1,
-    "train.steps_in_flight": 1,
     "train.eval_batches": 0,
     "train.check_every": 1,
     "checkpoint.every": 1,
@@ -61,8 +61,6 @@ def typed(raw: DictConfig) -> Config:
     for key, least in _LEAST.items():
         if not (value := OmegaConf.select(merged, key)) >= least:
             raise InputError(f"{key} must be at least {least}, but is {value}.")
-    if config.train.steps_in_flight > _MOST_IN_FLIGHT:
-        raise InputError(f"train.steps_in_flight must be at most {_MOST_IN_FLIGHT}.")
     if config.train.seed >= 2**32:
         raise InputError("train.seed must be below 2**32.")
     if config.train.sharding not in _SHARDED:
@@ -99,10 +97,10 @@ def training_plan(config: Config, spec: GangSpec) -> TrainingPlan:
         train.seed,
         train.batch_size,
         _SHARDED[train.sharding],
-        train.steps_in_flight,
         train.eval_batches,
         train.check_every,
         config.memory.every_s,
+        os.path.join(default_cache_dir(), "programs") if train.compile_cache else None,
         RetryPolicy(**asdict(config.recovery)),
         tuple(Fault.parse(text, spec.num_hosts, train.steps) for text in _listed(config.fault)),
     )

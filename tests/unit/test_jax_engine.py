@@ -90,3 +90,51 @@ def test_a_step_that_changes_a_dtype_is_refused_by_name():
 
     with pytest.raises(TypeError, match=r"state\['w'\] was bfloat16\[4\], and is float32\[4\]"):
         engine_for(Widening()).program("step", BATCH)
+
+
+@pytest.mark.parametrize("workload", [WithTrainState, WithNnx])
+def test_a_later_run_loads_what_an_earlier_one_compiled(workload):
+    first, later, misled = engines = [engine_for(workload()) for _ in range(3)]
+    for engine in engines:
+        engine.program("step", BATCH)
+    assert first.cache_key("step", BATCH) == later.cache_key("step", BATCH)
+    need = first.compile("step", BATCH)
+    assert later.compile("step", BATCH, first.cache_entry()) == need
+    assert later.cache_entry() is None
+    misled.compile("step", BATCH, b"not an executable")
+    assert misled.cache_entry()
+
+    restarted = engine_for(workload())
+    restarted.import_compiled(later.export_compiled())
+    for engine in (*engines, restarted):
+        engine.initialize()
+        engine.dispatch("step", BATCH)()
+    assert first.checksums() == later.checksums() == misled.checksums() == restarted.checksums()
+
+
+def test_whatever_changes_the_executable_changes_the_cache_key(monkeypatch):
+    import jax
+
+    from tpu_ray.frameworks.jax.engine import JaxEngine
+
+    class WithTable:
+        def __init__(self, changed=None):
+            self.table = np.arange(100_000, dtype=np.float32)
+            if changed:
+                self.table[changed] += 1
+
+        def init(self, seed):
+            return jax.random.normal(jax.random.key(seed), self.table.shape)
+
+        def step(self, state, batch):
+            return state + self.table, {"loss": batch.mean()}
+
+    def key(workload=None, seed=0, batch=BATCH):
+        engine = JaxEngine(workload or WithTable(), seed=seed, batch_size=8, sharded=False)
+        engine.program("step", batch)
+        return engine.cache_key("step", batch)
+
+    keys = [key(), key(WithTable(changed=54_321)), key(seed=1), key(batch=BATCH[:, :2])]
+    assert key() == keys[0]
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_tpu_scoped_vmem_limit_kib=65536")
+    assert len({*keys, key()}) == 5

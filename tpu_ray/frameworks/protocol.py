@@ -80,8 +80,14 @@ class Engine(Protocol):
     def program(self, kind: str, batch: Any) -> str:
         """The text of what would run on this batch. Hosts compare it before anything runs."""
 
-    def compile(self, kind: str, batch: Any) -> int | None:
+    def cache_key(self, kind: str, batch: Any) -> str | None:
+        """Equal keys mean that `compile` would give the same, also in another run. None if it can't be cached."""
+
+    def compile(self, kind: str, batch: Any, cached: bytes | None = None) -> int | None:
         """Returns the bytes that it needs on each device, if they are known."""
+
+    def cache_entry(self) -> bytes | None:
+        """What the last `compile` built, for a later run's `cached`. None if it built nothing."""
 
     def has_compiled(self, kind: str, batch: Any) -> bool: ...
 

@@ -23,8 +23,11 @@ from tpu_ray.training.trainer import StepReport, Trainer
 from tpu_ray.workload import Workload
 
 _NOTICE_POLL_S = 0.5
-# Steps this long hide Ray's latency with one call queued, and more would delay the save after a notice.
-_LONG_STEP_S = 0.25
+# Short steps share a call of about this length, and so its cost. A longer one would delay the save after a notice.
+_CALL_S = 0.5
+_MOST_STEPS_PER_CALL = 100
+# One runs while the next waits on the hosts, so the devices never wait for the driver.
+_CALLS_IN_FLIGHT = 2
 
 
 class Training:
@@ -48,7 +51,7 @@ class Training:
         self._goodput, self._interrupts, self._lose_host = goodput, interrupts, lose_host
         self._place_workload = place_workload
         self._placed: tuple[object, Callable[[], Workload]] | None = None
-        self._programs = CompiledPrograms(crew)
+        self._programs = CompiledPrograms(crew, plan.compile_cache)
         self._faults = list(plan.faults)
         self._trainers: Trainers | None = None
         self._has_started = False
@@ -155,11 +158,11 @@ class Training:
             *(later.step - 1 for later in self._faults if later.step > self.step + 1),
         )
         pending: deque[PendingCall] = deque()
-        for step in range(self.step + 1, last + 1):
-            pending.append(trainers.watched(Trainer.step, step, fault, self.memory.is_due(step)))
-            fault = None
-            most = 2 if (self.log.step_s or _LONG_STEP_S) >= _LONG_STEP_S else self._plan.steps_in_flight
-            if len(pending) >= min(most, self._plan.steps_in_flight) and self._take(trainers, pending.popleft()):
+        unsent = range(self.step + 1, last + 1)
+        while steps := unsent[: self._steps_per_call()]:
+            pending.append(trainers.watched(Trainer.train, steps, fault, self.memory.is_due(steps[0])))
+            unsent, fault = unsent[len(steps) :], None
+            if len(pending) == _CALLS_IN_FLIGHT and self._take(trainers, pending.popleft()):
                 break
             if self._should_stop():
                 break
@@ -167,6 +170,10 @@ class Training:
         held = [self._take(trainers, call) for call in pending]
         if held[-1]:
             self._prepare_step(trainers, self.step + 1)
+
+    def _steps_per_call(self) -> int:
+        call_s = min(max(_CALL_S, self._crew.hosts.round_s), self._plan.memory_every_s)
+        return max(1, min(int(call_s / self.log.step_s), _MOST_STEPS_PER_CALL)) if self.log.step_s else 1
 
     def _take(self, trainers: Trainers, call: PendingCall) -> bool:
         """True if the hosts are holding a step back."""

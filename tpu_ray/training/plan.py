@@ -12,9 +12,10 @@ class TrainingPlan:
     seed: int
     batch_size: int
     sharded: bool
-    steps_in_flight: int
     eval_batches: int
     check_every: int
     memory_every_s: float
+    compile_cache: str | None = None
+    """A folder on the driver."""
     retry: RetryPolicy = field(default_factory=RetryPolicy)
     faults: tuple[Fault, ...] = ()

@@ -1,10 +1,11 @@
-"""Has the hosts agree on a program and compile it, once for the whole run."""
+"""Has the hosts agree on a program and compile it, once for the whole run and those that follow."""
 
 from tpu_ray.diagnosis.agreement import diagnose_programs, odd_ones_out
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
 from tpu_ray.diagnosis.memory import diagnose_need
 from tpu_ray.gang.arguments import per_host
 from tpu_ray.gang.crew import Crew
+from tpu_ray.training.program_cache import ProgramCache
 from tpu_ray.training.remote import Trainers
 from tpu_ray.training.trainer import Trainer
 
@@ -12,9 +13,10 @@ from tpu_ray.training.trainer import Trainer
 class CompiledPrograms:
     """The driver keeps them, since JAX's own cache is written by one host and hosts share no disk."""
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: Crew, cache_folder: str | None) -> None:
         self.exported: bytes | None = None
         self._crew = crew
+        self._cache = ProgramCache(cache_folder) if cache_folder else None
         self._warned = False
 
     def prepare(self, trainers: Trainers, kind: str, step: int) -> bool:
@@ -27,17 +29,26 @@ class CompiledPrograms:
             raise GangError(diagnose_programs(odd, {other: texts[other], odd[0]: texts[odd[0]]}))
         if not any(is_new for _, is_new in fingerprints):
             return False
-        needs = trainers.run(Trainer.compile, kind, step)
-        self._crew.observer.event("compiled", program=kind, bytes_needed=needs[0][0])
+        key = self._cache_key(trainers, kind, step)
+        cached = self._cache.get(key) if self._cache and key else None
+        needs = trainers.run(Trainer.compile, kind, step, cached)
+        self._crew.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=cached is not None)
         readings = [reading for _, host in needs for reading in host]
         if "memory" not in self._crew.spec.skip_checks and (too_big := diagnose_need(needs[0][0], readings)):
             raise GangError(too_big)
-        self._keep(trainers.run(Trainer.export_compiled)[0])
+        self._keep(trainers.run(Trainer.export_compiled)[0], key)
         return True
 
-    def _keep(self, exported: bytes | str) -> None:
-        if isinstance(exported, bytes):
-            self.exported = exported
+    def _cache_key(self, trainers: Trainers, kind: str, step: int) -> str | None:
+        """None if the hosts differ at all: each then compiles its own, as it would without a cache."""
+        keys: set[str | None] = set(trainers.run(Trainer.cache_key, kind, step)) if self._cache else set()
+        return keys.pop() if len(keys) == 1 else None
+
+    def _keep(self, exported: tuple[bytes, bytes | None] | str, key: str | None) -> None:
+        if not isinstance(exported, str):
+            self.exported, entry = exported
+            if self._cache and key and entry:
+                self._cache.put(key, entry)
         elif not self._warned:
             self._warned = True
             summary = "the compiled step can't be kept, so each restart will compile it again"

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from tpu_ray.diagnosis.agreement import diagnose_losses
@@ -25,7 +25,7 @@ class StepLog:
 
     @property
     def step_s(self) -> float | None:
-        return self._recent[-1][0].duration_s if self._recent else None
+        return fmean(hosts[0].duration_s for hosts in self._recent) if self._recent else None
 
     def add(self, by_host: tuple[FinishedStep, ...]) -> dict[str, Any]:
         """Returns the fields of the step's event."""

@@ -91,14 +91,18 @@ class Trainer:
     def program_text(self, wanted: bool) -> str:
         return self._program if wanted else ""
 
-    def compile(self, kind: str, step: int) -> tuple[int | None, list[DeviceMemory]]:
+    def cache_key(self, kind: str, step: int) -> str | None:
         with self._progress.phase(Phase.COMPILING):
-            return self._engine.compile(kind, self._batch(kind, step)), self._framework.device_memory()
+            return self._engine.cache_key(kind, self._batch(kind, step))
 
-    def export_compiled(self) -> bytes | str | None:
-        """One host's programs serve all. A string says why there are none."""
+    def compile(self, kind: str, step: int, cached: bytes | None) -> tuple[int | None, list[DeviceMemory]]:
+        with self._progress.phase(Phase.COMPILING):
+            return self._engine.compile(kind, self._batch(kind, step), cached), self._framework.device_memory()
+
+    def export_compiled(self) -> tuple[bytes, bytes | None] | str | None:
+        """For restarts, and for the cache. One host's programs serve all. A string says why there are none."""
         try:
-            return self._engine.export_compiled() if self._is_lead else None
+            return (self._engine.export_compiled(), self._engine.cache_entry()) if self._is_lead else None
         except Exception as error:  # As with host callbacks. Training can go on without.
             return f"{type(error).__name__}: {error}"
 
@@ -118,26 +122,30 @@ class Trainer:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def step(self, step: int, fault: Fault | None = None, read_memory: bool = False) -> StepReport:
-        """Dispatches this step and waits only for the one before, so that the devices always have work."""
-        memory = []
-        if not self._held:
-            if fault and fault.host == this_runtime().launch.rank:
+    def train(self, steps: range, fault: Fault | None, read_memory: bool) -> StepReport:
+        """Dispatches each step and waits only for the one before, so that the devices always have work."""
+        finished, memory = [], []
+        for step in steps:
+            if self._held:
+                break
+            if fault and fault.step == step and fault.host == this_runtime().launch.rank:
                 fault.strike()
             if not self._in_flight:
                 self._last_finish = time.monotonic()
             batch = self._batch("step", step)
             if (inputs := describe_batch(batch)) == self._inputs:
-                memory = self._framework.device_memory() if read_memory else []
+                if read_memory and step == steps[0]:
+                    memory = self._framework.device_memory()
                 self._progress.dispatched(step)
                 self._in_flight.append((step, self._engine.dispatch("step", batch), self._load_s))
             else:
                 self._held = True
                 self._progress.hold(NewInputs(step, self._inputs, inputs))
-        return self._report(0 if self._held else 1, memory)
+            finished += self._finish_steps(leave=0 if self._held else 1)
+        return self._report(finished, memory)
 
     def drain(self) -> StepReport:
-        return self._report(0, [])
+        return self._report(self._finish_steps(leave=0), [])
 
     def evaluate(self, index: int) -> dict[str, float]:
         return self._engine.dispatch("evaluate", self._batch("evaluate", index))()
@@ -210,15 +218,18 @@ class Trainer:
             self._load_s = time.monotonic() - began
         return self._loaded[2]
 
-    def _report(self, keep_in_flight: int, memory: list[DeviceMemory]) -> StepReport:
+    def _finish_steps(self, leave: int) -> list[FinishedStep]:
         finished = []
-        while len(self._in_flight) > keep_in_flight:
+        while len(self._in_flight) > leave:
             step, wait, own_work_s = self._in_flight.popleft()
             metrics = wait()
             now = time.monotonic()
             finished.append(FinishedStep(step, metrics, now - self._last_finish, own_work_s))
             self._last_finish = now
             self._progress.finished(step)
+        return finished
+
+    def _report(self, finished: list[FinishedStep], memory: list[DeviceMemory]) -> StepReport:
         if self._commit and self._commit.done():
             self.finish_save()
         return StepReport(finished, self._held, self._engine.saving(), memory)

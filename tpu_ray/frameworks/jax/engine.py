@@ -1,22 +1,20 @@
 """Runs a JAX workload on the whole slice."""
 
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import jax
 import numpy as np
-from jax.experimental import multihost_utils, serialize_executable
+from jax.experimental import multihost_utils
 
+from tpu_ray.frameworks.jax.cache_key import cache_key
 from tpu_ray.frameworks.jax.checkpoint import StateFiles
 from tpu_ray.frameworks.jax.checksums import checksums
+from tpu_ray.frameworks.jax.executables import Executables, Key
 from tpu_ray.frameworks.jax.programs import Programs, data_mesh
 from tpu_ray.frameworks.protocol import Pieces
 from tpu_ray.workload import Workload
-
-Key = tuple[str, str]
 
 
 def _key(kind: str, batch: Any) -> Key:
@@ -32,54 +30,44 @@ class JaxEngine:
         self._workload, self._batch_size = workload, batch_size
         owned = self._programs.by_row.addressable_devices_indices_map((batch_size,)).values()
         self.rows = tuple(sorted(row for index in owned if index for row in range(batch_size)[index[0]]))
-        self._lowered: dict[Key, jax.stages.Lowered] = {}
-        self._compiled: dict[Key, jax.stages.Compiled] = {}
-        self._serialized: dict[Key, Any] = {}
+        self._executables = Executables(list(self._programs.mesh.devices.flat))
         self._files = StateFiles()
         self._state: Any = None
 
     def program(self, kind: str, batch: Any) -> str:
-        if self._serialized:
-            self._programs.retrace_init()
+        self._programs.trace_init()
         lower = self._programs.lower_step if kind == "step" else self._programs.lower_evaluate
-        lowered = self._lowered[_key(kind, batch)] = lower(batch)
-        return lowered.as_text()
+        return self._executables.add(_key(kind, batch), lower(batch))
 
-    def compile(self, kind: str, batch: Any) -> int | None:
-        programs = self._programs
-        if _INIT not in self._compiled:
-            self._compiled[_INIT] = programs.lower_init().compile()
-            self._compiled[_CHECKSUMS] = programs.lower(
-                checksums, programs.state, out_shardings=programs.replicated
-            ).compile()
-        key = _key(kind, batch)
-        compiled = self._compiled[key] = self._lowered.pop(key).compile()
-        analysis = compiled.memory_analysis()
-        return int(analysis.peak_memory_in_bytes) if analysis else None
+    def cache_key(self, kind: str, batch: Any) -> str | None:
+        # An executable that came from JAX's own cache breaks when it is serialized again.
+        if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+            return None
+        self._lower_state_programs()
+        return cache_key(self._executables.pending_texts(), self._programs.mesh)
+
+    def compile(self, kind: str, batch: Any, cached: bytes | None = None) -> int | None:
+        self._lower_state_programs()
+        return self._executables.build(cached)[_key(kind, batch)]
+
+    def cache_entry(self) -> bytes | None:
+        return self._executables.cache_entry()
 
     def has_compiled(self, kind: str, batch: Any) -> bool:
-        return _key(kind, batch) in self._compiled
+        return _key(kind, batch) in self._executables.ready
 
     def export_compiled(self) -> bytes:
-        # Only a fresh compile can be serialized, so imported ones are passed on as they came.
-        for key, compiled in self._compiled.items():
-            if key not in self._serialized:
-                self._serialized[key] = serialize_executable.serialize(compiled)
-        # In one pickle: tree structures that hold functions are equal only if these are the same objects.
-        return bytes(cloudpickle.dumps(self._serialized))
+        return self._executables.export()
 
     def import_compiled(self, exported: bytes) -> None:
-        self._serialized = pickle.loads(exported)
-        devices = list(self._programs.mesh.devices.flat)
-        for key, (code, inputs, outputs) in self._serialized.items():
-            self._compiled[key] = serialize_executable.deserialize_and_load(code, inputs, outputs, None, devices)
-        self._programs.state = self._compiled[_INIT].out_info
+        self._executables.load(exported)
+        self._programs.state = self._executables.ready[_INIT].out_info
 
     def initialize(self) -> None:
-        self._state = self._compiled[_INIT]()
+        self._state = self._executables.ready[_INIT]()
 
     def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
-        compiled = self._compiled[_key(kind, batch)]
+        compiled = self._executables.ready[_key(kind, batch)]
         if kind == "step":
             self._state, metrics = compiled(self._state, jax.tree.map(self._spread, batch))
         else:
@@ -92,7 +80,7 @@ class JaxEngine:
         return lambda: {name: float(np.asarray(value).item()) for name, value in own.items()}
 
     def checksums(self) -> dict[str, int]:
-        values = np.asarray(self._compiled[_CHECKSUMS](self._state).addressable_data(0))
+        values = np.asarray(self._executables.ready[_CHECKSUMS](self._state).addressable_data(0))
         return dict(zip(self._named_leaves(), values.tolist(), strict=True))
 
     def pieces(self, name: str) -> Pieces:
@@ -126,6 +114,12 @@ class JaxEngine:
     def restore(self, location: str) -> None:
         self._state = None
         self._state = self._files.restore(location, self._programs.state)
+
+    def _lower_state_programs(self) -> None:
+        programs, executables = self._programs, self._executables
+        if not executables.knows(_INIT):
+            executables.add(_INIT, programs.lower_init())
+            executables.add(_CHECKSUMS, programs.lower(checksums, programs.state, out_shardings=programs.replicated))
 
     def _spread(self, rows: np.ndarray) -> Any:
         return jax.make_array_from_process_local_data(self._programs.by_row, rows, (self._batch_size, *rows.shape[1:]))

@@ -50,7 +50,8 @@ class Programs:
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.by_row = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
         self._workload = workload
-        self._seed = seed
+        # Jitted, so that one trace serves for the shapes and for the program.
+        self._init = jax.jit(lambda: workload.init(seed), inline=True)
         self._batch_size = batch_size
         self._sharded = sharded
 
@@ -62,8 +63,7 @@ class Programs:
             spec = split_largest_axis(leaf.shape, self.mesh.size) if self._sharded else PartitionSpec()
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, spec))
 
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.tree.map(place, jax.eval_shape(self._init))
+        return jax.tree.map(place, self.trace_init())
 
     def global_batch(self, rows: Any) -> Any:
         """The global batch's shapes, from any number of its rows."""
@@ -83,10 +83,10 @@ class Programs:
             lambda: jax.tree.unflatten(structure, jax.tree.leaves(self._init())), out_shardings=_shardings(self.state)
         )
 
-    def retrace_init(self) -> None:
-        """For a workload whose state was loaded: its `init` may set attributes that its other methods need."""
+    def trace_init(self) -> Any:
+        """Due even where the state is loaded: `init` may set attributes that the workload's other methods need."""
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            jax.eval_shape(self._init)
+            return jax.eval_shape(self._init)
 
     def lower_step(self, rows: Any) -> jax.stages.Lowered:
         return self.lower(
@@ -119,6 +119,3 @@ class Programs:
                 f"A step must keep the state's shapes and dtypes: state{changed[0]} was {was}, and is {now}."
             )
         return jax.tree.unflatten(jax.tree.structure(self.state), jax.tree.leaves(result[0])), result[1]
-
-    def _init(self) -> Any:
-        return self._workload.init(self._seed)

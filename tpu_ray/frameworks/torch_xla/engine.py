@@ -48,7 +48,13 @@ class TorchEngine:
             del metrics
         return _SOURCE_LINES.sub("", text)
 
-    def compile(self, kind: str, batch: Any) -> int | None:
+    def cache_key(self, kind: str, batch: Any) -> None:
+        """See `export_compiled`."""
+
+    def cache_entry(self) -> None:
+        pass
+
+    def compile(self, kind: str, batch: Any, cached: bytes | None = None) -> int | None:
         """torch_xla compiles what it is about to run, so this runs the step and takes it back."""
         with self._undone(kind):
             self._run(kind, batch)()

@@ -1,0 +1,78 @@
+"""Turns lowered programs into executables, and those into bytes that spare any host the compile."""
+
+import logging
+import pickle
+from typing import Any
+
+import cloudpickle
+import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+Key = tuple[str, str]
+Needs = dict[Key, int | None]
+"""Bytes on each device."""
+
+
+class Executables:
+    def __init__(self, devices: list[jax.Device]) -> None:
+        self.ready: dict[Key, jax.stages.Compiled] = {}
+        self._devices = devices
+        self._pending: dict[Key, tuple[jax.stages.Lowered, str]] = {}
+        # Only a fresh compile can be serialized, so loaded ones are passed on as they came.
+        self._serialized: dict[Key, tuple[bytes, Any, Any]] = {}
+        self._just_compiled: Needs = {}
+
+    def knows(self, key: Key) -> bool:
+        return key in self.ready or key in self._pending
+
+    def add(self, key: Key, lowered: jax.stages.Lowered) -> str:
+        """Returns its text."""
+        self._pending[key] = lowered, lowered.as_text()
+        return self._pending[key][1]
+
+    def pending_texts(self) -> list[str]:
+        return [f"{key}\n{text}" for key, (_, text) in self._pending.items()]
+
+    def build(self, cached: bytes | None) -> Needs:
+        """Makes all that were added ready."""
+        lowered = {key: program for key, (program, _) in self._pending.items()}
+        self._pending, self._just_compiled = {}, {}
+        if cached:
+            try:
+                return self._load_cached(lowered, cached)
+            except Exception as error:
+                logging.getLogger("tpu_ray").warning("Compiling, since the cached program did not load: %s", error)
+        for key, program in lowered.items():
+            self._serialized.pop(key, None)
+            compiled = self.ready[key] = program.compile()
+            analysis = compiled.memory_analysis()
+            self._just_compiled[key] = int(analysis.peak_memory_in_bytes) if analysis else None
+        return self._just_compiled
+
+    def cache_entry(self) -> bytes | None:
+        """Without tree structures, which may hold the user's objects: a later run has its own from lowering."""
+        entry = {key: (self._serialize(key)[0], need) for key, need in self._just_compiled.items()}
+        return pickle.dumps(entry) if entry else None
+
+    def export(self) -> bytes:
+        # In one pickle: tree structures that hold functions are equal only if these are the same objects.
+        return bytes(cloudpickle.dumps({key: self._serialize(key) for key in self.ready}))
+
+    def load(self, exported: bytes) -> None:
+        for key, serialized in pickle.loads(exported).items():
+            self._load(key, serialized)
+
+    def _load_cached(self, lowered: dict[Key, jax.stages.Lowered], cached: bytes) -> Needs:
+        entry = pickle.loads(cached)
+        for key, program in lowered.items():
+            self._load(key, (entry[key][0], program.in_tree, program.out_tree))
+        return {key: entry[key][1] for key in lowered}
+
+    def _load(self, key: Key, serialized: tuple[bytes, Any, Any]) -> None:
+        self.ready[key] = deserialize_and_load(*serialized, None, self._devices)
+        self._serialized[key] = serialized
+
+    def _serialize(self, key: Key) -> tuple[bytes, Any, Any]:
+        if key not in self._serialized:
+            self._serialized[key] = serialize(self.ready[key])
+        return self._serialized[key]
