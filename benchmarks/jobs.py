@@ -1,15 +1,18 @@
-"""Starts the pipeline, and follows its events."""
+"""Starts the pipeline or its peer, and follows its events."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _PATIENCE_S = 600
+_HERE = Path(__file__).parent
 
 
 def wait_for(condition: Callable[[], T]) -> T:
@@ -38,13 +41,50 @@ class Events:
         return [event for event in self._seen if event["event"] == name]
 
 
-class PipelineRun:
-    def __init__(self, folder: Path, *overrides: str) -> None:
+class Run:
+    def __init__(self, folder: Path, module: str, *arguments: object) -> None:
         self.folder = folder
         self.events = Events(folder / "events.jsonl")
-        command = [sys.executable, "-m", "pipelines.run", *overrides, f"hydra.run.dir={folder}"]
-        self.process = subprocess.Popen(command, cwd=folder.parent, stdout=subprocess.DEVNULL)
+        self._log = folder.with_suffix(".log")
+        self.started_at = time.time()
+        with self._log.open("w") as log:
+            command = [sys.executable, "-m", module, *map(str, arguments)]
+            self.process = subprocess.Popen(command, cwd=folder.parent, stdout=log, stderr=log)
+
+    def finish(self) -> None:
+        if self.process.wait(_PATIENCE_S):
+            raise RuntimeError(f"The run failed:\n{self._log.read_text()[-4000:]}")
 
     def summary(self) -> dict[str, Any]:
-        self.process.wait()
+        self.finish()
         return json.loads((self.folder / "summary.json").read_text())
+
+
+class Bench:
+    """A scratch folder with caches of its own. Runs find the emulated pod as any child process does."""
+
+    def __init__(self, scratch: Path, rounds: int = 1) -> None:
+        self.scratch, self.rounds = scratch, rounds
+        self.compile_cache = scratch / "tpu-ray" / "programs"
+        self._folders = (scratch / f"run{number}" for number in count())
+        os.environ.update(
+            XDG_CACHE_HOME=str(scratch),
+            MLFLOW_TRACKING_URI=f"sqlite:///{scratch}/mlflow.db",
+            PYTHONPATH=str(_HERE.parent),
+            # Its controller looks at the workers every two seconds unless told otherwise.
+            RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1",
+        )
+
+    def pipeline(self, *overrides: str, slice_name: str = "v4-32") -> Run:
+        folder = next(self._folders)
+        own = (f"slice={slice_name}", "pipeline.stages=[preflight,init,memory,train]", f"hydra.run.dir={folder}")
+        return Run(folder, "pipelines.run", *overrides, *own)
+
+    def jax_trainer(self, steps: int, save_every: int) -> Run:
+        folder = next(self._folders)
+        return Run(folder, "benchmarks.jax_trainer", folder, steps, save_every)
+
+
+def dense_job(workload: dict[str, Any]) -> list[str]:
+    arguments = [f"workload.{name}={value}" for name, value in workload.items()]
+    return [f"--config-dir={_HERE / 'conf'}", "workload=dense", *arguments]

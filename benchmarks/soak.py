@@ -9,12 +9,13 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 import tpu_ray
-from benchmarks.jobs import PipelineRun, wait_for
+from benchmarks.jobs import Bench, Run, wait_for
 from tpu_ray.cluster.ray_internals import drain_node
 from tpu_ray.cluster.survey import survey
 from tpu_ray.emulator.pod import Pod
@@ -22,8 +23,8 @@ from tpu_ray.emulator.pod import Pod
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/jax"
 JOB = (
     *("--config-dir", str(EXAMPLE), "workload._target_=spirals.Spirals", "~workload.model", "~workload._corpus_"),
-    *("~workload._check_", "+workload.width=512", "+workload.learning_rate=0.001", "slice=v4-16"),
-    *("train.sharding=fsdp", "checkpoint.every=5", "stall_timeout_s=4", "pipeline.stages=[train]"),
+    *("~workload._check_", "+workload.width=512", "+workload.learning_rate=0.001"),
+    *("train.sharding=fsdp", "checkpoint.every=5", "stall_timeout_s=4"),
     *("recovery.max_failures=999", "recovery.max_without_progress=99", "recovery.max_per_slice=999"),
 )
 WEIGHTS = {"kill": 10, "stop": 3, "sigterm": 3, "actor": 2, "node": 1, "drain": 1}
@@ -42,7 +43,7 @@ def strike(kind: str, rank: int, runtime: psutil.Process, pod: Pod) -> None:
         runtime.send_signal({"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "sigterm": signal.SIGTERM}[kind])
 
 
-def disturb(run: PipelineRun, pod: Pod, faults: int, rng: random.Random) -> tuple[Counter[str], dict[str, list[int]]]:
+def disturb(run: Run, pod: Pod, faults: int, rng: random.Random) -> tuple[Counter[str], dict[str, list[int]]]:
     struck: Counter[str] = Counter()
     resident: dict[str, list[int]] = {"driver": [], "actor": []}
     wait_for(lambda: run.events.named("step"))
@@ -72,8 +73,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, tpu_ray.emulate("v4-16", dashboard=False) as pod:
-        job = (*JOB, f"cluster={pod.address}")
-        run = PipelineRun(Path(scratch, "disturbed"), *job, "train.steps=1000000")
+        train = partial(Bench(Path(scratch)).pipeline, *JOB, slice_name="v4-16")
+        run = train("train.steps=1000000")
         try:
             struck, resident = disturb(run, pod, options.faults, random.Random(options.seed))
             done = len(run.events.named("step"))
@@ -81,8 +82,8 @@ def main() -> None:
         finally:
             run.process.send_signal(signal.SIGINT)
         steps = f"train.steps={run.summary()['steps'] + 1}"
-        ended = PipelineRun(Path(scratch, "ended"), *job, steps, f"resume={run.folder}").summary()
-        calm = PipelineRun(Path(scratch, "calm"), *job, steps, "checkpoint.every=1000000")
+        ended = train(steps, f"resume={run.folder}").summary()
+        calm = train(steps, "checkpoint.every=1000000")
         same_weights = ended["state_digest"] == calm.summary()["state_digest"]
         losses = {event["step"]: event["metrics"]["train/loss"] for event in calm.events.named("step")}
         same_losses = all(losses.get(e["step"]) in (e["metrics"]["train/loss"], None) for e in run.events.named("step"))

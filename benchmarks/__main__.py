@@ -1,0 +1,40 @@
+"""Runs each comparison side by side on the emulator, several times in turn. Exits 1 if a target is missed."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import tpu_ray
+from benchmarks import calls, footprint, imports, recovery, scaling, startup, throughput
+from benchmarks.jobs import Bench
+from tpu_ray.cluster.connection import ray_kept_quiet
+
+ON_A_V4_32 = {
+    "calls": calls,
+    "startup": startup,
+    "recovery": recovery,
+    "throughput": throughput,
+    "footprint": footprint,
+}
+OTHERS = {"scaling": scaling, "imports": imports}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*ON_A_V4_32, *OTHERS], default=[*ON_A_V4_32, *OTHERS])
+    parser.add_argument("--rounds", type=int, default=3)
+    options, met = parser.parse_args(), []
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as scratch, ray_kept_quiet():
+        bench = Bench(Path(scratch), options.rounds)
+        if shared := [module for name, module in ON_A_V4_32.items() if name in options.only]:
+            with tpu_ray.emulate("v4-32", dashboard=False):
+                met += [outcome for module in shared for outcome in module.measure(bench)]
+        met += [outcome for name, module in OTHERS.items() if name in options.only for outcome in module.measure(bench)]
+    print(f"\n{sum(met)} of {len(met)} met. All of this is emulated, and none of it is a TPU's figure.")
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

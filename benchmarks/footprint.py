@@ -1,0 +1,57 @@
+"""Resident memory of the driver and the largest actor, over ten times the steps and ten times the corpus."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.figures import Samples, compare, judge
+from benchmarks.jobs import Bench, Run, dense_job, wait_for
+
+STEPS = 1000
+CORPUS_BYTES = 50 * 10**6
+MOST_GROWTH = 1.05
+MOST_ACTOR_MB = 150
+
+
+def _resident_mb(run: Run, step: int) -> dict[str, float]:
+    """At that step. Pages of Ray's object store count once a process has touched them."""
+    wait_for(lambda: len(run.events.named("step")) >= step)
+    # An actor is the parent of its runtime's fork server.
+    actors = [psutil.Process(event["pid"]).parents()[1] for event in run.events.named("runtime_started")]
+    processes = {"the driver": [psutil.Process(run.process.pid)], "an actor": actors}
+    return {who: max(process.memory_info().rss for process in own) / 10**6 for who, own in processes.items()}
+
+
+def _write_corpus(path: Path, num_bytes: int) -> Path:
+    rng = np.random.default_rng(0)
+    with path.open("wb") as file:
+        for _ in range(num_bytes // 10**6):
+            file.write(rng.integers(ord("a"), ord("z"), 10**6, np.uint8).tobytes())
+    return path
+
+
+def measure(bench: Bench) -> list[bool]:
+    samples: dict[tuple[str, str], Samples] = defaultdict(lambda: {"ten times": [], "once": []})
+
+    def add(what: str, how_much: str, by_process: dict[str, float]) -> None:
+        for who, megabytes in by_process.items():
+            samples[who, what][how_much].append(megabytes)
+
+    for _ in range(bench.rounds):
+        job = dense_job({"width": 64, "repeats": 1, "linked": False})
+        run = bench.pipeline(*job, f"train.steps={11 * STEPS}", f"checkpoint.every={STEPS // 2}")
+        add(f"{STEPS} steps", "once", _resident_mb(run, STEPS))
+        add(f"{STEPS} steps", "ten times", _resident_mb(run, 10 * STEPS))
+        run.finish()
+        for how_much, factor in (("once", 1), ("ten times", 10)):
+            corpus = _write_corpus(bench.scratch / "corpus.txt", factor * CORPUS_BYTES)
+            run = bench.pipeline(f"data.path={corpus}", "train.steps=5")
+            add(f"a corpus of {CORPUS_BYTES // 10**6} MB", how_much, _resident_mb(run, 1))
+            run.finish()
+    met = [
+        compare(f"Memory of {who} with {what}, MB", own, at_most=MOST_GROWTH) for (who, what), own in samples.items()
+    ]
+    largest = max(max(values) for (who, _), own in samples.items() if who == "an actor" for values in own.values())
+    return [*met, judge("the largest actor, MB:", largest, at_most=MOST_ACTOR_MB)]

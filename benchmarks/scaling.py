@@ -1,0 +1,55 @@
+"""The driver's CPU time for a call, a preflight and an idle second, from 4 to 32 hosts with no framework."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from statistics import median
+
+import tpu_ray
+from benchmarks.figures import Samples, judge, show
+from benchmarks.jobs import Bench
+from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.observer import Observer
+from tpu_ray.gang.preflight import run_preflight
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.slices.shape import resolve_slice
+
+SLICES = (1, 2, 4, 8)
+# Linear would be 1. The rest is for noise.
+MOST_GROWTH_PER_HOST = 1.15
+
+
+def _cpu_ms(work: Callable[[], object], times: int) -> float:
+    began = time.process_time()
+    for _ in range(times):
+        work()
+    return 1000 * (time.process_time() - began) / times
+
+
+def _costs(num_slices: int, rounds: int) -> Samples:
+    with closing(Crew(GangSpec(resolve_slice("v4-32"), None, num_slices=num_slices), Observer())) as crew:
+        crew.reserve()
+        crew.check()
+        preflights = [_cpu_ms(lambda: run_preflight(crew.hosts, crew.spec), 2) for _ in range(rounds)]
+        crew.start()
+        return {
+            "a preflight": preflights,
+            "an empty call": [_cpu_ms(lambda: crew.submit(int).result(), 100) for _ in range(rounds)],
+            "an idle second": [_cpu_ms(lambda: time.sleep(1), 2) for _ in range(rounds)],
+        }
+
+
+def measure(bench: Bench) -> list[bool]:
+    samples: dict[str, Samples] = defaultdict(dict)
+    with tpu_ray.emulate("v4-32", max(SLICES), dashboard=False):
+        for num_slices in SLICES:
+            for what, values in _costs(num_slices, bench.rounds).items():
+                samples[what][f"{4 * num_slices} hosts"] = values
+    met = []
+    for what, by_size in samples.items():
+        show(f"The driver's CPU time for {what}, ms", by_size)
+        smallest, *_, largest = map(median, by_size.values())
+        growth = largest / smallest / max(SLICES)
+        met.append(judge("time per host, at 32 against 4 hosts:", growth, at_most=MOST_GROWTH_PER_HOST))
+    return met
