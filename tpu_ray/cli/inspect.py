@@ -26,7 +26,10 @@ def show_status(cluster: str, as_json: bool) -> int:
 
     def work() -> None:
         if not (address := find_cluster(cluster)):
-            raise InputError("No Ray cluster is running here. Give --cluster ADDRESS, or run `tpu-ray emulate v4-32`.")
+            raise InputError(
+                "No Ray cluster is running here. Give --cluster ADDRESS, or start one: `tpu-ray up` on a pod, "
+                "or `tpu-ray emulate v4-32`."
+            )
         with joined(address):
             slices = survey()
         report.fields["slices"] = [

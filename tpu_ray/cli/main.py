@@ -32,6 +32,13 @@ Skip = Annotated[list[str] | None, typer.Option("--skip-check", metavar="NAME", 
 Timeout = Annotated[list[str] | None, typer.Option(metavar="NAME=SECONDS", help="Changes a deadline. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="One JSON object on standard output.")]
 
+Tpu = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A TPU VM or pod, reached through gcloud.")]
+Zone = Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="The TPU's zone.")]
+Project = Annotated[str | None, typer.Option("--project", metavar="ID", help="By default, gcloud's own.")]
+Hosts = Annotated[str | None, typer.Option(metavar="A,B,...", help="In place of NAME: plain SSH, with the head first.")]
+StepTimeout = Annotated[float, typer.Option(metavar="SECONDS", min=1, max=86400, help="For each step on the hosts.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Prints the commands, and runs none.")]
+
 
 @app.command()
 def status(cluster: Cluster = "auto", as_json: Json = False) -> None:
@@ -135,6 +142,54 @@ def sync(
     from tpu_ray.cli.sync import sync_run
 
     raise typer.Exit(sync_run(folder, tracking_uri))
+
+
+@app.command()
+def up(
+    name: Tpu = None,
+    zone: Zone = None,
+    project: Project = None,
+    hosts: Hosts = None,
+    requirements: Annotated[Path | None, typer.Option(metavar="FILE", help="More packages, in pip's format.")] = None,
+    framework: Framework = "jax",
+    force: Annotated[bool, typer.Option("--force", help="Updates the hosts even if that ends a job.")] = False,
+    step_timeout: StepTimeout = 1800,
+    dry_run: DryRun = False,
+) -> None:
+    """Installs this tpu_ray on a pod's VMs, starts Ray and runs the doctor. Safe to repeat."""
+    from tpu_ray.cli.up import PodOptions, pod_up
+
+    options = PodOptions(name, zone, project, hosts, step_timeout)
+    raise typer.Exit(pod_up(options, framework, requirements, force, dry_run))
+
+
+@app.command()
+def down(
+    name: Tpu = None,
+    zone: Zone = None,
+    project: Project = None,
+    hosts: Hosts = None,
+    step_timeout: StepTimeout = 1800,
+    dry_run: DryRun = False,
+) -> None:
+    """Undoes `up`: stops its Ray, with any job on it, and removes its files. The VMs stay."""
+    from tpu_ray.cli.up import PodOptions, pod_down
+
+    raise typer.Exit(pod_down(PodOptions(name, zone, project, hosts, step_timeout), dry_run))
+
+
+@app.command()
+def manifest(
+    slice_name: Annotated[str, typer.Argument(metavar="SLICE", help="Such as v4-32.")],
+    image: Annotated[str, typer.Option("--image", metavar="IMAGE", help="A container image that has tpu_ray.")],
+    worker_group: Annotated[bool, typer.Option("--worker-group", help="Only the entry for workerGroupSpecs.")] = False,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The cluster's, or the group's.")] = None,
+    topology: Annotated[str | None, typer.Option(metavar="AxBxC", help="If the node pool's is unusual.")] = None,
+) -> None:
+    """A KubeRay RayCluster for GKE."""
+    from tpu_ray.cli.manifest import print_manifest
+
+    raise typer.Exit(print_manifest(slice_name, image, name, topology, worker_group))
 
 
 def main() -> None:

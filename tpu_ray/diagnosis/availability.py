@@ -46,7 +46,8 @@ def diagnose_slice(live: LiveSlice) -> Diagnosis | None:
         )
         return Diagnosis(Cause.BAD_ENVIRONMENT, summary, fix, live.doubled, evidence)
     fix = (
-        "Run `ray start --address=HEAD_ADDRESS:6379` on each missing host, or bring back its VM or pod. "
+        "Bring back each missing host's VM or pod. On VMs, then run `tpu-ray up` again, or `ray start --address=...` "
+        "there if you started Ray yourself. "
         "`tpu-ray status` shows when the slice is whole."
     )
     return Diagnosis(Cause.HOST_MISSING, summary, fix, live.missing, evidence)
@@ -64,8 +65,8 @@ def why_unavailable(slices: list[LiveSlice], shape: SliceShape, wanted: int) -> 
             f"the cluster has no {shape.name}"
             if not matching
             else f"the cluster has {len(matching)} of the {wanted} slices",
-            "Ask for a slice that `tpu-ray status` lists, or run `ray start --address=HEAD_ADDRESS:6379` on every "
-            "host of the slice. To work without a TPU, use `--cluster emulate` (`cluster=emulate` in the pipeline).",
+            "Ask for a slice that `tpu-ray status` lists, or set one up with `tpu-ray up` or `tpu-ray manifest`. "
+            "To work without a TPU, use `--cluster emulate` (`cluster=emulate` in the pipeline).",
             evidence=f"Slices in the cluster: {present or 'none'}",
         )
         findings.insert(0, absent)

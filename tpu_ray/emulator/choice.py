@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tpu_ray.cluster import ray_internals
+from tpu_ray.cluster.bringup.remote import home
 from tpu_ray.cluster.connection import connected, ray_answers, ray_kept_quiet
 from tpu_ray.cluster.dashboard_address import cluster_behind
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.cluster.this_vm import ThisVm
+from tpu_ray.diagnosis.finding import GangError
 from tpu_ray.emulator import registry
 from tpu_ray.emulator.pod import Pod, emulate
+from tpu_ray.emulator.single_host import single_host_ray
 from tpu_ray.host.probes.chips import count_chips
 from tpu_ray.slices.shape import SliceShape
 
@@ -29,12 +32,14 @@ def find_cluster(choice: str) -> str | None:
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    """Connects to a running cluster, with an emulated pod's own token if that is what it is."""
+    """Connects to a running cluster, with its own token if it is an emulated pod or the one that `up` made."""
     if address.startswith(("http://", "https://")):
         address = cluster_behind(address)
     address = address.replace("localhost:", f"{registry.LOOPBACK}:")
     folder = registry.pods().get(address)
     variables = registry.client_variables(folder, address) if folder else {"RAY_ADDRESS": address}
+    if address == home.cluster_address():
+        variables = {**variables, **home.client_variables(), "RAY_AUTH_TOKEN": None}
     with ray_kept_quiet(), ray_internals.ray_settings({**variables}), connected(address):
         yield
 
@@ -48,15 +53,16 @@ def cluster_for(
         with joined(address):
             yield None
         return
-    if choice == "auto" and count_chips():
-        raise GangError(
-            Diagnosis(
-                Cause.HOST_MISSING,
-                "this machine has TPU chips, but no Ray cluster is running on it",
-                "Run `ray start --head` on worker 0 and `ray start --address=WORKER_0:6379` on every other host. "
-                "To leave the chips alone, use `--cluster emulate` (`cluster=emulate` in the pipeline).",
-            )
-        )
+    if choice == "auto" and (chips := count_chips()):
+        vm = ThisVm.find(chips, os.environ)
+        if obstacle := vm.why_not(shape, num_slices):
+            raise GangError(obstacle)
+        status(f"No Ray cluster here, so starting one on this {shape.name} until the command ends")
+        with ray_kept_quiet(), single_host_ray(vm.shape or shape, vm.variables, dashboard) as token_file:
+            if dashboard:
+                status(f"Its token is in {token_file}")
+            yield None
+        return
     reason = "No Ray cluster and no TPU here, so emulating" if choice == "auto" else "Emulating"
     status(f"{reason} a {shape.name} on this machine's CPU")
     with ray_kept_quiet(), emulate(shape.name, num_slices, dashboard=dashboard) as pod:

@@ -47,7 +47,8 @@ SIGNATURES = (
             "Version mismatch: The cluster was started with",
             "Error: Python minor versions differ between client and server",
         ],
-        fix="Compare `ray --version` and `python --version` on every host, and install the same on all.",
+        fix="Compare `ray --version` and `python --version` on every host, and install the same on all. "
+        "On TPU VMs, `tpu-ray up` does that.",
     ),
     Signature(
         Cause.VERSION_MISMATCH,

@@ -1,0 +1,184 @@
+"""From four bare hosts to a training run and back. The tests run in order, since each step takes a while."""
+
+import json
+import platform
+import re
+import shlex
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from tests.pod.commands import REPOSITORY
+from tests.standins.gcloud import install_gcloud
+from tests.standins.vms import HOME, fresh_pod
+from tests.standins.wheelhouse import write_wheel
+from tpu_ray.slices.shape import resolve_slice
+
+HOSTS = ("--hosts", "vm0,vm1,vm2,vm3")
+GCLOUD = ("my-pod", "--zone", "us-central2-b", "--project", "my-project")
+REQUIREMENTS = ("--requirements", "my $(needs) & more.txt")
+ACTIVATE = "source ~/.tpu-ray/activate"
+RAYLET = "pgrep -x raylet || true"
+HOLD_THE_SLICE = """
+import ray, sys, tpu_ray
+ray.init()
+with tpu_ray.reserve("v4-32", framework=None) as gang:
+    print("holding", flush=True)
+    sys.stdin.read()
+    print("answers", gang.run(lambda: __import__("socket").gethostname()))
+"""
+
+
+def tpu_ray(vms, *arguments, expected=0):
+    done = vms.on_laptop(sys.executable, "-m", "tpu_ray.cli", *arguments)
+    assert done.returncode == expected, done.stdout
+    return done.stdout
+
+
+def require(vms, word):
+    """One package from the index, and one wheel from the laptop, whose version never changes."""
+    write_wheel(vms.folder, "mine", "1.0", {"mine.py": f"word = {word!r}".encode()})
+    (vms.folder / REQUIREMENTS[1]).write_text("\ufeffgreeting<2  # 2 is rude\r\n./mine-1.0-py3-none-any.whl\r\n")
+
+
+@pytest.fixture(scope="module")
+def vms(tmp_path_factory):
+    with fresh_pod(tmp_path_factory.mktemp("pod"), resolve_slice("v4-32")) as vms:
+        for release in ("1.0", "2.0"):
+            write_wheel(vms.folder / "index/wheels", "greeting", release, {"greeting.py": b""})
+        write_wheel(vms.folder / "index/wheels", "numpy", "2.999")
+        require(vms, "first")
+        vms.gcloud_calls = install_gcloud(vms.folder / "bin", [host.address for host in vms.hosts])
+        yield vms
+
+
+@pytest.fixture(scope="module")
+def first_up(vms):
+    return tpu_ray(vms, "up", *HOSTS, *REQUIREMENTS)
+
+
+@pytest.fixture
+def strangers_ray(vms):
+    """All that tells a Ray node from other processes is its name."""
+    with vms.session("vm2", "cp /bin/cat /tmp/raylet && echo $$ && exec /tmp/raylet") as stranger:
+        stranger.remote_pid = stranger.stdout.readline().strip()
+        yield stranger
+
+
+def test_the_hosts_start_bare_and_see_nothing_of_the_driver_or_each_other(vms):
+    vms.ssh("vm0", "touch /tmp/here ~/here")
+    hidden = shlex.join([f"{REPOSITORY}/tpu_ray", str(vms.folder), "/tmp/here", f"{HOME}/here"])
+    assert vms.ssh("vm1", f"ls -d {hidden} 2>/dev/null; command -v uv ray tpu-ray; true") == ""
+
+
+def test_a_host_that_does_not_answer_is_named(vms):
+    for where, name in ((HOSTS, "vm3"), (GCLOUD, "worker 3 (10.77.0.4)")):
+        vms.laptop.ip("route add prohibit 10.77.0.4")
+        output = tpu_ray(vms, "down", *where, expected=1)
+        vms.laptop.ip("route del prohibit 10.77.0.4")
+        assert f"host_missing: {name}: no answer" in output
+        assert "connect to host 10.77.0.4" in output
+
+
+def test_someone_elses_ray_is_neither_joined_nor_stopped(vms, strangers_ray):
+    output = tpu_ray(vms, "up", *HOSTS, expected=1)
+    assert "vm2: runs a Ray that `tpu-ray up` did not start" in output
+    assert f"process {strangers_ray.remote_pid}" in output
+    assert vms.on_all(RAYLET) == ["", "", strangers_ray.remote_pid, ""]
+
+
+def test_a_requirement_that_cannot_be_met_is_reported_before_ray_starts(vms):
+    (vms.folder / "wrong.txt").write_text("greeting>5")
+    output = tpu_ray(vms, "up", *HOSTS, "--requirements", "wrong.txt", expected=1)
+    assert "vm0: could not resolve the requirements" in output
+    assert "greeting>5" in output
+
+
+def test_every_host_gets_this_python_these_versions_and_the_requirements(vms, first_up):
+    assert "Healthy: 4 hosts, 16 devices (emulated)" in first_up
+    names = ["ray", "jax", "numpy", "greeting"]
+    question = (
+        "import importlib.metadata as m, mine, platform, tpu_ray;"
+        f"print(platform.python_version(), *map(m.version, {names}), mine.word, tpu_ray.__file__)"
+    )
+    [answer] = set(vms.on_all(f"{ACTIVATE} && python -c {shlex.quote(question)}"))
+    *versions, word, path = answer.split()
+    assert versions == [platform.python_version(), *map(version, names[:3]), "1.0"]
+    assert (word, path.startswith(f"{HOME}/.tpu-ray/")) == ("first", True)
+
+
+def test_the_printed_commands_train_in_a_fresh_login(vms, first_up):
+    login, *commands = re.search(r"To train:\n((?:  .*\n)+)", first_up)[1].splitlines()
+    typed = "\n".join(commands) + " train.steps=3 train.eval_batches=1 model.num_layers=1 hydra.run.dir=run\n"
+    done = vms.on_laptop("sh", "-c", login, stdin=typed)
+    assert done.returncode == 0, done.stdout
+    summary = json.loads(vms.ssh("vm0", "cat run/summary.json"))
+    assert [summary[key] for key in ("status", "steps", "hosts", "devices")] == ["finished", 3, 4, 16]
+    assert "the hosts share no folder" in done.stdout
+
+
+def test_the_dashboard_takes_the_printed_tunnel_and_token_and_nothing_less(vms, first_up):
+    tunnel, show_token = first_up.splitlines()[-2:]
+    token = vms.on_laptop("sh", "-c", show_token).stdout
+    ask = """
+import sys, time, requests
+token = sys.stdin.read()
+def status(host, **headers):
+    try:
+        return requests.get(f"http://{host}:8265/api/jobs/", headers=headers, proxies={"http": None}).status_code
+    except requests.ConnectionError:
+        return "closed"
+while status("127.0.0.1") == "closed":
+    time.sleep(0.1)
+print(status("10.77.0.1"), status("127.0.0.1"), status("127.0.0.1", Authorization=f"Bearer {token}"))
+"""
+    script = f'{tunnel} </dev/null >/dev/null 2>&1 & timeout 60 "$0" -c "$1"; kill $!'
+    assert vms.on_laptop("sh", "-c", script, sys.executable, ask, stdin=token).stdout.split() == [
+        "closed",
+        "401",
+        "200",
+    ]
+
+
+def test_a_second_up_leaves_a_running_job_alone_even_if_there_is_an_update(vms, first_up):
+    raylets = vms.on_all(RAYLET)
+    with vms.session("vm1", f"{ACTIVATE} && python -c {shlex.quote(HOLD_THE_SLICE)}") as job:
+        assert "holding\n" in job.stdout
+        again = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS)
+        assert "Nothing to install\nRay was running, and is left alone\nThe doctor is skipped" in again
+        assert "  gcloud compute tpus tpu-vm ssh my-pod --zone=us-central2-b --project=my-project --worker=0\n" in again
+        require(vms, "second")
+        assert "slice_busy: the update must restart Ray" in tpu_ray(vms, "up", *HOSTS, *REQUIREMENTS, expected=1)
+        assert f"answers {vms.names}" in job.communicate()[0]
+    assert vms.on_all(RAYLET) == raylets
+
+
+def test_an_update_reaches_every_host_and_one_that_was_replaced(vms, first_up):
+    require(vms, "second")
+    token = vms.ssh("vm0", "cat .tpu-ray/token")
+    tpu_ray(vms, "down", "--hosts", "vm3")
+    output = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS)
+    assert "Healthy: 4 hosts" in output
+    assert vms.on_all(f"{ACTIVATE} && python -c 'import mine; print(mine.word)'") == ["second"] * 4
+    assert [len(pids.split()) for pids in vms.on_all(RAYLET)] == [1] * 4
+
+    assert vms.on_all("cat .tpu-ray/token") == [token] * 4
+    assert vms.on_all("stat -c %a .tpu-ray .tpu-ray/token .tpu-ray/up.zip") == ["700\n600\n600"] * 4
+    assert token not in first_up + output + json.dumps(vms.gcloud_calls())
+    search = "grep -rlsFf .tpu-ray/token /proc/[0-9]*/cmdline /tmp --devices=skip || true"
+    assert vms.on_all(search) == [""] * 4
+    assert {call[3] for call in vms.gcloud_calls()} == {"describe", "scp", "ssh"}
+
+
+def test_commands_find_the_cluster_and_its_token_without_activating(vms, first_up):
+    status = json.loads(vms.ssh("vm2", ".tpu-ray/envs/jax/bin/tpu-ray status --json"))
+    assert [(live["type"], live["state"]) for live in status["slices"]] == [("v4-32", "free")]
+
+
+def test_down_undoes_up_and_nothing_else(vms, first_up, strangers_ray):
+    assert "on vm0, vm1, vm2, vm3" in tpu_ray(vms, "down", *HOSTS)
+    left = vms.on_all("pgrep -lf '[.]tpu-ray|ray[:]:|[r]aylet'; ls -d .tpu-ray* /tmp/tpu-ray-up-* 2>/dev/null; true")
+    assert left == ["", "", f"{strangers_ray.remote_pid} raylet", ""]
+    assert vms.ssh("vm0", "ls here") == "here"
+    assert "nothing to undo" in tpu_ray(vms, "down", *GCLOUD)
