@@ -60,6 +60,8 @@ class Machine:
             "node_name": self._name,
             "num_gpus": 0,
             "temp_dir": str(self._pod_folder),
+            # In a shared one, each node would delete a job's working_dir from under the others to unpack its own.
+            "runtime_env_dir_name": f"{self.folder.name}/runtime_resources",
             "object_store_memory": _OBJECT_STORE_BYTES,
             "min_worker_port": 0,
             "max_worker_port": 0,
