@@ -69,6 +69,14 @@ class MlflowConfig:
 
 
 @dataclass
+class RegisterConfig:
+    name: str | None = None
+    """Of the registered model. Null is the workload's class, as in jax_lm for JaxLm."""
+    max_gib: float = 8
+    """A larger model is not registered: it passes through the driver's disk, and the slice waits for that."""
+
+
+@dataclass
 class MemoryConfig:
     probe: str = "1MiB"
     """What the memory stage allocates on every device. 0 is no probe."""
@@ -106,6 +114,7 @@ class Config:
     """A failure to rehearse, as in kill:host2:step10, or a list of them."""
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+    register: RegisterConfig = field(default_factory=RegisterConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     fit: FitConfig = field(default_factory=FitConfig)
     verbose: bool = False

@@ -13,6 +13,7 @@ from pipelines.job import Job
 from pipelines.preparation import prepare
 from pipelines.saved_config import remember_secrets, save_config
 from pipelines.stages import Stage, find_stage
+from pipelines.stages.register import note_registration
 from tpu_ray.redaction import redact_tree
 from tpu_ray.reporting.observer import TerminalObserver
 from tpu_ray.reporting.outcome import Outcome, caught, warnings_shown
@@ -78,9 +79,20 @@ def _conclude(job: Job, outcome: Outcome) -> None:
     with caught(terminal):
         job.track()
     job.record.end(outcome, job.interrupts.received)
+    if "model_uri" in summary:
+        _show_model(job)
     if job.dashboard:
         kept_up = " (gone with the emulated pod; `tpu-ray emulate` keeps one up)" if job.pod else ""
         terminal.say(f"Dashboard: {job.dashboard}{kept_up}")
     terminal.say(f"Run folder: {job.folder}")
     if outcome.exit_code and summary.get("checkpoint_dir") and summary["steps"]:
         terminal.say(f"To continue from the last checkpoint, add: resume={job.folder}")
+
+
+def _show_model(job: Job) -> None:
+    summary, terminal, tracker = job.record.summary, job.observer.terminal, job.record.tracker
+    if tracker and not summary["model_uri"] and note_registration(job):  # MLflow came back after the stage.
+        job.record.folder.write_summary({**summary, "mlflow_run_id": tracker.run_id})
+    terminal.say(f"Model: {summary['model_uri'] or summary['model']}")
+    if "serve_command" in summary:
+        terminal.say(f"To serve it: {summary['serve_command']}")

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ _LEAST = {
     "recovery.max_per_slice": 1,
     "stall_timeout_s": 1,
     "memory.every_s": 0,
+    "register.max_gib": 0,
 }
 
 
@@ -67,7 +69,16 @@ def typed(raw: DictConfig) -> Config:
         raise InputError(f"train.sharding must be one of {', '.join(_SHARDED)}, not {config.train.sharding!r}.")
     if config.fit.search not in (None, "batch", "slice"):
         raise InputError(f"fit.search must be batch or slice, not {config.fit.search!r}.")
+    _check_registration(config)
     return config
+
+
+def _check_registration(config: Config) -> None:
+    name, stages = config.register.name, config.pipeline.stages
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", name):
+        raise InputError(f"register.name takes up to 128 letters, digits, '_', '.' and '-', but is {name!r}.")
+    if "register" in stages and "train" not in stages[: stages.index("register")]:
+        raise InputError("The stage register needs train before it. In a resumed run that is done, train only loads.")
 
 
 def _listed(value: Any) -> list[str]:

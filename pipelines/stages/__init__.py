@@ -15,6 +15,7 @@ _OWN = {
     "memory": "checks:memory",
     "train": "training:train",
     "evaluate": "training:evaluate",
+    "register": "register:register",
     "fit": "fit:fit",
 }
 

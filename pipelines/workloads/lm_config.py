@@ -106,6 +106,11 @@ class ModelConfig:
         self._require("vocab_size", vocab_size >= corpus_vocab_size, f"at least the corpus's ({corpus_vocab_size})")
         return vocab_size
 
+    def num_weights(self, corpus_vocab_size: int) -> int:
+        tables = (1 if self.tie_embeddings else 2) * self.vocab_size_for(corpus_vocab_size)
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_width
+        return self.width * (tables + self.num_layers * (attention + 3 * self.mlp_width + 2) + 1)
+
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise InputError(f"model.{name} must be {wanted}, but is {getattr(self, name)!r}.")

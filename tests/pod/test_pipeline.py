@@ -34,7 +34,8 @@ def test_the_main_job_learns_real_text(main_job):
 
 def test_the_terminal_gets_a_line_per_stage_and_the_log_gets_the_chatter(main_job):
     _, run = main_job
-    assert re.findall(r"^\[(\w+)\] ", run.stdout, re.M) == ["preflight", "init", "memory", "train", "evaluate"]
+    stages = ["preflight", "init", "memory", "train", "evaluate", "register"]
+    assert re.findall(r"^\[(\w+)\] ", run.stdout, re.M) == stages
     assert "mlflow ui --backend-store-uri" in run.stdout
     assert len(re.findall(r"^\d +cpu:\d .* 30.75 GiB$", run.stdout, re.M)) == 16
     assert run.stderr == ""

@@ -55,6 +55,8 @@ def elsewhere(tmp_path, monkeypatch):
         ("resume=nowhere", "not the folder of a training run"),
         ("mlflow.tracking_uri=htp://me:hunter22@host", "***"),
         ("memory.probe=1TiB", "can't fit"),
+        ("register.name=team/model", "register.name takes"),
+        ("pipeline.stages=[init,register]", "needs train before it"),
         ("train.steps=[", "["),
     ],
 )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tpu_ray.reporting.outcome import DIAGNOSED, caught, warnings_shown
 from tpu_ray.reporting.terminal import Terminal
-from tpu_ray.tracking.tracker import deliver
+from tpu_ray.tracking.tracker import deliver, registered_models
 
 
 def sync_run(folder: Path, tracking_uri: str | None) -> int:
@@ -13,4 +13,6 @@ def sync_run(folder: Path, tracking_uri: str | None) -> int:
         if not deliver(folder, tracking_uri):
             return DIAGNOSED
         terminal.say("MLflow has all of this run.")
+        for uri in registered_models(folder):
+            terminal.say(f"Registered: {uri}")
     return outcome.exit_code

@@ -96,6 +96,18 @@ def dashboard_url() -> str | None:
     return f"http://{address}" if address else None
 
 
+def serve_http_options() -> Any:
+    """Those of the cluster's Ray Serve, or None if it is not running."""
+    import ray
+    from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+
+    try:
+        controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+    except ValueError:
+        return None
+    return ray.get(controller.get_http_config.remote(), timeout=60)
+
+
 def ray_prints_actor_output() -> bool:
     return any(thread.name == "ray_print_logs" for thread in threading.enumerate())
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 
+from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S
 from tpu_ray.tracking.launch import LOG, Launch
 from tpu_ray.tracking.run_folder import is_inside
 from tpu_ray.tracking.run_writer import RunWriter
-
-SLOWEST_UPLOAD_BYTES_PER_S = 2**18
 
 
 def upload(

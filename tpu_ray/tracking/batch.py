@@ -26,6 +26,7 @@ class Batch:
     tags: dict[str, str] = field(default_factory=dict)
     points: dict[tuple[str, int], Point] = field(default_factory=dict)
     artifacts: list[str] = field(default_factory=list)
+    model: dict[str, Any] | None = None
     status: str | None = None
     last_event_ms: int = 0
     unusable: set[str] = field(default_factory=set)  # metrics whose value or step is no number
@@ -44,6 +45,8 @@ class Batch:
                 self.unusable.add(name)
         if isinstance(names := event.get("artifacts"), list):
             self.artifacts.extend(map(str, names))
+        if event["event"] == "model_stored":
+            self.model = {key: event[key] for key in ("name", "step", "digest")}
         if event["event"] == "run_ended":
             self.status = MLFLOW_STATUS.get(str(event.get("status")), "FAILED")
 

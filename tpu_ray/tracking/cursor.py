@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
 from tpu_ray.tracking.launch import EVENTS, Launch, launches
@@ -23,6 +24,8 @@ class Cursor:
     experiment_id: str | None = None
     offset: int = 0  # in events.jsonl
     artifacts: list[str] = field(default_factory=list)  # named by events, and not yet uploaded
+    model: dict[str, Any] | None = None  # asked for by an event, and not yet registered
+    model_uri: str | None = None
     status: str | None = None
     last_event_ms: int | None = None
     delivered: bool = False
@@ -31,6 +34,7 @@ class Cursor:
     def rewind(self, launch: Launch) -> None:
         self.offset = launch.start_of(EVENTS) or 0
         self.artifacts, self.status, self.delivered = [], None, False
+        self.model = self.model_uri = None
 
     def follow(self, launch: Launch, earlier: Launch, its_cursor: "Cursor") -> None:
         self.earlier = (os.path.relpath(earlier.folder, launch.folder), earlier.number, its_cursor.started_ms)

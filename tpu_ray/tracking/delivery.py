@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from itertools import islice
 
-from tpu_ray.tracking import artifacts, store
+from tpu_ray.tracking import artifacts, registry, store
 from tpu_ray.tracking.batch import Batch
 from tpu_ray.tracking.cursor import Cursor
-from tpu_ray.tracking.launch import EVENTS, LOG, Launch
+from tpu_ray.tracking.launch import EVENTS, LOG, MODEL, Launch
 from tpu_ray.tracking.run_folder import events_from
 from tpu_ray.tracking.run_writer import RunGoneError, RunWriter
 from tpu_ray.tracking.uri import hide_password
@@ -34,10 +34,7 @@ class Delivery:
                 if cursor is self._cursor or not cursor.delivered:
                     self._send_events(writer, launch, cursor, ended=ended or cursor is not self._cursor)
             try:
-                for launch, cursor in self._lineage:
-                    self._send_artifacts(writer, launch, cursor)
-                    if cursor is not self._cursor:
-                        self._mark_delivered(launch, cursor)
+                self._send_files(writer)
             finally:  # an artifact store that is out of reach must not leave the status untrue
                 self._send_status(writer)
             if ended:
@@ -74,6 +71,7 @@ class Delivery:
             writer.write(batch, replace_tags=self._newest)
             cursor.offset, cursor.last_event_ms = events[-1][1], batch.last_event_ms
             cursor.status = batch.status or cursor.status
+            cursor.model = batch.model or cursor.model
             cursor.delivered = False
             cursor.artifacts = list(dict.fromkeys(cursor.artifacts + batch.artifacts))
             cursor.try_save(launch)
@@ -84,6 +82,28 @@ class Delivery:
             cursor.status = (self._watch.last_words if cursor is self._cursor else None) or "KILLED"
             cursor.artifacts = list(dict.fromkeys([*cursor.artifacts, LOG]))
             cursor.try_save(launch)
+
+    def _send_files(self, writer: RunWriter) -> None:
+        try:
+            for launch, cursor in self._lineage[::-1]:  # so that a later model gets the higher version
+                self._send_model(writer, launch, cursor)
+        finally:  # a registry that refuses must not hold back the log
+            for launch, cursor in self._lineage:
+                self._send_artifacts(writer, launch, cursor)
+                if cursor is not self._cursor and not cursor.model:
+                    self._mark_delivered(launch, cursor)
+
+    def _send_model(self, writer: RunWriter, launch: Launch, cursor: Cursor) -> None:
+        if not cursor.model:
+            return
+        if (folder := launch.kept_copy(MODEL)).is_dir():
+            with self._watch.allowance() as allow:
+                cursor.model_uri = registry.register(writer, folder, cursor.model, allow)
+            self._note(f"Registered {cursor.model_uri}")
+        else:
+            self._note(f"Left out the model: {folder} is gone.")
+        cursor.model = None
+        cursor.try_save(launch)
 
     def _send_artifacts(self, writer: RunWriter, launch: Launch, cursor: Cursor) -> None:
         if not cursor.artifacts:

@@ -1,6 +1,7 @@
 """Writing files so that neither `kill -9` nor a full disk leaves a reader confused."""
 
 import os
+import shutil
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from uuid import uuid4
 from tpu_ray.errors import InputError
 
 FORMAT_VERSION = 1
+SLOWEST_UPLOAD_BYTES_PER_S = 2**18
 
 _MOST_UNWRITTEN_BYTES = 4 * 2**20
 
@@ -31,6 +33,17 @@ def replace_text(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a mounted bucket has no hard links
+        shutil.copyfile(source, target)
+
+
+def tree_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 class LineFile:

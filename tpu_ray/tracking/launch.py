@@ -11,6 +11,7 @@ from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
 EVENTS = "events.jsonl"
 LOG = "run.log"
 SUMMARY = "summary.json"
+MODEL = "model"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -15,13 +16,24 @@ from uuid import uuid4
 from tpu_ray.errors import InputError
 from tpu_ray.redaction import MASK, redact
 from tpu_ray.tracking.cursor import Cursor, cursor_file, load_cursor, tracked_launches
-from tpu_ray.tracking.launch import LOG, Launch
+from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S, link_or_copy
+from tpu_ray.tracking.launch import LOG, MODEL, Launch
 from tpu_ray.tracking.run_folder import MLFLOW_STATUS, RunFolder
 from tpu_ray.tracking.uri import check_tracking_uri, hide_password, is_http, resolve_tracking_uri, without_login
 
-__all__ = ["Tracker", "check_tracking_uri", "deliver", "recorded_run_id"]
+__all__ = [
+    "Tracker",
+    "check_tracking_uri",
+    "deliver",
+    "mlflow_environment",
+    "recorded_run_id",
+    "registered_models",
+    "with_password",
+]
 
 SILENT_COURIER_TIMEOUT_S = 60  # a courier keeps its own deadline; this one is for a courier that is frozen
+REGISTRATION_TIMEOUT_S = 120  # on top of the upload's own time
+_OUTAGE_S = 7  # of failed attempts; longer than the courier's pause between two
 _POLL_S = 0.05
 _LONGEST_NAME = 500  # MLflow's limit for an experiment
 
@@ -33,7 +45,6 @@ _FORCED_ENV = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the courier retries, without MLflow's minutes of back-off
     "JAX_PLATFORMS": "cpu",
 }
-_DEFAULT_ENV = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "60", "MLFLOW_ALLOW_FILE_STORE": "true"}
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +113,35 @@ class Tracker:
             time.sleep(_POLL_S)
         return self.run_id
 
+    @property
+    def store(self) -> str:
+        """The tracking URI, its password hidden."""
+        return self._cursor.store
+
+    def register(self, model: Path, name: str, step: int, digest: str) -> None:
+        """Has the folder logged as a model of this run, and registered. `digest` tells the run's models apart."""
+        # A later launch may replace the folder before MLflow has it.
+        kept = self._folder.launch.kept_copy(MODEL)
+        shutil.rmtree(kept, ignore_errors=True)
+        shutil.copytree(model, kept, copy_function=link_or_copy)
+        self._folder.emit("model_stored", name=name, step=step, digest=digest)
+
+    @property
+    def model_uri(self) -> str | None:
+        """None until the registry has confirmed the version."""
+        return self._latest().model_uri
+
+    def wait_for_registration(self, num_bytes: int) -> None:
+        """Gives up early on a store that is failing. The courier goes on trying."""
+        sound_at = time.monotonic()
+        deadline = sound_at + REGISTRATION_TIMEOUT_S + num_bytes / SLOWEST_UPLOAD_BYTES_PER_S
+        while not self.model_uri and self._courier and self._courier.poll() is None:
+            if not self._cursor.problem:
+                sound_at = time.monotonic()
+            if time.monotonic() > min(deadline, sound_at + _OUTAGE_S):
+                return
+            time.sleep(_POLL_S)
+
     def where(self) -> str:
         """How to open the run."""
         cursor = self._latest()
@@ -152,7 +192,7 @@ def deliver(path: Path, tracking_uri: str | None = None, *, flush_timeout_s: flo
         cursor = load_cursor(launch) or stale  # a later launch takes along those that it resumed
         if cursor.delivered and (given is None or hide_password(given) == cursor.store):
             continue
-        uri = given or _with_password(cursor.store)
+        uri = given or with_password(cursor.store)
         if not _wait_for(_start_courier(launch, uri, flush_timeout_s, live=False), launch):
             _warn_undelivered(launch, uri)
             complete = False
@@ -162,6 +202,11 @@ def deliver(path: Path, tracking_uri: str | None = None, *, flush_timeout_s: flo
 def recorded_run_id(path: Path) -> str | None:
     """The MLflow run of the folder's last launch, if it is known."""
     return next((cursor.run_id or cursor.continues for _, cursor in tracked_launches(Path(path))), None)
+
+
+def registered_models(path: Path) -> list[str]:
+    """The URIs of what the folder's launches have registered, oldest first."""
+    return list(dict.fromkeys(cursor.model_uri for _, cursor in tracked_launches(Path(path))[::-1] if cursor.model_uri))
 
 
 def _resumed_launch(
@@ -177,7 +222,13 @@ def _resumed_launch(
     return next((found for found in (*same_run, *named) if found[0] != folder.launch), None)
 
 
-def _with_password(store: str) -> str:
+def mlflow_environment(request_timeout_s: int = 60) -> dict[str, str]:
+    """For a child process that uses MLflow."""
+    defaults = {"MLFLOW_HTTP_REQUEST_TIMEOUT": str(request_timeout_s), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    return {**defaults, **os.environ, **_FORCED_ENV}
+
+
+def with_password(store: str) -> str:
     if MASK not in store:
         return resolve_tracking_uri(store)
     from_environment = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
@@ -198,7 +249,7 @@ def _start_courier(launch: Launch, uri: str, timeout_s: float, *, live: bool) ->
     return subprocess.Popen(
         # -P: a user's own mlflow.py or random.py in the current directory must not be imported.
         [sys.executable, "-P", "-c", _START_COURIER, str(Path(__file__).parents[2])],
-        env={**_DEFAULT_ENV, **os.environ, **_FORCED_ENV, "TPU_RAY_COURIER_ORDERS": json.dumps(orders)},
+        env={**mlflow_environment(), "TPU_RAY_COURIER_ORDERS": json.dumps(orders)},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

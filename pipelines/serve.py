@@ -1,0 +1,89 @@
+"""Serves a registered model: python -m pipelines.serve models:/jax_lm/1"""
+
+import json
+import os
+import shlex
+import signal
+import time
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from pipelines.serving.endpoint import Endpoint, serve
+from pipelines.serving.hosted import SLICE_BUSY_S
+from tpu_ray.cli.options import SliceOptions
+from tpu_ray.reporting.outcome import caught
+from tpu_ray.reporting.terminal import Terminal
+
+__all__ = ["serve"]
+
+_POLL_S = 1
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@_app.command()
+def _main(
+    model: Annotated[str, typer.Argument(help="models:/NAME/VERSION, models:/NAME@ALIAS, or a run's model/ folder.")],
+    tracking_uri: Annotated[str | None, typer.Option(help="Default: MLFLOW_TRACKING_URI, else ./mlflow.db.")] = None,
+    slice: Annotated[str | None, typer.Option(help="Shards the model over a slice. Default: the CPU.")] = None,
+    cluster: Annotated[str, typer.Option(help="auto, emulate, or a Ray cluster's address.")] = "auto",
+    host: Annotated[str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, typer.Option(help="Default: 8000, or a running Serve's. 0 takes a free one.")] = None,
+    route: Annotated[str | None, typer.Option(help="The URL's path. Default: /NAME.")] = None,
+    env: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, for the slice's runtimes.")] = None,
+    skip_check: Annotated[list[str] | None, typer.Option(help="A check of the slice to leave out.")] = None,
+    timeout: Annotated[list[str] | None, typer.Option(help="NAME=SECONDS, a deadline of the slice's gang.")] = None,
+) -> None:
+    """Serves a model with Ray Serve until Ctrl-C."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    for number in _STOPS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _stop)
+    terminal = Terminal()
+    with (
+        caught(terminal) as outcome,
+        serve(
+            model,
+            tracking_uri=tracking_uri,
+            slice=slice,
+            cluster=cluster,
+            host=host,
+            port=port,
+            route=route,
+            **_gang_options(SliceOptions(slice or "", cluster, "jax", env, None, skip_check, timeout)),
+        ) as endpoint,
+    ):
+        terminal.say(f"Serving {model} at {endpoint.url} until Ctrl-C. Try:", "bold")
+        terminal.say("  " + shlex.join(["curl", endpoint.url, "-d", json.dumps({"prompt": "import "})]))
+        _follow(endpoint, terminal)
+    raise typer.Exit(outcome.exit_code)
+
+
+def _gang_options(given: SliceOptions) -> dict[str, Any]:
+    if not given.slice_name:
+        return {"env": given.env, "skip_checks": given.skip_checks, "timeouts": given.timeouts}
+    spec = given.spec(slice_busy_s=SLICE_BUSY_S)
+    return {"env": spec.env, "skip_checks": spec.skip_checks, "timeouts": asdict(spec.timeouts)}
+
+
+def _stop(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def _follow(endpoint: Endpoint, terminal: Terminal) -> None:
+    from pipelines.serving.application import state
+
+    was_running = True
+    while (now := state(endpoint.name)) not in (None, "DELETING"):
+        if (now == "RUNNING") != was_running:
+            was_running = not was_running
+            terminal.say("The model answers again." if was_running else "The replica failed. Serve is replacing it.")
+        time.sleep(_POLL_S)
+    terminal.say(f"The application {endpoint.name} was deleted from Serve.")
+
+
+if __name__ == "__main__":
+    _app(prog_name="python -m pipelines.serve")

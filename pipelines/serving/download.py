@@ -1,0 +1,87 @@
+"""Fetches a registered model. MLflow is imported only in a child process."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from tpu_ray.errors import InputError
+from tpu_ray.redaction import redact
+from tpu_ray.tracking.tracker import mlflow_environment, with_password
+from tpu_ray.tracking.uri import hide_password, resolve_tracking_uri, sqlite_file
+
+DOWNLOAD_TIMEOUT_S = 3600
+_REQUEST_TIMEOUT_S = 20
+
+_URI = re.compile(r"models:/(?P<name>[^/:@]+)(?:/(?P<version>[0-9]{1,9}|latest)|@(?P<alias>[\w-]+))/?")
+_START = "import sys; sys.path.append(sys.argv[1]); from pipelines.serving.download import _child; _child()"
+_ORDERS = "TPU_RAY_DOWNLOAD_ORDERS"  # Not arguments, which anyone can read: the URI may hold a password.
+_MOST_LISTED = 10
+
+
+def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> tuple[str, Path]:
+    """The model's name and folder. A model that is a folder already stays where it is."""
+    if not (match := _URI.fullmatch(model)):
+        if model and os.path.isdir(folder := os.path.expanduser(model)):
+            return "model", Path(folder).resolve()
+        raise InputError(
+            f"{redact(model)!r} is neither a registered model nor a folder. "
+            "Write models:/NAME/VERSION, models:/NAME/latest or models:/NAME@ALIAS."
+        )
+    uri = with_password(tracking_uri) if tracking_uri else resolve_tracking_uri(None)
+    local = Path(unquote(urlsplit(uri).path)) if uri.startswith("file:") else sqlite_file(uri)
+    if local and not local.exists():  # MLflow would create it.
+        raise InputError(f"There is no MLflow store at {local}. Give the run's own with --tracking-uri.")
+    orders = json.dumps({"uri": uri, "folder": str(scratch / "model"), **match.groupdict()})
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
+            env={**mlflow_environment(_REQUEST_TIMEOUT_S), _ORDERS: orders},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=DOWNLOAD_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{model} had not arrived from {hide_password(uri)} after {DOWNLOAD_TIMEOUT_S} s.") from None
+    if child.returncode:
+        reason = child.stderr.strip().rpartition("\n")[2] or f"the download ended with status {child.returncode}"
+        raise InputError(redact(f"{model} can't be fetched from {hide_password(uri)}: {reason}"))
+    return match["name"], scratch / "model"
+
+
+def _child() -> None:
+    orders = json.loads(os.environ.pop(_ORDERS))
+    try:
+        _download(**orders)
+    except Exception as error:  # Stores and their drivers share no base class.
+        print(" ".join(str(error).split())[:1000] or type(error).__name__, file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)
+
+
+def _download(uri: str, folder: str, name: str, version: str | None, alias: str | None) -> None:
+    from mlflow.artifacts import download_artifacts
+    from mlflow.exceptions import MlflowException
+
+    from tpu_ray.tracking.store import connect
+
+    client = connect(uri)
+    try:
+        client.get_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        names = [model.name for model in client.search_registered_models(max_results=_MOST_LISTED)]
+        raise InputError(f"it has no model called {name!r}. Its models: {', '.join(names) or 'none'}.") from None
+    if version and version != "latest":
+        with suppress(MlflowException):
+            newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
+            if newest and int(newest[0].version) < int(version):
+                raise InputError(f"the newest version of {name} is {newest[0].version}.")
+    download_artifacts(f"models:/{name}@{alias}" if alias else f"models:/{name}/{version}", dst_path=folder)

@@ -1,0 +1,131 @@
+"""From a model's URI to an HTTP endpoint."""
+
+import atexit
+import importlib.util
+import json
+import re
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import ray
+
+from pipelines.data.pretrained import INSTALL
+from pipelines.serving.download import fetch_model
+from pipelines.serving.hosted import OnCpu, OnSlice
+from pipelines.serving.lease import Lease
+from pipelines.serving.stored import HUGGING_FACE, Manifest
+from tpu_ray.emulator.choice import cluster_for, find_cluster, joined
+from tpu_ray.errors import InputError
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.slices.shape import SliceShape, resolve_slice
+from tpu_ray.timeouts import Timeouts
+
+_ROUTE = re.compile(r"/|(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")
+_ANSWER_TIMEOUT_S = 600
+_SMALLEST_POD = "v4-8"
+
+
+class Endpoint:
+    """What `serve` gives. `url` takes requests until `close`, or until this process ends."""
+
+    def __init__(self, url: str, name: str, resources: ExitStack) -> None:
+        self.url, self.name, self._resources = url, name, resources
+        atexit.register(self.close)
+
+    def generate(self, prompt: str, max_new_tokens: int | None = None) -> str:
+        """One request over HTTP. Gives the text that follows the prompt."""
+        body = json.dumps({"prompt": prompt, "max_new_tokens": max_new_tokens}).encode()
+        request = urllib.request.Request(self.url, body, {"Content-Type": "application/json"})
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(request, timeout=_ANSWER_TIMEOUT_S) as response:
+                return str(json.load(response)["text"])
+        except urllib.error.HTTPError as error:
+            if error.code in (400, 413):
+                raise InputError(json.load(error)["error"]) from None
+            error.add_note(error.read().decode(errors="replace"))
+            raise
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self.url}>"
+
+
+def serve(
+    model: str | Path,
+    *,
+    tracking_uri: str | None = None,
+    slice: str | None = None,
+    cluster: str = "auto",
+    host: str | None = None,
+    port: int | None = None,
+    route: str | None = None,
+    env: dict[str, str] | None = None,
+    skip_checks: list[str] | None = None,
+    timeouts: dict[str, float] | None = None,
+) -> Endpoint:
+    """Returns once the model answers. The arguments are the command's options, and docs/serving.md explains them."""
+    say = partial(print, flush=True)
+    shape = None if slice is None else resolve_slice(slice)
+    if shape:
+        GangSpec(shape, env=env or {}, skip_checks=skip_checks or (), timeouts=Timeouts.of(timeouts))
+    elif env or skip_checks or timeouts:
+        raise InputError("--env, --skip-check and --timeout are for a slice's runtimes, so they need --slice.")
+    if port is not None and port not in range(2**16):
+        raise InputError(f"The port must be from 0 to 65535, not {port}.")
+    if route is not None and not _ROUTE.fullmatch(route):
+        raise InputError(f"The route must be a path such as /my-model, not {route!r}.")
+    if not all(map(importlib.util.find_spec, ("fastapi", "starlette", "uvicorn", "grpc", "watchfiles"))):
+        raise InputError('Serving needs Ray Serve: pip install ".[serve]"')
+
+    with ExitStack() as resources:
+        lease = resources.enter_context(Lease.held())
+        model_name, folder = fetch_model(str(model), tracking_uri, lease.folder)
+        _require_servable(Manifest.read(folder), shape)
+        from pipelines.serving.application import application, serve_kept_quiet
+        from pipelines.serving.instance import serve_instance
+
+        _connect(resources, cluster, shape, say)
+        resources.enter_context(serve_kept_quiet())
+        url = resources.enter_context(serve_instance(host, port))
+        route = route or "/" + re.sub(r"[^A-Za-z0-9_.-]", "-", model_name)
+        options = {"env": env, "skip_checks": skip_checks or (), "timeouts": timeouts}
+        hosted = partial(OnSlice, folder, slice, options) if slice else partial(OnCpu, folder)
+        say(f"Loading the model {f'onto a {shape.name}' if shape else 'on the CPU'}")
+        name = resources.enter_context(application(hosted, lease, route))
+        return Endpoint(url + route, name, resources.pop_all())
+
+
+def _require_servable(manifest: Manifest, shape: SliceShape | None) -> None:
+    if manifest.kind == HUGGING_FACE and shape:
+        raise InputError("A Hugging Face model is served on the CPU. Leave out --slice, or deploy a gang of your own.")
+    if manifest.kind == HUGGING_FACE and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise InputError(f"A Hugging Face model needs torch and transformers: {INSTALL}")
+
+
+def _connect(resources: ExitStack, cluster: str, shape: SliceShape | None, say: Callable[[str], Any]) -> None:
+    if ray.is_initialized():
+        if cluster not in ("auto", ray.get_runtime_context().gcs_address):
+            raise InputError("This process is already connected to Ray. Leave out `cluster`, or call ray.shutdown().")
+    elif shape:
+        resources.enter_context(cluster_for(cluster, shape, say))
+    elif address := find_cluster(cluster):
+        resources.enter_context(joined(address))
+    else:
+        # An emulated pod is a Ray that stays on loopback and leaves this machine's chips alone.
+        say("Starting a Ray of its own, on this machine's CPU")
+        resources.enter_context(cluster_for("emulate", resolve_slice(_SMALLEST_POD), lambda _: None))

@@ -1,0 +1,63 @@
+"""The cluster's one Ray Serve instance, which may well be someone else's."""
+
+import ipaddress
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray import serve
+
+from tpu_ray.cluster.ray_internals import serve_http_options
+from tpu_ray.errors import InputError
+from tpu_ray.frameworks.rendezvous import host_and_port
+
+_LOOPBACK, _USUAL_PORT = "127.0.0.1", 8000
+
+
+@contextmanager
+def serve_instance(host: str | None, port: int | None) -> Iterator[str]:
+    """Gives its URL. One that is started here is stopped again, unless others have come to use it."""
+    if running := serve_http_options():
+        _require_match(running.host, running.port, host, port)
+        scheme = "https" if running.ssl_certfile else "http"
+        yield _url(scheme, running.host, running.port) + running.root_path
+        return
+    host = host or _LOOPBACK
+    port = _free(host, _USUAL_PORT if port is None else port)
+    try:
+        serve.start(http_options={"host": host, "port": port})
+        yield _url("http", host, port)
+    finally:
+        if not serve.status().applications:
+            serve.shutdown()
+
+
+def _require_match(their_host: str | None, their_port: int, host: str | None, port: int | None) -> None:
+    if their_host is None:
+        raise InputError("Ray Serve already runs on this cluster, with HTTP turned off.")
+    host_fits = host == their_host or (_is_loopback(host or _LOOPBACK) and _is_loopback(their_host))
+    if not host_fits or port not in (None, 0, their_port):
+        raise InputError(
+            f"Ray Serve already runs on this cluster, and all its applications listen on {their_host}, port "
+            f"{their_port}. To serve the model there, give --host {their_host} --port {their_port}."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _free(host: str, port: int) -> int:
+    """Serve itself would retry a port that is taken for a minute, or share it with another cluster's Serve."""
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise InputError(f"Can't listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
+
+
+def _url(scheme: str, host: str, port: int) -> str:
+    return f"{scheme}://{host_and_port(({'0.0.0.0': _LOOPBACK, '::': '::1'}.get(host, host), port))}"

@@ -1,0 +1,42 @@
+"""Loads a stored model into this process. `mlflow.pyfunc.load_model` comes here."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from pipelines.serving.request import DEFAULT_NEW_TOKENS, Completion, Request
+from pipelines.serving.stored import HUGGING_FACE, Manifest
+
+
+class LanguageModel(Protocol):
+    def generate(self, request: Request) -> Completion: ...
+
+
+def load(folder: Path) -> LanguageModel:
+    if Manifest.read(folder).kind == HUGGING_FACE:
+        from pipelines.serving.hf_model import HuggingFaceModel
+
+        return HuggingFaceModel(folder)
+    import jax
+
+    from pipelines.serving.reference_model import ReferenceModel
+
+    return ReferenceModel(folder, jax.local_devices()[:1])
+
+
+class _Predictor:
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
+        wanted = int((params or {}).get("max_new_tokens", DEFAULT_NEW_TOKENS))
+        # MLflow fills the default in, and a default must give way to a long prompt.
+        most = None if wanted == DEFAULT_NEW_TOKENS else wanted
+        # The signature has one column. Given in a dict, it may arrive as a list in a single cell.
+        prompts = [prompt for cell in np.asarray(model_input, object).flat for prompt in np.asarray(cell, object).flat]
+        return [self._model.generate(Request(prompt, most)).text for prompt in prompts]
+
+
+def _load_pyfunc(path: str) -> _Predictor:
+    return _Predictor(load(Path(path)))

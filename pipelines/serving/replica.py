@@ -1,0 +1,77 @@
+"""The Ray Serve replica: HTTP in front of a hosted model."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+
+from ray import serve
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse
+
+from pipelines.serving.hosted import OnCpu, OnSlice
+from pipelines.serving.lease import Lease
+from pipelines.serving.request import MOST_BODY_BYTES, Request, TooLarge
+from tpu_ray.diagnosis.finding import GangError
+from tpu_ray.errors import InputError
+from tpu_ray.redaction import redact
+from tpu_ray.text import size
+
+# A client that is cut off while it sends sees a broken pipe, and not our answer.
+_MOST_DISCARDED_BYTES = 64 * 2**20
+
+
+class Replica:
+    _model: OnCpu | OnSlice | None = None
+
+    async def __init__(self, host: Callable[[], OnCpu | OnSlice], lease: Lease, application: str) -> None:  # type: ignore[misc]
+        # Not in the runtime_env, which a gang's hosts would inherit.
+        os.environ.update(JAX_PLATFORMS="cpu", PJRT_DEVICE="CPU")
+        threading.Thread(target=_end_with_owner, args=(lease, application), daemon=True).start()
+        try:
+            self._model = await asyncio.to_thread(host)
+        except (GangError, InputError) as error:
+            lease.leave_failure(error)
+            raise
+        except Exception as error:
+            lease.leave_failure(InputError(f"The model can't be loaded. {type(error).__name__}: {error}"))
+            raise
+
+    async def __call__(self, http: HttpRequest) -> JSONResponse:
+        assert self._model
+        if http.method != "POST":
+            return JSONResponse({"error": "Use POST."}, 405, {"Allow": "POST"})
+        try:
+            return JSONResponse(asdict(await self._model.generate(Request.parse(await _body(http)))))
+        except InputError as error:
+            return JSONResponse({"error": str(error)}, 413 if isinstance(error, TooLarge) else 400)
+        except GangError as error:
+            return JSONResponse({"error": redact(f"The slice failed: {error.diagnosis.summary}")}, 503)
+
+    async def check_health(self) -> None:
+        if self._model:
+            self._model.check_health()
+
+    async def __del__(self) -> None:
+        if self._model:
+            await asyncio.to_thread(self._model.close)
+
+
+async def _body(http: HttpRequest) -> bytes:
+    body, received = bytearray(), 0
+    async for chunk in http.stream():
+        received += len(chunk)
+        if received <= MOST_BODY_BYTES:
+            body += chunk
+        elif received > _MOST_DISCARDED_BYTES:
+            break
+    if received > MOST_BODY_BYTES:
+        raise TooLarge(f"A request may have at most {size(MOST_BODY_BYTES)}.")
+    return bytes(body)
+
+
+def _end_with_owner(lease: Lease, application: str) -> None:
+    """Serve's applications outlive their driver, and this one may hold a slice that is paid by the hour."""
+    lease.wait_until_abandoned()
+    serve.delete(application)

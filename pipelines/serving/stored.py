@@ -1,0 +1,98 @@
+"""The folder of a stored language model. Imports neither MLflow nor a framework."""
+
+import json
+import platform
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipelines.serving.request import DEFAULT_NEW_TOKENS
+from tpu_ray.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "tpu_ray_model.json"
+WEIGHTS = "weights.npz"
+MLMODEL = "MLmodel"
+HUGGING_FACE = "huggingface"
+
+# Every stored model names this module, so it can never move.
+_LOADER = "pipelines.serving.pyfunc"
+_CONTEXT_IF_UNSTATED = 2048
+_TEXT = [{"type": "string", "required": True}]
+_PARAMS = [{"name": "max_new_tokens", "type": "long", "default": DEFAULT_NEW_TOKENS, "shape": None}]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What the reference transformer's weights don't say by their shapes."""
+
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    rope_base: float
+    compute_dtype: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str
+    """jax_lm, torch_lm or huggingface: how the weights are stored."""
+    context: int
+    """The most tokens of a prompt and its continuation together."""
+    architecture: Architecture | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            stored = json.loads((folder / MANIFEST).read_bytes())
+            if (version := stored["version"]) <= FORMAT_VERSION:
+                architecture = stored["architecture"] and Architecture(**stored["architecture"])
+                return cls(stored["kind"], stored["context"], architecture)
+        except FileNotFoundError:
+            hint = " For a model in one of MLflow's flavors, use `mlflow models serve`." * (folder / MLMODEL).exists()
+            raise InputError(
+                f"This is not a language model that the register stage stored: it has no {MANIFEST}.{hint}"
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"The model's {MANIFEST} is damaged ({type(error).__name__}: {error}).") from None
+        raise InputError(
+            f"The model has format version {version}, and this tpu_ray reads up to {FORMAT_VERSION}. Upgrade tpu_ray."
+        )
+
+    @classmethod
+    def of_hugging_face(cls, folder: Path) -> "Manifest | None":
+        """None unless `save_pretrained` has put a causal language model and its tokenizer there."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            config = json.loads((folder / "config.json").read_bytes())
+            is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config["architectures"])
+            if is_causal and any(folder.glob("*.safetensors")) and (folder / "tokenizer_config.json").exists():
+                context = config.get("max_position_embeddings") or config.get("n_positions") or _CONTEXT_IF_UNSTATED
+                return cls(HUGGING_FACE, int(context))
+        return None
+
+    def write(self, folder: Path) -> None:
+        """Makes the folder, which has the weights already, an MLflow model."""
+        (folder / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+        python = platform.python_version()
+        # Listed, since MLflow's way to find them is to load the model in another process.
+        packages = ["mlflow", *(["torch", "transformers"] if self.kind == HUGGING_FACE else ["jax", "numpy"])]
+        note = "# Also install tpu_ray, from its source: pip install ."
+        (folder / "requirements.txt").write_text("\n".join([note, *map(_pinned, packages), ""]))
+        pyfunc = {"loader_module": _LOADER, "python_version": python}
+        signature = {"inputs": _TEXT, "outputs": _TEXT, "params": _PARAMS}
+        model: dict[str, Any] = {
+            "flavors": {"python_function": pyfunc},
+            "signature": {part: json.dumps(schema) for part, schema in signature.items()},
+        }
+        (folder / MLMODEL).write_text(yaml.safe_dump(model))
+
+
+def _pinned(package: str) -> str:
+    try:
+        return f"{package}=={metadata.version(package).partition('+')[0]}"
+    except metadata.PackageNotFoundError:  # Only the runtimes' Python has it.
+        return package
