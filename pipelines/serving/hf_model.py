@@ -16,7 +16,7 @@ class HuggingFaceModel:
         self._context = Manifest.read(folder).context
         safely: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, **safely)
-        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, **safely).eval()
+        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, **safely)
         ends = self._model.generation_config.eos_token_id
         self._ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
 

@@ -38,7 +38,8 @@ class OnSlice:
     def __init__(self, folder: Path, slice_name: str, options: dict[str, Any]) -> None:
         timeouts = {"slice_busy_s": SLICE_BUSY_S, **(options.get("timeouts") or {})}
         self._timeouts, self._context = Timeouts.of(timeouts), Manifest.read(folder).context
-        self._gang = tpu_ray.reserve(slice_name, **options | {"timeouts": timeouts})
+        options = {**options, "timeouts": timeouts}
+        self._gang = tpu_ray.reserve(slice_name, **options)
         try:
             sizes = {name: (folder / name).stat().st_size for name in (MANIFEST, WEIGHTS)}
             files = Pretrained("The model", str(folder), sizes, uuid.uuid4().hex)
