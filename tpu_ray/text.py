@@ -8,20 +8,23 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_RANGES = 8
 
+SCREEN_ROWS, SCREEN_COLUMNS = 40, 120
+_LONGEST_LINE = 3 * SCREEN_COLUMNS
+
 
 def plain(text: str) -> str:
     """The text without anything that a terminal would obey."""
     return _CONTROL_CHARACTER.sub("", _ESCAPE_SEQUENCE.sub("", text))
 
 
-def ranges(numbers: Iterable[int]) -> str:
+def ranges(numbers: Iterable[int], most: int = _MOST_RANGES) -> str:
     """'0-2, 5', cut short so that a thousand hosts still fit on a line."""
     runs = [
         [number for _, number in run]
         for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     ]
-    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES])
-    hidden = sum(len(run) for run in runs[_MOST_RANGES:])
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
+    hidden = sum(len(run) for run in runs[most:])
     return f"{shown} and {hidden} more" if hidden else shown
 
 
@@ -39,6 +42,30 @@ def size(num_bytes: float | None) -> str:
         if num_bytes >= 2**power:
             return f"{num_bytes / 2**power:.2f} {unit}"
     return f"{num_bytes:.0f} B"
+
+
+def height(text: str) -> int:
+    """The rows that it takes on a screen, where long lines wrap."""
+    return sum(max(1, -(-len(line) // SCREEN_COLUMNS)) for line in text.split("\n"))
+
+
+def clipped(line: str, longest: int) -> str:
+    return line if len(line) <= longest else f"{line[: longest - 3]}..."
+
+
+def fitted(text: str, rows: int, note: str) -> str:
+    """Its first and last lines, in this many rows. `note` stands for the rest, with {} for their number."""
+    if height(text) <= rows:
+        return text
+    lines = [clipped(line, _LONGEST_LINE) for line in text.split("\n")]
+    head, tail, left = 0, 0, rows - 1
+    while head + tail < len(lines):
+        at_end = tail < head
+        left -= height(lines[-tail - 1 if at_end else head])
+        if left < 0:
+            return "\n".join([*lines[:head], note.format(len(lines) - head - tail), *lines[len(lines) - tail :]])
+        head, tail = head + (not at_end), tail + at_end
+    return "\n".join(lines)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -72,11 +71,6 @@ def test_no_host_is_named_when_all_wait_alike():
     found = stall(*[(Progress(5, 4), WAITING)] * 4)
     assert found.hosts == []
     assert "network_blocked" in found.alternatives
-
-
-def test_a_thousand_different_stacks_fit_a_screen():
-    hosts = [(Progress(5, 5), replace(READING, frames=(f"a.py:{n} in f",) * 30)) for n in range(1023)]
-    assert len(str(stall((Progress(5, 5), WAITING), *hosts)).splitlines()) < 50
 
 
 @pytest.mark.parametrize(

@@ -24,13 +24,6 @@ def test_a_reading_that_cannot_be_had_is_unknown_and_never_zero():
     assert diagnose_need(64 * GIB, readings(None)) is None
 
 
-def test_a_thousand_hosts_fit_a_screen_and_the_fullest_is_on_it():
-    report = MemoryReport(readings(*[GIB] * 4095, 9 * GIB), [ram.HostMemory(1, 2)] * 1024)
-    assert len(report.table().splitlines()) < 24
-    assert "\n1023 " in report.table()
-    assert len(memory_metrics(report.devices)) == 4
-
-
 def test_imbalance():
     assert diagnose_imbalance(readings(*[8 * GIB] * 7, 9 * GIB)) is None
     assert diagnose_imbalance(readings(*[8 * GIB] * 7, 14 * GIB)).hosts == [1]

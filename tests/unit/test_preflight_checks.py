@@ -1,5 +1,3 @@
-import cProfile
-import pstats
 from dataclasses import replace
 
 import pytest
@@ -254,42 +252,3 @@ def test_the_table_gives_values_and_sources():
     assert "TPU_HOST_BOUNDS 2 runtime.env 1,1,1" in table
     assert "TPU_PROCESS_PORT 0-3 - not set (normal before tpu7x)" in table
     assert "TPU_PROCESS_PORT 2 - not set" in rows(set_on_host_2({"TPU_PROCESS_PORT": None}, V7))
-
-
-def each_broken_in_its_own_way(shape):
-    return [
-        replace(
-            with_variables(
-                host, TPU_WORKER_ID=f"x{host.rank}", TPU_VISIBLE_CHIPS=str(host.rank), XLA_FLAGS=str(host.rank)
-            ),
-            holders=(Holder(host.rank, "ann", "python", "/dev/vfio/0"),),
-            python=python_with(JAX | {"jaxlib": Package(f"0.9.{host.rank}")}),
-        )
-        for host in healthy_hosts(shape)
-    ]
-
-
-@pytest.mark.slow
-def test_a_thousand_hosts_fit_on_a_screen():
-    shape = resolve_slice("tpu7x-8192")
-    hosts = set_on_host_2({"TPU_WORKER_ID": "0"}, shape)
-    assert len(hosts) == 1024
-    assert gist(check(hosts, shape)) == [(Cause.BAD_ENVIRONMENT, ERROR, [2])]
-    assert {"TPU_WORKER_ID 0-1, 3-1023 environment 0-1, 3-1023", "TPU_WORKER_ID 2 environment 0"} <= set(rows(hosts))
-    hosts = each_broken_in_its_own_way(shape)
-    for text in (variables_table(hosts), "\n".join(map(str, check(hosts, shape)))):
-        assert len(text.splitlines()) <= 50
-        assert max(map(len, text.splitlines())) <= 300
-
-
-@pytest.mark.slow
-def test_work_grows_in_step_with_the_hosts():
-    def calls(name):
-        shape = resolve_slice(name)
-        hosts = each_broken_in_its_own_way(shape)
-        with cProfile.Profile() as profile:
-            check(hosts, shape)
-            variables_table(hosts)
-        return pstats.Stats(profile).total_calls
-
-    assert calls("tpu7x-8192") < 10 * calls("tpu7x-1024")

@@ -1,13 +1,13 @@
 """tpu-ray status, doctor and memory."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from tpu_ray.cli.options import SliceOptions
 from tpu_ray.cli.report import Report
 from tpu_ray.cluster.survey import survey
-from tpu_ray.diagnosis.availability import describe, diagnose_slice
+from tpu_ray.diagnosis.availability import diagnose_slice, slices_table
 from tpu_ray.emulator.choice import cluster_for, find_cluster, joined
 from tpu_ray.errors import InputError
 from tpu_ray.gang.crew import Crew
@@ -15,7 +15,6 @@ from tpu_ray.gang.proof import prove_collective
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.memory.measure import measure, parse_probe
 from tpu_ray.reporting.observer import TerminalObserver
-from tpu_ray.text import columns
 
 # A report should say what is so now, not queue for a slice.
 _NO_QUEUEING = {"slice_busy_s": 0, "slice_join_s": 0}
@@ -47,33 +46,18 @@ def show_status(cluster: str, as_json: bool) -> int:
             for live in slices
         ]
         report.findings = [finding for live in slices if (finding := diagnose_slice(live))]
-        rows = [
-            [
-                live.name,
-                live.shape.name + " (emulated)" * live.emulated,
-                f"{len(live.members)}/{live.shape.hosts}",
-                live.state,
-                describe(live),
-            ]
-            for live in slices
-        ]
-        report.show(
-            columns([["slice", "type", "hosts", "state", ""], *rows]) if rows else f"{address} has no TPU slice."
-        )
+        report.show(slices_table(slices) if slices else f"{address} has no TPU slice.")
 
     return report.make(work)
 
 
 @contextmanager
-def _reserved(cluster: str, spec: GangSpec, report: Report) -> Iterator[Crew]:
+def _reserved(cluster: str, spec: GangSpec, report: Report, **listeners: Callable[..., None]) -> Iterator[Crew]:
     observer = TerminalObserver(report.terminal)
+    observer.listeners.update(listeners)
     report.findings = observer.warnings
     report.fields.update(slice=spec.shape.name, hosts=spec.num_hosts, devices=spec.num_devices)
 
-    def show_variables(variables: str) -> None:
-        report.fields["variables"] = variables
-
-    observer.listeners["preflight"] = show_variables
     with cluster_for(cluster, spec.shape, observer.status), closing(Crew(spec, observer)) as crew:
         crew.reserve()
         report.fields.update(emulated=crew.slices[0].emulated, hosts=len(crew.hosts.nodes))
@@ -83,13 +67,14 @@ def _reserved(cluster: str, spec: GangSpec, report: Report) -> Iterator[Crew]:
 def run_doctor(options: SliceOptions, as_json: bool) -> int:
     report = Report(as_json)
 
+    def show_variables(variables: str, all_variables: str) -> None:
+        report.fields["variables"] = all_variables
+        report.show(variables)
+
     def work() -> None:
-        with _reserved(options.cluster, options.spec(**_NO_QUEUEING), report) as crew:
+        with _reserved(options.cluster, options.spec(**_NO_QUEUEING), report, preflight=show_variables) as crew:
             began = time.monotonic()
-            try:
-                crew.check()
-            finally:
-                report.show(report.fields.get("variables", ""))
+            crew.check()
             report.fields["preflight_s"] = seconds = time.monotonic() - began
             report.show(f"Preflight passed on {crew.slices[0].name} in {seconds:.1f} s.")
             crew.start()

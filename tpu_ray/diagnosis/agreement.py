@@ -47,7 +47,7 @@ def diagnose_devices(
     total = hosts * devices_per_host
 
     def finding(cause: Cause, ranks: list[int], summary: str, fix: str) -> Diagnosis:
-        return Diagnosis(cause, summary, fix, ranks, "\n".join(f"host {r}: {seen[r]}" for r in ranks[:_MOST_LINES]))
+        return Diagnosis(cause, summary, fix, ranks, "\n".join(f"host {r}: {seen[r]}" for r in ranks))
 
     if ranks := [rank for rank, host in enumerate(seen) if host.platform != platform]:
         fix = 'Run `pip install ".[tpu-jax]"` (or tpu-torch) on every host, and unset JAX_PLATFORMS and PJRT_DEVICE.'
@@ -98,7 +98,7 @@ def diagnose_losses(step: int, losses: list[float]) -> Diagnosis | None:
     if all(math.isclose(loss, losses[0], rel_tol=1e-6) or repr(loss) == repr(losses[0]) for loss in losses):
         return None
     odd = odd_ones_out([repr(loss) for loss in losses])
-    shown = sorted({0, len(losses) - 1, *odd[:_MOST_LINES]})
+    shown = sorted({0, len(losses) - 1, *odd})
     evidence = "\n".join(f"host {rank}: loss {losses[rank]!r}" for rank in shown)
     summary = f"the hosts disagree on the global loss of step {step}, so they are not training one model"
     return Diagnosis(Cause.HOSTS_INDEPENDENT, summary, _SAME_MODEL_FIX, odd, evidence, check="state")

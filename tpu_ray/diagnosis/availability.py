@@ -1,25 +1,52 @@
 """Why a cluster has no slice to give."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis
 from tpu_ray.slices.inventory import LiveSlice
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.text import ranges
+from tpu_ray.text import SCREEN_ROWS, columns, fitted, height, ranges
 
-_MOST_LISTED = 8
+_MOST_HOLDERS = 2
 
 
 def describe(live: LiveSlice) -> str:
     """What follows a slice's state in a report."""
     if live.state != "incomplete":
-        return f"held by {'; '.join(live.holders[:_MOST_LISTED])}" if live.holders else ""
+        others = len(live.holders[_MOST_HOLDERS:])
+        listed = "; ".join(live.holders[:_MOST_HOLDERS]) + (f"; and {others} more" if others else "")
+        return f"held by {listed}" if listed else ""
     problems = []
     if live.missing:
         problems.append(f"worker {ranges(live.missing)} missing")
     if live.doubled:
         problems.append(f"worker {ranges(live.doubled)} doubled")
     return ", ".join(problems) or f"{len(live.members)} nodes for {live.shape.hosts} hosts"
+
+
+def slices_table(slices: list[LiveSlice]) -> str:
+    """A row for each. If that is more than a screen, a row for all of one type and state."""
+    groups: dict[tuple[str, str], list[LiveSlice]] = defaultdict(list)
+    for live in slices:
+        groups[_type(live), live.state].append(live)
+    if height(table := _table([[live] for live in slices])) <= SCREEN_ROWS:
+        return table
+    table = fitted(_table(list(groups.values())), SCREEN_ROWS - 1, "[{} more rows]")
+    return f"{table}\n--json has each of the {len(slices)} slices."
+
+
+def _type(live: LiveSlice) -> str:
+    return live.shape.name + " (emulated)" * live.emulated
+
+
+def _table(groups: list[list[LiveSlice]]) -> str:
+    rows = [["slice", "type", "hosts", "state", ""]]
+    for group in groups:
+        first, others = group[0], len(group) - 1
+        hosts = f"{sum(len(live.members) for live in group)}/{sum(live.shape.hosts for live in group)}"
+        name = f"{first.name} and {others} more" if others else first.name
+        rows.append([name, _type(first), hosts, first.state, "" if others else describe(first)])
+    return columns(rows)
 
 
 def diagnose_slice(live: LiveSlice) -> Diagnosis | None:
@@ -34,10 +61,11 @@ def diagnose_slice(live: LiveSlice) -> Diagnosis | None:
             "To queue for longer, raise the timeout slice_busy_s.",
             hosts=[node.worker_id or 0 for node in live.nodes if node.held_by],
         )
-    suspects = [node for node in live.nodes if node.leaving or node.worker_id in live.doubled] or live.nodes
+    doubled = set(live.doubled)
+    suspects = [node for node in live.nodes if node.leaving or node.worker_id in doubled] or live.nodes
     evidence = "\n".join(
         f"worker {node.worker_id}: {node.address}, node {node.node_id[:8]}{' (leaving)' if node.leaving else ''}"
-        for node in suspects[:_MOST_LISTED]
+        for node in suspects
     )
     if live.doubled or not live.missing:
         fix = (
@@ -70,4 +98,4 @@ def why_unavailable(slices: list[LiveSlice], shape: SliceShape, wanted: int) -> 
             evidence=f"Slices in the cluster: {present or 'none'}",
         )
         findings.insert(0, absent)
-    return findings[:_MOST_LISTED]
+    return findings

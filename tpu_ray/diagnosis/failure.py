@@ -10,7 +10,6 @@ from tpu_ray.redaction import redact
 
 _LONGEST_EVIDENCE = 6000
 _LONGEST_MESSAGE = 300
-_MOST_FINDINGS = 4
 _SEEN_FROM_OUTSIDE = (Cause.HOST_MISSING, Cause.HOST_STALLED, Cause.HOST_LOST, Cause.PROGRAM_MISMATCH)
 
 
@@ -33,9 +32,12 @@ def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
     for finding in findings:
         wording = "" if finding.cause is Cause.PEER_FAILED else finding.summary
         groups.setdefault((finding.cause, wording), []).append(finding)
-    merged = [replace(group[0], hosts=sorted({rank for f in group for rank in f.hosts})) for group in groups.values()]
+    merged = [
+        replace(group[0], hosts=sorted({rank for f in group for rank in f.hosts})) if len(group) > 1 else group[0]
+        for group in groups.values()
+    ]
     causes = [finding for finding in merged if finding.cause is not Cause.PEER_FAILED]
-    return causes[:_MOST_FINDINGS] or merged
+    return causes or merged
 
 
 def _shortened(text: str) -> str:

@@ -7,7 +7,13 @@ from typing import Any
 
 from tpu_ray.diagnosis import display
 from tpu_ray.redaction import redact
-from tpu_ray.text import name_hosts, plain
+from tpu_ray.text import SCREEN_COLUMNS, SCREEN_ROWS, clipped, fitted, height, name_hosts, plain
+
+# Leaves room for what a command prints after a diagnosis.
+_ROWS = SCREEN_ROWS - 4
+_BRIEF_EVIDENCE_ROWS = 5
+_MOST_OTHERS = 6
+_WHOLE = "--json, summary.json or the error's `findings`"
 
 
 class Cause(StrEnum):
@@ -73,15 +79,25 @@ class Diagnosis:
         }
 
     def __str__(self) -> str:
-        where = f" on {name_hosts(self.hosts)}" if self.hosts else ""
-        lines = [f"{self.cause}{where}: {self.summary}"]
-        if self.evidence:
-            lines.append(textwrap.indent(self.evidence.rstrip(), "    "))
+        # Checks report several things at a time, each with a line for a host. Only a diff needs room.
+        return self.shown(0 if self.check and self.cause is not Cause.PROGRAM_MISMATCH else _ROWS)
+
+    @property
+    def headline(self) -> str:
+        return f"{self.cause}{f' on {name_hosts(self.hosts)}' if self.hosts else ''}: {self.summary}"
+
+    def shown(self, rows: int) -> str:
+        """With as much of the evidence as these rows have room for, and a few lines of it in any case."""
+        lines = [self.headline]
         if self.alternatives:
             lines.append(f"  Could also be: {', '.join(self.alternatives)}")
         lines.append(f"  Fix: {self.fix}")
         if self.check and self.severity is Severity.ERROR:
             lines.append(f"  If this check is wrong about your pod, add '{self.check}' to skip_checks.")
+        if self.evidence:
+            room = max(rows - height("\n".join(lines)), _BRIEF_EVIDENCE_ROWS)
+            evidence = textwrap.indent(self.evidence.rstrip(), "    ")
+            lines.insert(1, fitted(evidence, room, f"    [{{}} more lines: see {_WHOLE}]"))
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -98,13 +114,30 @@ class GangError(RuntimeError):
 
     def __str__(self) -> str:
         others = [f for f in self.findings if f != self.diagnosis and f.severity is Severity.ERROR]
-        return "\n".join(str(finding) for finding in (self.diagnosis, *others))
+        return _on_one_screen(self.diagnosis, others) if others else self.diagnosis.shown(_ROWS)
 
     def _repr_html_(self) -> str:
         return display.error_html(self)
 
     def _render_traceback_(self) -> list[str]:
         return display.error_lines(self)
+
+
+def _on_one_screen(first: Diagnosis, others: list[Diagnosis]) -> str:
+    """Of the others, as many as fit are shown in brief, the next few by a line each, and the rest are counted."""
+    listed, rest = others[:_MOST_OTHERS], others[_MOST_OTHERS:]
+    lines = [clipped(finding.headline, SCREEN_COLUMNS) for finding in listed]
+    if rest:
+        ranks = {rank for finding in rest for rank in finding.hosts}
+        lines.append(f"And {len(rest)} more{f', on {name_hosts(ranks)}' if ranks else ''}: see {_WHOLE}.")
+    room = _ROWS - height(first.shown(_ROWS // 2))
+    for index, finding in enumerate(listed):
+        longer = [*lines[:index], finding.shown(0), *lines[index + 1 :]]
+        if height("\n".join(longer)) > room:
+            break
+        lines = longer
+    below = "\n".join(lines)
+    return f"{first.shown(_ROWS - height(below))}\n{below}"
 
 
 def first_error(findings: list[Diagnosis]) -> Diagnosis | None:

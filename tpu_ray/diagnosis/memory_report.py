@@ -7,12 +7,13 @@ from typing import Any
 
 from tpu_ray.diagnosis import display
 from tpu_ray.diagnosis.memory import DeviceMemory, HostMemory
-from tpu_ray.text import columns, size
+from tpu_ray.text import SCREEN_ROWS, columns, size
 
 _FIELDS = ("bytes_used", "peak_bytes", "bytes_limit")
-# Past these, a table shows the fullest, and metrics only the slice's figures. JSON always has everything.
+# Past these, metrics have only the slice's figures, and a table the fullest hosts. JSON always has everything.
 _MOST_DEVICES = 32
 _MOST_HOSTS = 16
+_ROWS_OF_TITLES_AND_NOTES = 4
 
 
 def _total(values: Iterable[int | None]) -> int | None:
@@ -92,9 +93,10 @@ class MemoryReport:
         rows = [["host", "device", *used_titles, "peak", "limit", "host RAM"]]
         fullest = sorted(grouped[-1], key=lambda rank: -(totals(grouped[-1][rank])["bytes_used"] or 0))
         shown = sorted(fullest if whole else fullest[:_MOST_HOSTS])
+        by_device = whole or len(self.devices) + len(fullest) + _ROWS_OF_TITLES_AND_NOTES <= SCREEN_ROWS
         for rank in shown:
             own = [moment[rank] for moment in grouped]
-            if whole or len(self.devices) <= _MOST_DEVICES:
+            if by_device:
                 rows += [row(rank, device[0].device, [[r] for r in device]) for device in zip(*own, strict=True)]
             rows.append(
                 row(rank, "all", own, f"{size(self.ram[rank].bytes_used)} of {size(self.ram[rank].bytes_limit)}")

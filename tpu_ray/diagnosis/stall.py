@@ -14,7 +14,6 @@ _WAITING_LINE = re.compile(r"block_until_ready|device_get|all_?reduce|all_?gathe
 _SAVING_FRAME = re.compile(
     r"/orbax/|/safetensors/|/torch/serialization|/checkpoint/| in \w*(?:checkpoint|save|restore)"
 )
-_MOST_GROUPS = 4
 _MOST_FRAMES = 8
 
 
@@ -35,14 +34,15 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
     for rule in (_stopped, _behind, _outside_collective, _still_running, _odd_stack):
         if (verdict := rule(views)) and 0 < len(verdict[0]) < len(views) + (rule is _stopped):
             hosts, reason = verdict
-            skipped = any(view.idle for view in views if view.rank in hosts)
+            skipped = not {view.rank for view in views if view.idle}.isdisjoint(hosts)
             fix = (
                 "Every host must make the same collective calls. Look for a branch on the rank or on the host's data."
                 if skipped
                 else f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
             )
             others = [Cause.PROGRAM_MISMATCH] if skipped or rule in (_still_running, _odd_stack) else []
-            return Diagnosis(Cause.HOST_STALLED, f"{what}; {name_hosts(hosts)} {reason}", fix, hosts, evidence, others)
+            summary = f"{what}; {name_hosts(hosts)} {'is' if len(hosts) == 1 else 'are'} {reason}"
+            return Diagnosis(Cause.HOST_STALLED, summary, fix, hosts, evidence, others)
     in_collective = all(map(_in_collective, views))
     return Diagnosis(
         Cause.HOST_STALLED,
@@ -119,11 +119,7 @@ def describe_hosts(views: list[HostView]) -> str:
     for view in views:
         groups[_describe(view)].append(view.rank)
     ordered = sorted(groups.items(), key=lambda group: len(group[1]))
-    shown = ordered if len(ordered) <= _MOST_GROUPS else [*ordered[: _MOST_GROUPS - 1], ordered[-1]]
-    lines = [f"{name_hosts(ranks)}: {text}" for text, ranks in shown]
-    if len(ordered) > _MOST_GROUPS:
-        lines.append(f"... and {len(ordered) - _MOST_GROUPS} more stacks")
-    return "\n".join(lines)
+    return "\n".join(f"{name_hosts(ranks)}: {text}" for text, ranks in ordered)
 
 
 def _describe(view: HostView) -> str:
@@ -158,7 +154,7 @@ def _in_collective(view: HostView) -> bool:
 
 
 def _stopped(views: list[HostView]) -> Verdict:
-    return _ranks(views, lambda view: bool(view.stack and view.stack.stopped)), "is stopped by a signal"
+    return _ranks(views, lambda view: bool(view.stack and view.stack.stopped)), "stopped by a signal"
 
 
 def _behind(views: list[HostView]) -> Verdict:
@@ -170,15 +166,15 @@ def _behind(views: list[HostView]) -> Verdict:
     # Hosts that wait for one that ran ahead, skipping a collective, are behind through no fault of theirs.
     if all(map(_in_collective, behind)) and not all(map(_in_collective, views)):
         return None
-    return [view.rank for view in behind], "is behind the others"
+    return [view.rank for view in behind], "behind the others"
 
 
 def _outside_collective(views: list[HostView]) -> Verdict:
-    return _ranks(views, lambda view: not _in_collective(view)), "is not in the collective that the others wait in"
+    return _ranks(views, lambda view: not _in_collective(view)), "not in the collective that the others wait in"
 
 
 def _still_running(views: list[HostView]) -> Verdict:
-    return _ranks(views, lambda view: not view.idle), "is still running, and the others have returned"
+    return _ranks(views, lambda view: not view.idle), "still running, and the others have returned"
 
 
 def _odd_stack(views: list[HostView]) -> Verdict:
@@ -190,4 +186,4 @@ def _odd_stack(views: list[HostView]) -> Verdict:
     most = set(largest)
     if len(most) * 2 <= len(views):
         return None
-    return _ranks(views, lambda view: view.rank not in most), "is somewhere else than the others"
+    return _ranks(views, lambda view: view.rank not in most), "somewhere else than the others"

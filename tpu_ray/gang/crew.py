@@ -97,7 +97,8 @@ class Crew:
         """Runs once for each set of hosts. Raises, with all findings, if any is an error."""
         if self._preflight is None:
             self._preflight = run_preflight(self.hosts, self.spec)
-            self.observer.event("preflight", variables=self._preflight.variables)
+            tables = {"variables": self._preflight.variables, "all_variables": self._preflight.all_variables}
+            self.observer.event("preflight", **tables)
             for finding in self._preflight.findings:
                 if finding.severity is Severity.WARNING:
                     self.observer.warning(finding)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tpu_ray.cluster.ray_internals import ray_prints_actor_output
 from tpu_ray.diagnosis.finding import Diagnosis
+from tpu_ray.gang.output import thin
 from tpu_ray.text import name_hosts
 
 _log = logging.getLogger("tpu_ray")
@@ -25,6 +26,10 @@ def marked(ranks: list[int], line: str) -> str:
     return f"[{name_hosts(ranks)}] {line}"
 
 
+def worth_showing(lines: list[tuple[list[int], str]]) -> list[str]:
+    return [marked(*line) for line in thin([(ranks, line) for ranks, line in lines if not is_chatter(line)])]
+
+
 class Observer:
     """As it is, it suits a script or a notebook."""
 
@@ -36,11 +41,11 @@ class Observer:
 
     def output(self, lines: list[tuple[list[int], str]]) -> None:
         """Lines that runtimes printed, each with the ranks that printed it. This one may block."""
-        shown = [marked(ranks, line) for ranks, line in lines if not is_chatter(line)]
+        shown = worth_showing(lines)
         if shown and not ray_prints_actor_output():
             print("\n".join(shown), flush=True)
 
     def event(self, name: str, **fields: Any) -> None:
-        """`runtime_started` (rank, pid), `report` (rank, step, metrics) and `preflight` (variables)."""
+        """`runtime_started` (rank, pid), `report` (rank, step, metrics), `preflight` (variables, all_variables)."""
         if name == "preflight":
             _log.info("Variables by host:\n%s", fields["variables"])

@@ -15,7 +15,7 @@ from tpu_ray.gang.hosts import Hosts
 from tpu_ray.gang.launch import choose_coordinator
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
-from tpu_ray.host.probes.gather import gather_facts
+from tpu_ray.host.probes.long_values import complete, gather_briefly, hand_over
 from tpu_ray.host.probes.network import dial
 from tpu_ray.slices.identity import CHIP_BOUNDS
 from tpu_ray.slices.wiring import ties_to_other_hosts
@@ -29,7 +29,8 @@ class Preflight:
     facts: list[HostFacts]
     findings: list[Diagnosis]
     variables: str
-    """A table, by host."""
+    """A table by host, on one screen."""
+    all_variables: str
     stale_variables: list[list[str]]
     """By rank: leftovers to keep from the runtime."""
 
@@ -64,7 +65,7 @@ def run_preflight(hosts: Hosts, spec: GangSpec) -> Preflight:
     stale = [stale_variables(host, live.shape, spec.num_slices) if clearing else [] for host in judged]
     if spec.isolated:
         stale = [[*own, *filter(ties_to_other_hosts, host.variables)] for own, host in zip(stale, facts, strict=True)]
-    return Preflight(facts, errors_first(findings), variables_table(facts), stale)
+    return Preflight(facts, errors_first(findings), variables_table(facts), variables_table(facts, whole=True), stale)
 
 
 def _as_isolated(host: HostFacts) -> HostFacts:
@@ -79,9 +80,9 @@ def _as_isolated(host: HostFacts) -> HostFacts:
 
 def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:
     own_address = ray.util.get_node_ip_address()
-    return hosts.ask_all(
+    briefs = hosts.ask_all(
         lambda rank, actor: actor.probe.remote(
-            gather_facts,
+            gather_briefly,
             rank,
             hosts.nodes[rank].address,
             user_env=dict(spec.env),
@@ -90,6 +91,9 @@ def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:
             advertised_tpus=hosts.nodes[rank].resources["TPU"],
             driver_pid=os.getpid() if hosts.nodes[rank].address == own_address else None,
         )
+    )
+    return complete(
+        briefs, lambda wanted: hosts.ask_all(lambda rank, actor: actor.probe.remote(hand_over, wanted.get(rank, [])))
     )
 
 

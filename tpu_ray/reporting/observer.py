@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.gang.observer import Observer, is_chatter, marked
+from tpu_ray.gang.observer import Observer, marked, worth_showing
 from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.tracking.run_folder import RunFolder
 
 _log = logging.getLogger("tpu_ray")
 _MOST_WARNINGS_KEPT = 100
-_TAG_EVIDENCE = 2000
+# A tag that is too long is cut, and would no longer be JSON.
+_TAG_EVIDENCE, _TAG_HOSTS = 2000, 64
 
 Shown = Literal["nothing", "without chatter", "everything"]
 
@@ -43,9 +44,7 @@ class TerminalObserver(Observer):
         if self._folder:
             self._folder.log("\n".join(marked(ranks, line) for ranks, line in lines))
         if self._shown != "nothing":
-            shown = [
-                marked(ranks, line) for ranks, line in lines if self._shown == "everything" or not is_chatter(line)
-            ]
+            shown = [marked(*line) for line in lines] if self._shown == "everything" else worth_showing(lines)
             if shown:
                 self.terminal.say("\n".join(shown))
 
@@ -59,12 +58,13 @@ class TerminalObserver(Observer):
     def _record(folder: RunFolder, name: str, fields: dict[str, Any]) -> None:
         if name == "preflight":
             _log.info("Variables by host:\n%s", fields["variables"])
-            folder.write_text("variables.txt", fields["variables"] + "\n")
+            folder.write_text("variables.txt", fields["all_variables"] + "\n")
             fields = {"artifacts": ["variables.txt"]}
         elif name == "restart":
             found = fields["diagnosis"]
             _log.info("Evidence for restart %s:\n%s", fields["number"], found["evidence"])
             # By time, since a resumed run counts its restarts anew.
             tag = f"restart.{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.{fields['number']}"
-            fields = {**fields, "tags": {tag: json.dumps({**found, "evidence": found["evidence"][-_TAG_EVIDENCE:]})}}
+            brief = {"evidence": found["evidence"][-_TAG_EVIDENCE:], "hosts": found["hosts"][:_TAG_HOSTS]}
+            fields = {**fields, "tags": {tag: json.dumps({**found, **brief, "host_count": len(found["hosts"])})}}
         folder.emit(name, **fields)

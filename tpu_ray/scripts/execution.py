@@ -55,8 +55,9 @@ class Execution:
         """Brings back what the script wrote into its working folder, from every host that still answers."""
         crew, key = self._crew, self._run_key
         crew.stop_runtimes("the script has ended")
+        most = workplace.most_returned_bytes(len(crew.hosts.nodes))
         found = crew.hosts.try_all(
-            lambda rank, actor: actor.probe.remote(workplace.written_files, f"{key}-{rank}", self._archive),
+            lambda rank, actor: actor.probe.remote(workplace.written_files, f"{key}-{rank}", self._archive, most),
             _COLLECT_TIMEOUT_S,
             leaving_out=crew.monitor.unreachable if crew.monitor else (),
         )
@@ -66,9 +67,9 @@ class Execution:
         if returned:
             crew.observer.status(f"Files written by {name_hosts(returned)}: {folder}")
         if kept := {rank: place for rank, place in enumerate(found) if isinstance(place, str)}:
-            limit = size(workplace.MOST_RETURNED_BYTES)
+            limit = size(most)
             crew.observer.status(f"Over {limit} was written, and stays on {name_hosts(kept)}, as in {kept[min(kept)]}")
-        untouched = [rank for rank, files in enumerate(found) if isinstance(files, str | Exception)]
+        untouched = {rank for rank, files in enumerate(found) if isinstance(files, str | Exception)}
         crew.hosts.try_all(
             lambda rank, actor: actor.probe.remote(workplace.remove, f"{key}-{rank}"), _COLLECT_TIMEOUT_S, untouched
         )

@@ -113,6 +113,11 @@ def parse_addresses(text: str) -> tuple[tuple[str, int], ...] | None:
 
 
 @_once_per_list
+def count_entries(text: str) -> int:
+    return text.count(",") + 1
+
+
+@_once_per_list
 def has_repeats(text: str) -> bool:
     entries = text.split(",")
     return len(set(entries)) < len(entries)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from tpu_ray.errors import InputError
@@ -44,28 +45,28 @@ class LiveSlice:
     nodes: list[TpuNode]
     """By worker id."""
 
-    @property
+    @cached_property
     def emulated(self) -> bool:
         return all(EMULATED_LABEL in node.labels for node in self.nodes)
 
-    @property
+    @cached_property
     def missing(self) -> list[int]:
         return sorted(set(range(self.shape.hosts)) - {node.worker_id for node in self.nodes if not node.leaving})
 
-    @property
+    @cached_property
     def doubled(self) -> list[int]:
         counts = Counter(node.worker_id for node in self.nodes if not node.leaving)
         return sorted(worker for worker, count in counts.items() if worker is not None and count > 1)
 
-    @property
+    @cached_property
     def holders(self) -> list[str]:
         return sorted({node.held_by for node in self.nodes if node.held_by})
 
-    @property
+    @cached_property
     def members(self) -> list[TpuNode]:
         return [node for node in self.nodes if not node.leaving]
 
-    @property
+    @cached_property
     def state(self) -> Literal["free", "busy", "incomplete"]:
         if self.missing or len(self.members) != self.shape.hosts:
             return "incomplete"

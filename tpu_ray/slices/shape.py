@@ -3,6 +3,7 @@
 import difflib
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 
 from tpu_ray.errors import InputError
@@ -99,6 +100,7 @@ def shapes_of(generation: Generation) -> list[SliceShape]:
     return [SliceShape(generation, topology, chips_per_host(prod(topology))) for topology in generation.topologies]
 
 
+@lru_cache(maxsize=64)  # Every host of a slice gives the same name.
 def resolve_slice(name: str) -> SliceShape:
     match = _NAME.fullmatch(name.strip().lower())
     if not match:

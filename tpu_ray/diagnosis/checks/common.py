@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from tpu_ray.diagnosis.facts import HostFacts
 from tpu_ray.diagnosis.finding import Diagnosis, Severity
 from tpu_ray.redaction import redact
+from tpu_ray.slices.identity import count_entries
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.text import name_hosts, plain
-
-_MOST_EVIDENCE_LINES = 4
 
 
 @dataclass(frozen=True)
@@ -36,12 +35,8 @@ def shorten(value: str, longest: int = 80) -> str:
     shown = " ".join(redact(plain(value[: longest + 1000])).split())
     if len(shown) <= longest:
         return shown
-    entries = value.count(",") + 1
+    entries = count_entries(value)
     return f"{shown[:longest]}..." + (f" ({entries} entries)" if entries > 1 else "")
-
-
-def few(lines: list[str], most: int = _MOST_EVIDENCE_LINES) -> str:
-    return "\n".join(lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"])
 
 
 def group_ranks(values: Mapping[int, str]) -> dict[str, list[int]]:
@@ -80,6 +75,6 @@ def _combine(group: list[Diagnosis]) -> Diagnosis:
     return replace(
         first,
         hosts=sorted({rank for finding in group for rank in finding.hosts}),
-        evidence=few(lines),
+        evidence="\n".join(lines),
         fix=first.fix if all(finding.fix == first.fix for finding in group) else f"{first.fix} Likewise for the rest.",
     )

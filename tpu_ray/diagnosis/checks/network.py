@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tpu_ray.diagnosis.checks.common import error_if, errors_first, few, merge, shorten
+from tpu_ray.diagnosis.checks.common import error_if, errors_first, merge, shorten
 from tpu_ray.diagnosis.checks.stale import live_variables
 from tpu_ray.diagnosis.facts import HostFacts, Target
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
@@ -137,7 +137,7 @@ def _unreachable(plan: NetworkPlan, links: list[Link]) -> Diagnosis:
         f"Host {rank} can't reach host {target.rank} on port {target.port}, which {target.purpose} needs{others}.",
         fix,
         hosts=_blame(plan, links),
-        evidence=few(
+        evidence="\n".join(
             [f"host {a} -> host {b.rank} ({shorten(b.host)}:{b.port}): {b.error or 'failed'}" for a, b in links]
         ),
         alternatives=[Cause.BAD_ENVIRONMENT] if target.host != plan.addresses.get(target.rank) else [],

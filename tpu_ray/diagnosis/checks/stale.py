@@ -3,7 +3,7 @@
 from math import prod
 
 from tpu_ray.diagnosis.facts import HostFacts, Source, Variable
-from tpu_ray.slices.identity import CHIP_BOUNDS, HOST_BOUNDS, VISIBLE_CHIPS, parse_numbers
+from tpu_ray.slices.identity import CHIP_BOUNDS, HOST_BOUNDS, VISIBLE_CHIPS, count_entries, parse_numbers
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.slices.wiring import JOINS_SLICES
 
@@ -26,7 +26,7 @@ def stale_variables(facts: HostFacts, shape: SliceShape, num_slices: int) -> lis
             stale.add(name)
 
     if addresses := inherited.get("TPU_PROCESS_ADDRESSES"):
-        entries = addresses.count(",") + 1
+        entries = count_entries(addresses)
         # From tpu7x on the platform writes this list, so a wrong one that names several hosts is a fault.
         if entries != shape.hosts and (entries == 1 or shape.generation.name != "tpu7x"):
             stale.update(("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "CLOUD_TPU_TASK_ID"))

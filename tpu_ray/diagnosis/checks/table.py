@@ -1,41 +1,45 @@
 """Every host's variables and their sources, on one screen."""
 
+import sys
 from collections import defaultdict
 
 from tpu_ray.diagnosis.checks.common import shorten
 from tpu_ray.diagnosis.facts import HostFacts
 from tpu_ray.slices.identity import LISTED_VARIABLES, parse_number
-from tpu_ray.text import ranges
+from tpu_ray.text import SCREEN_COLUMNS, SCREEN_ROWS, fitted, height, ranges
 
 _FROM_TPU7X = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT")
 _ALWAYS_SHOWN = ("TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", *_FROM_TPU7X, "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 _NO_MEGASCALE = "MEGASCALE_*"
-_MOST_ROWS = 48
 _MOST_ROWS_PER_VARIABLE = 8
 _LONGEST_VALUE = 200
+_MOST_RANGES = 2
+_WIDEST_COLUMN = 32
+_WHOLE = "`tpu-ray doctor --json` and a run's variables.txt have every row in full."
 
-Row = tuple[str, str, str, str]
+Group = tuple[str, str | int, list[int]]
+"""A source, a value and the ranks that have it. A number stands for worker ids at that distance from the ranks."""
 
 
-def variables_table(facts: list[HostFacts]) -> str:
+def variables_table(facts: list[HostFacts], *, whole: bool = False) -> str:
     """Hosts that have the same value from the same source share a row."""
     hosts = sorted(facts, key=lambda host: host.rank)
     present = {name for host in hosts for name in host.variables}
     names = [name for name in LISTED_VARIABLES if name in present or name in _ALWAYS_SHOWN]
     names += sorted(name for name in present if name.startswith("MEGASCALE_")) or [_NO_MEGASCALE]
-    blocks = [_rows(name, hosts) for name in names]
-    for most in range(_MOST_ROWS_PER_VARIABLE, 1, -1):
-        rows = [row for block in blocks for row in _cut(block, most)]
-        if len(rows) <= _MOST_ROWS:
+    blocks = {shorten(name): _groups(name, hosts) for name in names}
+    if whole:
+        return _table(blocks, len(hosts), sys.maxsize, len(hosts))
+    table = _table(blocks, _MOST_ROWS_PER_VARIABLE + 1, _LONGEST_VALUE, _MOST_RANGES)
+    if height(table) <= SCREEN_ROWS:
+        return table
+    for most in range(_MOST_ROWS_PER_VARIABLE, 0, -1):
+        if height(table := _table(blocks, most, SCREEN_COLUMNS // 4, _MOST_RANGES)) < SCREEN_ROWS:
             break
-    rows = [("variable", "hosts", "source", "value"), *_cut(rows, _MOST_ROWS)]
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, (*widths, 0), strict=True)).rstrip() for row in rows
-    )
+    return f"{fitted(table, SCREEN_ROWS - 1, '[{} more rows]')}\n{_WHOLE}"
 
 
-def _rows(name: str, hosts: list[HostFacts]) -> list[Row]:
+def _groups(name: str, hosts: list[HostFacts]) -> list[Group]:
     counts_up = name == "TPU_WORKER_ID" and len(hosts) > _MOST_ROWS_PER_VARIABLE
     groups: dict[tuple[str, str | int], list[int]] = defaultdict(list)
     for host in hosts:
@@ -46,15 +50,22 @@ def _rows(name: str, hosts: list[HostFacts]) -> list[Row]:
             groups[variable.source, worker_id - host.rank].append(host.rank)
         else:
             groups[variable.source, variable.value or "(empty)"].append(host.rank)
-    return [
-        (shorten(name), ranges(ranks), source, _value(value, ranks))
-        for (source, value), ranks in sorted(groups.items(), key=lambda group: -len(group[1]))
-    ]
+    return sorted(((*key, ranks) for key, ranks in groups.items()), key=lambda group: -len(group[2]))
 
 
-def _value(value: str | int, ranks: list[int]) -> str:
-    """A number stands for worker ids that run along with the ranks, at that distance."""
-    return ranges(rank + value for rank in ranks) if isinstance(value, int) else shorten(value, _LONGEST_VALUE)
+def _table(blocks: dict[str, list[Group]], most_rows: int, longest: int, most_ranges: int) -> str:
+    rows = [("variable", "hosts", "source", "value")]
+    for name, groups in blocks.items():
+        shown = groups if len(groups) <= most_rows else groups[: most_rows - 1]
+        for source, value, ranks in shown:
+            if isinstance(value, int):
+                value = ranges([rank + value for rank in ranks], most_ranges)
+            rows.append((name, ranges(ranks, most_ranges), source, shorten(value, longest)))
+        if rest := groups[len(shown) :]:
+            others = [rank for _, _, ranks in rest for rank in ranks]
+            rows.append((name, ranges(others, most_ranges), "", f"{len(rest)} different values"))
+    widths = [min(_WIDEST_COLUMN, max(len(row[column]) for row in rows)) for column in range(3)]
+    return "\n".join("  ".join(map(str.ljust, row, (*widths, 0))).rstrip() for row in rows)
 
 
 def _absence(name: str, host: HostFacts, num_hosts: int) -> str:
@@ -65,7 +76,3 @@ def _absence(name: str, host: HostFacts, num_hosts: int) -> str:
     if "7x" not in (host.value("TPU_ACCELERATOR_TYPE") or ""):
         return "not set (normal before tpu7x)"
     return "not set (normal on a single host)" if num_hosts == 1 else "not set"
-
-
-def _cut(rows: list[Row], most: int) -> list[Row]:
-    return rows if len(rows) <= most else [*rows[: most - 1], ("", "", "", f"and {len(rows) - most + 1} more rows")]

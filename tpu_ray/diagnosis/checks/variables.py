@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
-from tpu_ray.diagnosis.checks.common import Pod, error_if, few, group_ranks, odd_ranks, shorten, usual_value
+from tpu_ray.diagnosis.checks.common import Pod, error_if, group_ranks, odd_ranks, shorten, usual_value
 from tpu_ray.diagnosis.checks.formats import Misfit, misfits
 from tpu_ray.diagnosis.checks.stale import live_variables, stale_variables
 from tpu_ray.diagnosis.facts import HostFacts, Source, Variable
@@ -133,7 +133,7 @@ def _disagreement(name: str, variables: Mapping[int, Variable | None]) -> Iterat
         f"Give {name} the same value on all: `{f'unset {name}' if usual == _NOT_SET else f'export {name}=...'}` "
         f"on {name_hosts(odd)} {_WHERE_RAY_STARTS}.",
         hosts=odd,
-        evidence=few([f"{name_hosts(ranks)}: {_excerpt(value, start)}" for value, ranks in groups.items()]),
+        evidence="\n".join([f"{name_hosts(ranks)}: {_excerpt(value, start)}" for value, ranks in groups.items()]),
         severity=error_if(comparable and name not in COMPILER_FLAGS and (conflicting or lacks_peers)),
     )
 

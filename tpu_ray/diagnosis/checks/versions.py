@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from tpu_ray.diagnosis.checks.common import Pod, error_if, few, group_ranks, odd_ranks, shorten, usual_value
+from tpu_ray.diagnosis.checks.common import Pod, error_if, group_ranks, odd_ranks, shorten, usual_value
 from tpu_ray.diagnosis.checks.pins import NEEDED_PACKAGES, broken_pins, pip_install
 from tpu_ray.diagnosis.facts import PACKAGES, HostFacts
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
@@ -112,4 +112,4 @@ def _minor(version: str) -> str:
 
 
 def _who_has(name: str, groups: dict[str, list[int]]) -> str:
-    return few([f"{name_hosts(ranks)}: {name} {shorten(version)}" for version, ranks in groups.items()])
+    return "\n".join([f"{name_hosts(ranks)}: {name} {shorten(version)}" for version, ranks in groups.items()])
