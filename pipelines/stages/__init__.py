@@ -17,6 +17,7 @@ _OWN = {
     "evaluate": "training:evaluate",
     "register": "register:register",
     "fit": "fit:fit",
+    "assumptions": "assumptions:assumptions",
 }
 
 

@@ -27,14 +27,18 @@ def files_per_chip(generation: str) -> int:
     return 2 if generation == "tpu7x" else 1
 
 
-def tpu_functions(root: Path) -> dict[str, str]:
-    """The device id of each TPU function, by PCI address."""
+def google_functions(root: Path) -> dict[str, str]:
+    """The device id of each function that Google made, by PCI address."""
     functions = {}
     for entry in root.glob("sys/bus/pci/devices/*"):
         try:
             vendor, device = ((entry / name).read_text().strip() for name in ("vendor", "device"))
         except OSError:
             continue
-        if vendor == GOOGLE_VENDOR and device in DEVICE_IDS.values():
+        if vendor == GOOGLE_VENDOR:
             functions[entry.name] = device
     return functions
+
+
+def tpu_functions(root: Path) -> dict[str, str]:
+    return {address: device for address, device in google_functions(root).items() if device in DEVICE_IDS.values()}

@@ -11,7 +11,7 @@ import psutil
 
 from tpu_ray.diagnosis.facts import Holder
 from tpu_ray.redaction import MASK, is_secret_name, redact
-from tpu_ray.slices.pci import DEVICE_IDS, host_root, tpu_functions
+from tpu_ray.slices.pci import DEVICE_IDS, google_functions, host_root, tpu_functions
 from tpu_ray.text import plain
 
 _POLL_INTERVAL_S = 0.05
@@ -27,6 +27,11 @@ def count_chips() -> int:
     return len(
         {address.rpartition(".")[0] if kind == DEVICE_IDS["tpu7x"] else address for address, kind in functions.items()}
     )
+
+
+def pci_ids() -> list[str]:
+    """Of all Google's devices, so that a chip whose id is new to us shows too."""
+    return sorted(google_functions(host_root()).values())
 
 
 def device_files() -> list[Path]:

@@ -11,6 +11,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Self
 
+import psutil
+
 from tpu_ray.diagnosis.facts import Target
 from tpu_ray.slices.at_once import at_once
 
@@ -69,6 +71,11 @@ def free_port(address: str, preferred: int | None = None) -> int:
             if port not in RAY_WORKER_PORTS:
                 return port
     raise OSError(errno.EADDRINUSE, f"{address} has no free port outside the range of Ray's workers")
+
+
+def listening_ports(pid: int) -> list[int]:
+    connections = psutil.Process(pid).net_connections("tcp")
+    return sorted({each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN})
 
 
 def dial(targets: list[Target], timeout_s: float = 1.5) -> list[Target]:

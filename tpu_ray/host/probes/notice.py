@@ -3,7 +3,7 @@
 import os
 import re
 
-from tpu_ray.slices.metadata import MetadataError, read_metadata
+from tpu_ray.slices.metadata import MetadataError, metadata_address, read_metadata
 
 NOTICE_TIMEOUT_S = 0.5
 _PREEMPTED = "instance/preempted"
@@ -18,6 +18,13 @@ def preemption_notice() -> str | None:
     if event != "NONE" and re.fullmatch(r"[A-Z_]{1,64}", event):
         return f"GCE has announced maintenance of this VM ({_MAINTENANCE} is {event})"
     return None
+
+
+def notice_values() -> dict[str, str] | None:
+    """What the keys that announce it say now. None where there is no server to ask."""
+    if metadata_address(os.environ) is None:
+        return None
+    return {key: value for key in (_PREEMPTED, _MAINTENANCE) if (value := _look(key))}
 
 
 def _look(key: str) -> str:

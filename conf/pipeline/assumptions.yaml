@@ -1,0 +1,2 @@
+# Tries what tpu_ray assumes about real TPUs: docs/assumptions.md.
+stages: [assumptions]

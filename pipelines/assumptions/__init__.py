@@ -1,0 +1,1 @@
+"""What tpu_ray assumes about real TPUs, tried on a slice. docs/assumptions.md has the sources."""
