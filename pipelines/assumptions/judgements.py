@@ -155,6 +155,15 @@ def multislice(seen: Seen) -> str:
     return on_every_host(started, holds, lambda host: f"slice_index is {ranges(host.slice_indices) or 'missing'}")
 
 
+def isolated(seen: Seen) -> str:
+    unless(seen.shape.hosts == 1, "there is one host in a slice")
+    return on_every_host(
+        result_of(seen.isolated),
+        lambda _, host: len(host.device_ids) == host.global_devices == seen.shape.devices_per_host,
+        lambda host: f"{len(host.device_ids)} local devices, of {host.global_devices} in all",
+    )
+
+
 def libtpu_port(seen: Seen) -> str:
     unless(seen.emulated, _EMULATED)
     unless(seen.shape.hosts == 1, "there is one host in a slice")
@@ -278,7 +287,8 @@ def torch_launch(seen: Seen) -> str:
 
 JUDGEMENTS = (
     *(identity, variables, pci, device_files, ray_resources, ray_labels, open_ports),
-    *(forked_runtime, devices, whole_slice, process_index, collective, multislice, libtpu_port, holder, torch_launch),
+    *(forked_runtime, devices, whole_slice, process_index, collective),
+    *(multislice, isolated, libtpu_port, holder, torch_launch),
     *(usable_hbm, memory_in_use, metrics_port),
     *(same_bits, dead_peer, chips_released, restart, serialized_step, notice_keys, preemption),
 )

@@ -68,3 +68,4 @@ class Seen:
     release: Trial[Release] = None
     sums_after_restart: Trial[list[int]] = None
     trained_after_restart: Trial[list[Trained]] = None
+    isolated: Trial[list[Started]] = None

@@ -15,6 +15,7 @@ from tpu_ray.host.probes.network import listening_ports
 from tpu_ray.host.probes.notice import notice_values
 from tpu_ray.memory.measure import measure
 from tpu_ray.runtime.context import sum_of_ranks
+from tpu_ray.slices.wiring import ties_to_other_hosts
 
 T = TypeVar("T")
 
@@ -82,6 +83,16 @@ def try_runtimes(crew: Crew, seen: Seen) -> None:
     seen.sums_after_restart = _attempt(lambda: start_and(sum_of_ranks))
     if compiled:
         seen.trained_after_restart = while_running(train)
+    if seen.shape.hosts > 1 and _reserve_isolated(crew):
+        seen.isolated = _attempt(lambda: start_and(on_host.describe))
+
+
+def _reserve_isolated(crew: Crew) -> bool:
+    """It takes new actors, as a fork server keeps its variables. Another job may get the slice in between."""
+    env = {name: value for name, value in crew.spec.env.items() if not ties_to_other_hosts(name)}
+    crew.spec = replace(crew.spec, isolated=True, env=env)
+    crew.leave(())
+    return _attempt(crew.reserve) is None
 
 
 def _attempt(trial: Callable[[], T]) -> Trial[T]:

@@ -18,7 +18,7 @@ _FORMAT_VERSION = 1
 
 
 def assumptions(job: Job) -> str:
-    job.say("Trying the assumptions. This starts the runtimes twice, and kills one on purpose.")
+    job.say("Trying the assumptions. This starts the runtimes several times, and kills one on purpose.")
     seen = look_at_hosts(job.crew)
     try:
         try_runtimes(job.crew, seen)

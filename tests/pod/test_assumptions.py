@@ -15,12 +15,12 @@ def test_on_the_emulator_every_trial_runs_and_nothing_is_claimed_for_a_tpu(user,
     assert list(lines) == [judgement.__name__ for judgement in JUDGEMENTS]
     assert {name for name, result in lines.items() if result == "holds"} == {
         *("identity", "variables", "pci", "device_files", "ray_resources", "ray_labels", "open_ports"),
-        *("forked_runtime", "devices", "whole_slice", "process_index", "collective"),
+        *("forked_runtime", "devices", "whole_slice", "process_index", "collective", "isolated"),
         *("same_bits", "dead_peer", "restart", "serialized_step"),
     }
     assert "emulated, so the result proves nothing about a TPU" in run.stdout
     record = json.loads((run.folder / "assumptions.json").read_text())
     assert (record["version"], record["emulated"], record["failures"]) == (1, True, {})
     assert {each["assumption"]: each["result"] for each in record["assumptions"]} == lines
-    assert len(run.events("runtime_started")) == 4
+    assert len(run.events("runtime_started")) == 6
     assert flags in (run.folder / "variables.txt").read_text()

@@ -67,6 +67,7 @@ def as_assumed(name="v4-16"):
         release=Release([[]] * count, 2.2),
         sums_after_restart=sums,
         trained_after_restart=trained,
+        isolated=[Started(200, 0, [0, 1, 2, 3], 4, [0])] * count,
     )
 
 
@@ -108,6 +109,8 @@ WRONG = [
     ("collective", host_2("sums", 12), "host 2: the sum is 12, of 40"),
     ("collective", {"sums": FAILURE}, "no topology"),
     ("multislice", host_2("started", slice_indices=[0]), "host 2: slice_index is 0"),
+    ("isolated", host_2("isolated", global_devices=8), "host 2: 4 local devices, of 8"),
+    ("isolated", {"isolated": FAILURE}, "no topology"),
     ("libtpu_port", host_2("listening", [8476]), "listens on 8476"),
     ("libtpu_port", variables(TPU_PROCESS_ADDRESSES="a:9000,b:9000"), "host 2"),
     ("holder", host_2("holders", []), "no holder"),

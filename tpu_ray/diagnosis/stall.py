@@ -27,6 +27,7 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
     if any(view.progress.isolated for view in views):
         # No host waits for another, so each that has not returned is late by itself.
         hosts, reason = _stopped(views) or ([], "")
+        reason = f"{_are(hosts)} {reason}"
         if not hosts:
             hosts, reason = _ranks(views, lambda view: not view.idle), "had not returned"
         fix = f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
@@ -41,7 +42,7 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
                 else f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
             )
             others = [Cause.PROGRAM_MISMATCH] if skipped or rule in (_still_running, _odd_stack) else []
-            summary = f"{what}; {name_hosts(hosts)} {'is' if len(hosts) == 1 else 'are'} {reason}"
+            summary = f"{what}; {name_hosts(hosts)} {_are(hosts)} {reason}"
             return Diagnosis(Cause.HOST_STALLED, summary, fix, hosts, evidence, others)
     in_collective = all(map(_in_collective, views))
     return Diagnosis(
@@ -139,6 +140,10 @@ def _describe(view: HostView) -> str:
 
 
 Verdict = tuple[list[int], str] | None
+
+
+def _are(hosts: list[int]) -> str:
+    return "is" if len(hosts) == 1 else "are"
 
 
 def _ranks(views: list[HostView], test: Callable[[HostView], bool]) -> list[int]:
