@@ -1,17 +1,21 @@
 """One model's Serve application, from its start to its deletion."""
 
+import inspect
 import logging
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-import ray
 from ray import serve
+from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
 from pipelines.serving.hosted import OnCpu, OnSlice
+from pipelines.serving.instance import afterwards
 from pipelines.serving.lease import Lease
 from pipelines.serving.replica import Replica
+from tpu_ray.cluster.ray_internals import resource_of_this_node
 from tpu_ray.errors import InputError
 
 _MOST_AT_THE_MODEL = 8
@@ -24,19 +28,19 @@ def application(host: Callable[[], OnCpu | OnSlice], lease: Lease, route: str) -
     """Gives its name, once it answers."""
     # Serve replaces an application of the same name, but refuses one on the same route.
     name = f"{route.strip('/').replace('/', '-') or 'model'}-{uuid.uuid4().hex[:6]}"
+    # Older releases of Serve lack this option, and try three times.
+    option = "max_constructor_retry_count"
+    one_try: dict[str, Any] = {option: 1} if option in inspect.signature(serve.deployment).parameters else {}
     deployment = serve.deployment(
         name="model",
-        ray_actor_options={
-            "num_cpus": 0,
-            "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-        },
+        ray_actor_options={"num_cpus": 0, "resources": resource_of_this_node()},
         max_ongoing_requests=_MOST_AT_THE_MODEL,
         max_queued_requests=_MOST_WAITING,
-        max_constructor_retry_count=1,
         health_check_period_s=_HEALTH_CHECK_PERIOD_S,
         graceful_shutdown_wait_loop_s=0.2,
+        **one_try,
     )(Replica)
-    try:
+    with afterwards(lambda: serve.delete(name)):
         try:
             serve.run(deployment.bind(host, lease, name), name=name, route_prefix=route)
         except RayServeException as error:
@@ -45,13 +49,14 @@ def application(host: Callable[[], OnCpu | OnSlice], lease: Lease, route: str) -
         except RuntimeError as error:
             raise lease.failure() or error from None
         yield name
-    finally:
-        serve.delete(name)
 
 
 def state(name: str) -> str | None:
-    """In Serve's words. None once someone has deleted it."""
-    found = serve.status().applications.get(name)
+    """In Serve's words. None once someone has deleted it, or stopped Serve."""
+    try:
+        found = serve.status().applications.get(name)
+    except RayActorError:
+        return None
     return found.status.value if found else None
 
 

@@ -89,15 +89,16 @@ def serve(
         raise InputError(f"The port must be from 0 to 65535, not {port}.")
     if route is not None and not _ROUTE.fullmatch(route):
         raise InputError(f"The route must be a path such as /my-model, not {route!r}.")
-    if not all(map(importlib.util.find_spec, ("fastapi", "starlette", "uvicorn", "grpc", "watchfiles"))):
-        raise InputError('Serving needs Ray Serve: pip install ".[serve]"')
 
     with ExitStack() as resources:
         lease = resources.enter_context(Lease.held())
         model_name, folder = fetch_model(str(model), tracking_uri, lease.folder)
         _require_servable(Manifest.read(folder), shape)
-        from pipelines.serving.application import application, serve_kept_quiet
-        from pipelines.serving.instance import serve_instance
+        try:
+            from pipelines.serving.application import application, serve_kept_quiet
+            from pipelines.serving.instance import serve_instance
+        except ModuleNotFoundError as error:
+            raise InputError(f'Serving needs Ray Serve, which lacks {error.name}: pip install ".[serve]"') from None
 
         _connect(resources, cluster, shape, say)
         resources.enter_context(serve_kept_quiet())

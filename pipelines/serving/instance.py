@@ -2,10 +2,13 @@
 
 import ipaddress
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
+import ray
 from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import RayServeException
 
 from tpu_ray.cluster.ray_internals import serve_http_options
 from tpu_ray.errors import InputError
@@ -17,19 +20,36 @@ _LOOPBACK, _USUAL_PORT = "127.0.0.1", 8000
 @contextmanager
 def serve_instance(host: str | None, port: int | None) -> Iterator[str]:
     """Gives its URL. One that is started here is stopped again, unless others have come to use it."""
-    if running := serve_http_options():
+    with ExitStack() as undo:
+        if not serve_http_options():
+            address = {
+                "host": host or _LOOPBACK,
+                "port": _free(host or _LOOPBACK, _USUAL_PORT if port is None else port),
+            }
+            undo.enter_context(afterwards(_stop_if_unused))
+            serve.start(http_options=address)
+        # Asked again, since Serve ignores the options of whoever comes second.
+        running = serve_http_options()
         _require_match(running.host, running.port, host, port)
-        scheme = "https" if running.ssl_certfile else "http"
+        scheme = "https" if getattr(running, "ssl_certfile", None) else "http"
         yield _url(scheme, running.host, running.port) + running.root_path
-        return
-    host = host or _LOOPBACK
-    port = _free(host, _USUAL_PORT if port is None else port)
+
+
+@contextmanager
+def afterwards(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Not if Serve has gone, or this process has left the cluster: Serve's API would then start a Ray."""
+    cluster = ray.get_runtime_context().gcs_address
     try:
-        serve.start(http_options={"host": host, "port": port})
-        yield _url("http", host, port)
+        yield
     finally:
-        if not serve.status().applications:
-            serve.shutdown()
+        if ray.is_initialized() and ray.get_runtime_context().gcs_address == cluster:
+            with suppress(RayActorError, RayServeException):
+                clean_up()
+
+
+def _stop_if_unused() -> None:
+    if not serve.status().applications:
+        serve.shutdown()
 
 
 def _require_match(their_host: str | None, their_port: int, host: str | None, port: int | None) -> None:

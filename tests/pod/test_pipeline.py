@@ -6,10 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from pipelines.serving.pyfunc import load
+from pipelines.serving.request import Request
+from tests.greedy import checkpoints_own
 from tests.pod.commands import EXAMPLE
 from tests.standins.mlflow_server import mlflow_server
 
@@ -56,6 +60,15 @@ def test_mlflow_has_the_whole_run(main_job):
         assert stored.data.metrics[name] > 0
     artifacts = {artifact.path for artifact in client.list_artifacts(run_id)}
     assert {"run.log", "summary.json", "variables.txt", "memory.txt", "memory.png", ".hydra"} <= artifacts
+
+
+def test_the_registered_model_is_the_checkpoints(main_job):
+    user, run = main_job
+    assert re.fullmatch(r"models:/jax_lm/\d+", run.summary["model_uri"])
+    version = user.mlflow().get_model_version(*run.summary["model_uri"].split("/")[1:])
+    assert version.run_id == run.summary["mlflow_run_id"]
+    model, prompts = load(Path(run.summary["model"])), ["im", "def f(", "# T"]
+    assert [model.generate(Request(prompt, 3)).text for prompt in prompts] == checkpoints_own(run, prompts, 3)
 
 
 def test_one_host_with_sharded_state_gives_the_same_losses(main_job, user, v4_8):
@@ -130,6 +143,7 @@ def test_a_terminal_gets_a_bar_and_hosts_that_share_no_folder_still_deliver_weig
     assert process.returncode == 0, screen.decode()
     assert re.search(r"━.*step \d+/40, loss \d", screen.decode())
     assert screen.count(b"can't resume") == 1
+    assert b"skipped: nothing to register" in screen
     weights = np.load(user.folder / "run/weights.npz")
     assert {name: weights[name].shape for name in weights} == {"params/in": (3, 512), "params/out": (512, 3)}
     assert all(np.all(np.isfinite(array) & (array != 0)) for array in weights.values())

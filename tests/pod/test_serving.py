@@ -139,6 +139,13 @@ def test_a_second_model_takes_over_neither_a_route_nor_serves_address(trained, u
     assert ask(url, PROMPTS[0]) == expected[0]
 
 
+def test_a_slice_that_the_cluster_lacks_is_diagnosed_and_leaves_nothing_behind(trained, url):
+    before = applications()
+    with pytest.raises(tpu_ray.GangError, match="v5e-16"):
+        serve(trained.summary["model"], slice="v5e-16", timeouts={"slice_join_s": 0})
+    assert applications() == before
+
+
 def test_every_request_is_answered_while_a_resumed_run_trains_and_recovers(owner, trained, two_v4_16, url, expected):
     job = ("slice=v4-16", f"cluster={two_v4_16}", f"resume={trained.folder}", "train.steps=84", "register.name=served")
     run = owner.pipeline(*job, "train.eval_batches=0", "fault=kill:host1:step83")

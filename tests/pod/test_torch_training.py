@@ -1,5 +1,7 @@
 """Plain PyTorch workloads, trained by the pipeline on emulated pods."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import yaml
@@ -7,7 +9,10 @@ import yaml
 from pipelines.data.prepare import prepare_corpus
 from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
+from pipelines.serving.pyfunc import load
+from pipelines.serving.request import Request
 from tests.fetch_models import MODEL
+from tests.greedy import greedy
 from tests.pod.commands import REPOSITORY
 from tpu_ray.workload import Rows
 
@@ -20,7 +25,7 @@ def rows(step, split, batch_size):
 
 
 def test_torch_lm_matches_on_two_slices_and_plain_pytorch(user, v4_32, v4_8, tmp_path):
-    job = ("workload=torch_lm", f"data.path={TEXT}", "train.steps=8", "pipeline.stages=[train]")
+    job = ("workload=torch_lm", f"data.path={TEXT}", "train.steps=8", "pipeline.stages=[train,register]")
     large = user.pipeline(*job, "slice=v4-32", f"cluster={v4_32}", "train.sharding=fsdp")
     small = user.pipeline(*job, "slice=v4-8", f"cluster={v4_8}")
 
@@ -41,6 +46,14 @@ def test_torch_lm_matches_on_two_slices_and_plain_pytorch(user, v4_32, v4_8, tmp
             )
         assert steps[0]["train/tokens_per_s"] * steps[0]["train/step_time_s"] == pytest.approx(32 * 64)
         assert len(run.events("compiled")) == 1
+        assert run.summary["model_uri"].startswith("models:/torch_lm/")
+        with np.load(f"{run.summary['model']}/weights.npz") as stored:
+            for name, weight in state["model"].named_parameters():
+                assert np.abs(stored[f"model/{name}"] - weight.detach().numpy()).mean() < 1e-3
+
+    with torch.no_grad():
+        expected = greedy(lambda *inputs: state["model"](*map(torch.tensor, inputs)), "Licen", 3, 64)
+    assert load(Path(large.summary["model"])).generate(Request("Licen", 3)).text == expected
 
 
 def test_the_example_recovers_and_resumes_to_the_same_bits(user, two_v4_16, v4_8):
@@ -90,7 +103,7 @@ def offline_hub():
 
 def test_fine_tuning_distilgpt2_lowers_the_held_out_loss(user, v4_8, offline_hub, tmp_path):
     job = ("workload=hf_causal_lm", f"workload.model={MODEL}", f"data.path={TEXT}", "workload.seq_len=16")
-    short = ("train.steps=3", "train.batch_size=4", "train.sharding=fsdp", "pipeline.stages=[train]")
+    short = ("train.steps=3", "train.batch_size=4", "train.sharding=fsdp", "pipeline.stages=[train,register]")
     run = user.pipeline(*job, *short, "slice=v4-8", f"cluster={v4_8}", env=offline_hub).finish()
 
     import torch
@@ -108,6 +121,16 @@ def test_fine_tuning_distilgpt2_lowers_the_held_out_loss(user, v4_8, offline_hub
         )
     print(f"held-out loss: {before:.4f} -> {after:.4f}")
     assert after < before - 0.05
+
+    import mlflow.pyfunc
+
+    tokens, model = tokenizer.encode("Licensed under").tolist(), AutoModelForCausalLM.from_pretrained(tuned)
+    for _ in range(4):
+        tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+    assert run.summary["model_uri"] == "models:/hf_causal_lm/1"
+    registered = mlflow.pyfunc.load_model(user.mlflow().get_model_version_download_uri("hf_causal_lm", "1"))
+    [text] = registered.predict(["Licensed under"], {"max_new_tokens": 4})
+    assert f"Licensed under{text}" == AutoTokenizer.from_pretrained(tuned).decode(tokens)
 
 
 @pytest.mark.parametrize(

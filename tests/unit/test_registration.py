@@ -3,13 +3,19 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+import yaml
 
+from pipelines.config import Config
+from pipelines.recipe import Recipe
 from pipelines.serve import serve
 from pipelines.serving.download import fetch_model
 from pipelines.serving.stored import Manifest
+from pipelines.stages.register import register
+from tests.pod.commands import REPOSITORY
 from tests.standins.mlflow_server import OutageProxy, mlflow_server
 from tests.unit.test_stored_model import write_version_1
 from tests.unit.test_tracking_mlflow import connect, end
@@ -87,6 +93,18 @@ def test_an_outage_loses_no_model_and_a_state_is_registered_once(tmp_path, monke
                 serve(model, tracking_uri=uri)
             assert "s3cret" not in str(refusal.value)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
+
+
+def test_a_model_over_the_limit_is_skipped_before_any_of_it_is_fetched(tmp_path):
+    model = yaml.safe_load((REPOSITORY / "conf/model/8b.yaml").read_text())
+    recipe = Recipe("pipelines.workloads.jax_lm.JaxLm", {"model": model})
+    job = SimpleNamespace(
+        config=Config(),
+        folder=tmp_path,
+        record=SimpleNamespace(summary={"checkpoint_dir": "gs://bucket/run"}),
+        prepared=SimpleNamespace(recipe=recipe, corpus=SimpleNamespace(vocab_size=256)),
+    )
+    assert register(job) == "skipped: the model takes 29.92 GiB, and register.max_gib is 8. It is in gs://bucket/run"
 
 
 @pytest.mark.parametrize(

@@ -178,5 +178,11 @@ def test_a_malformed_request_is_told_why(body, cause):
         Request.parse(body)
 
 
+def test_a_long_context_does_not_allow_an_endless_answer():
+    assert Request("a", 2048).new_tokens(1, 10**6) == 2048
+    with pytest.raises(TooLarge, match="at most 2048"):
+        Request("a", 2049).new_tokens(1, 10**6)
+
+
 def test_a_request_saved_with_a_byte_order_mark_is_fine():
     assert Request.parse('{"prompt": "é"}\r\n'.encode("utf-8-sig")) == Request("é")

@@ -98,14 +98,22 @@ def dashboard_url() -> str | None:
 
 def serve_http_options() -> Any:
     """Those of the cluster's Ray Serve, or None if it is not running."""
-    import ray
     from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
     try:
         controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
     except ValueError:
         return None
-    return ray.get(controller.get_http_config.remote(), timeout=60)
+    return ray.get(controller.get_http_config.remote(), timeout=_GCS_TIMEOUT_S)
+
+
+def resource_of_this_node() -> dict[str, float]:
+    """What to ask for, to run on this node. Serve takes no label selector in older releases."""
+    here = ray.get_runtime_context().get_node_id()
+    [node] = [node for node in ray.nodes() if node["NodeID"] == here]
+    # Emulated nodes share one address.
+    head = "node:__internal_head__"
+    return {head if head in node["Resources"] else f"node:{node['NodeManagerAddress']}": 0.001}
 
 
 def ray_prints_actor_output() -> bool:
