@@ -67,7 +67,7 @@ def test_jax_never_falls_back_to_the_cpu(cloud, tmp_path):
     assert (found.cause, found.hosts) == ("bad_environment", [0])
     assert "Unable to initialize backend 'tpu'" in found.evidence
 
-    forced = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    forced = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": str(tmp_path)}
     found = failure_of(tpu_ray.reserve, "v4-8", env=forced, skip_checks=["variables"])
     assert (found.cause, found.summary) == ("cpu_fallback", "the platform is cpu, not tpu")
 

@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,9 @@ if HAS_TOKEN_AUTHENTICATION:
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     REFUSALS += (ray.exceptions.AuthenticationError,)
+
+# Releases in the 2.50s say this at every `ray.init`, about actors that hold no accelerator.
+warnings.filterwarnings("ignore", "Tip: In future versions of Ray, Ray will no longer override", FutureWarning)
 
 
 class Gcs:
