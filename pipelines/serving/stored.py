@@ -81,7 +81,8 @@ class Manifest:
         # Listed, since MLflow's way to find them is to load the model in another process.
         packages = ["mlflow", *(["torch", "transformers"] if self.kind == HUGGING_FACE else ["jax", "numpy"])]
         note = "# Also install tpu_ray, from its source: pip install ."
-        (folder / "requirements.txt").write_text("\n".join([note, *map(_pinned, packages), ""]))
+        if not (requirements := folder / "requirements.txt").exists():  # An export may bring its own.
+            requirements.write_text("\n".join([note, *map(_pinned, packages), ""]))
         pyfunc = {"loader_module": _LOADER, "python_version": python}
         signature = {"inputs": _TEXT, "outputs": _TEXT, "params": _PARAMS}
         model: dict[str, Any] = {

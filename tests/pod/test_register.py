@@ -26,8 +26,11 @@ def test_a_users_export_is_registered_and_the_slice_does_not_wait_for_mlflow(use
             run.wait_for(lambda: not live_placement_groups())
         assert "[register]" not in run.stdout
     finally:
-        courier.resume()
+        courier.kill()  # The stage gives up, and the run's end delivers the model after all.
     assert run.finish().summary["model_uri"] == "models:/exporting/1"
+    assert "[register] exporting is not in MLflow yet" in run.stdout
+    assert "Model: models:/exporting/1" in run.stdout
+    assert user.mlflow().get_model_version("exporting", "1").run_id == run.summary["mlflow_run_id"]
     assert "serve_command" not in run.summary
 
     from mlflow.artifacts import download_artifacts
