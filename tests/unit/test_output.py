@@ -1,10 +1,13 @@
 """One log from many hosts."""
 
+import threading
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_ray.gang.observer import is_chatter
-from tpu_ray.gang.output import fold
+from tpu_ray.gang.output import HostOutput, fold
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.text import plain, ranges
 
@@ -39,6 +42,18 @@ def test_a_line_waits_for_its_end_and_an_endless_one_is_cut():
 def test_a_scripts_own_absl_log_is_not_chatter():
     assert is_chatter("I0000 00:00:1725383433.302361    2870 pjrt_api.cc:78] PJRT_Api is set")
     assert not is_chatter("I1225 06:30:21.123456 140234567 train.py:88] step 10 loss 2.3")
+
+
+def test_closing_twice_waits_for_nothing():
+    shown, others = [], set(threading.enumerate())
+    output = HostOutput(shown.extend)
+    [thread] = set(threading.enumerate()) - others
+    output.add(0, "last\n")
+    output.close()
+    thread.join()
+    output._changed.wait_for = lambda *_: pytest.fail("waited for a thread that has ended")
+    output.close()
+    assert shown == [([0], "last")]
 
 
 def test_ranks_stay_short():

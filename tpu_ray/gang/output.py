@@ -142,5 +142,5 @@ class HostOutput:
             self._waiting.clear()
             self._dropped.clear()
             self._characters = self._line_count = 0
-            self._showing, self._hurry = True, False
+            self._showing, self._hurry = bool(printed), False
             return printed
