@@ -197,7 +197,8 @@ def test_outages_lose_and_double_nothing_and_the_password_stays_secret(launch, p
 
     assert only_run(client, experiment).info.status == "FINISHED"
     assert steps(client, run_id) == up_to(21)
-    assert tracker.where() == f"{proxy.url}/#/experiments/{client.get_run(run_id).info.experiment_id}/runs/{run_id}"
+    page = f"{proxy.url}/#/experiments/{client.get_run(run_id).info.experiment_id}/runs/{run_id}"
+    assert tracker.where() == f"{page}?workflowType=machine_learning"
     assert base64.b64encode(b"me:hunter@2") in proxy.received
     on_disk = [path.read_text() for path in folder.path.rglob("*") if path.is_file()]
     uploaded = artifacts(client, run_id)

@@ -1,5 +1,6 @@
 """The beginning and end of a run's record, in its folder and in MLflow."""
 
+import getpass
 import os
 import platform
 import signal
@@ -27,6 +28,14 @@ def _version_tags() -> dict[str, str]:
     return tags
 
 
+def _origin_tags(spec: GangSpec) -> dict[str, str]:
+    """What MLflow's UI shows as "Source" and "Created by"."""
+    tags = {"mlflow.source.name": "tpu-ray exec" if spec.for_script else "pipelines.run", "mlflow.source.type": "LOCAL"}
+    with suppress(KeyError, OSError):  # Containers often run as a user without a name.
+        tags["mlflow.user"] = getpass.getuser()
+    return tags
+
+
 class RunRecord:
     def __init__(self, folder: RunFolder, observer: TerminalObserver, spec: GangSpec, params: dict[str, Any]) -> None:
         self.folder = folder
@@ -41,7 +50,7 @@ class RunRecord:
         }
         self._observer = observer
         tags = {"slice": spec.shape.name, "hosts": spec.num_hosts, "devices": spec.num_devices, **_version_tags()}
-        folder.emit("run_started", params=params, tags={**tags, "framework": spec.framework})
+        folder.emit("run_started", params=params, tags={**tags, **_origin_tags(spec), "framework": spec.framework})
 
     def track(self, tracker: Tracker) -> None:
         """The tracker reads the folder from the start, so it may begin late."""

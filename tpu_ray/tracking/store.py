@@ -19,6 +19,8 @@ KEY_TAG = "tpu_ray.run_key"
 CONTINUES_TAG = "tpu_ray.continues"
 
 CREATE_STORE_TIMEOUT_S = 120
+# Without it, the UI takes an experiment to be about traces and agents.
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def prepare(uri: str) -> None:
@@ -88,7 +90,7 @@ def _experiment_id(client: MlflowClient, uri: str, name: str) -> str:
             return str(experiment.experiment_id)
     database = sqlite_file(uri)
     # If another run creates it first, this fails and the next attempt finds it.
-    return str(client.create_experiment(candidate, _artifact_root(database) if database else None))
+    return str(client.create_experiment(candidate, _artifact_root(database) if database else None, _FOR_TRAINING))
 
 
 def _artifact_root(database: Path) -> str:

@@ -145,7 +145,8 @@ class Tracker:
     def where(self) -> str:
         """How to open the run."""
         cursor = self._latest()
-        page = f"/#/experiments/{cursor.experiment_id}/runs/{cursor.run_id}" if cursor.run_id else ""
+        view = "?workflowType=machine_learning"  # Otherwise the UI files the run under GenAI's evaluations.
+        page = f"/#/experiments/{cursor.experiment_id}/runs/{cursor.run_id}{view}" if cursor.run_id else ""
         if is_http(self._uri):
             return without_login(self._uri) + page
         if not self._uri.startswith(("sqlite", "file", "postgresql", "mysql", "mssql")):
