@@ -3,6 +3,7 @@
 import traceback
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 16
 _MOST_OTHER_FINDINGS = 5
-_OWN_FOLDERS = (str(Path(__file__).parents[1]), str(Path(traceback.__file__).parent / "concurrent"))
+_PACKAGE = Path(__file__).parents[1]
 
 
 def diagnosis_html(found: "Diagnosis") -> str:
@@ -42,8 +43,9 @@ def error_html(error: "GangError") -> str:
 
 def error_lines(error: "GangError") -> list[str]:
     """The user's own frames, then the diagnosis. Ours only show the driver waiting."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(_OWN_FOLDERS)]
-    lines = [f"{frame.name} in {Path(frame.filename).name}, line {frame.lineno}: {frame.line}" for frame in frames]
+    below_the_shell = traceback.extract_tb(error.__traceback__)[1:]
+    frames = takewhile(lambda frame: not Path(frame.filename).is_relative_to(_PACKAGE), below_the_shell)
+    lines = [f"In {_place(frame)}, line {frame.lineno}: {frame.line}" for frame in frames]
     others = [found for found in error.findings if found != error.diagnosis and found.severity == "error"]
     lines.append(f"GangError: {error.diagnosis}")
     for found in others[:_MOST_OTHER_FINDINGS]:
@@ -51,6 +53,12 @@ def error_lines(error: "GangError") -> list[str]:
     if len(others) > _MOST_OTHER_FINDINGS:
         lines.append(f"And {len(others) - _MOST_OTHER_FINDINGS} more, in the error's `findings`.")
     return lines
+
+
+def _place(frame: traceback.FrameSummary) -> str:
+    in_cell = "ipykernel" in frame.filename or frame.filename.startswith("<ipython-input")
+    where = "a cell" if in_cell else frame.filename
+    return where if frame.name == "<module>" else f"{frame.name} of {where}"
 
 
 def memory_html(readings: Sequence["DeviceMemory"]) -> str:

@@ -1,14 +1,16 @@
 """An emulated pod: real Ray nodes with a TPU host's labels, resources and variables."""
 
+import atexit
 import os
 import secrets
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Self
 
 import ray
 
@@ -20,8 +22,10 @@ from tpu_ray.emulator import registry
 from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.emulator.machine import Machine
 from tpu_ray.errors import InputError
+from tpu_ray.gang.gang import close_gangs
 from tpu_ray.host.probes.memory import host_memory
 from tpu_ray.host.probes.network import free_port
+from tpu_ray.markup import table
 from tpu_ray.slices.inventory import EMULATED_LABEL
 from tpu_ray.slices.shape import SliceShape, resolve_slice
 from tpu_ray.text import size
@@ -41,9 +45,37 @@ class Pod:
         self._host_env = host_env
         self._head: list[Machine] = []
         self._hosts: dict[int, Machine] = {}
+        self._dashboard_url: str | None = None
+        self._undo: ExitStack | None = None
+
+    def close(self) -> None:
+        """Closes this process's gangs, disconnects Ray and ends the hosts."""
+        atexit.unregister(self.close)
+        undo, self._undo = self._undo, None
+        if undo:
+            undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Emulated {self._shape.name}{f' at {self.address}' if self._undo else ', closed'}>"
+
+    def _repr_html_(self) -> str:
+        if not self._undo:
+            return table(f"Emulated {self._shape.name}: closed", [])
+        rows = [("Hosts", str(len(self._hosts))), ("Address", self.address)]
+        if self._dashboard_url:
+            rows += [("Dashboard", self._dashboard_url), ("Its token is in", str(self._folder / "token"))]
+        return table(f"Emulated {self._shape.name}", rows)
 
     def kill_host(self, rank: int) -> None:
         """Ends every process of the host at once, as when its VM is lost."""
+        if not self._undo:
+            raise InputError("The pod has been closed.")
         if rank not in self._hosts:
             raise InputError(f"The pod has no host {rank}.")
         self._hosts[rank].kill()
@@ -127,15 +159,14 @@ def check_memory(shape: SliceShape, num_slices: int) -> None:
         )
 
 
-@contextmanager
 def emulate(
     name: str,
     num_slices: int = 1,
     host_env: Mapping[int, Mapping[str, str]] | None = None,
     *,
     dashboard: bool = True,
-) -> Iterator[Pod]:
-    """Starts a pod on this machine and connects Ray to it. `host_env` adds variables to hosts, by rank."""
+) -> Pod:
+    """Starts a pod on this machine and connects Ray to it, until it is closed. `host_env` adds variables, by rank."""
     shape = resolve_slice(name)
     if num_slices < 1:
         raise InputError(f"num_slices must be at least 1, not {num_slices}.")
@@ -143,7 +174,9 @@ def emulate(
     if strangers := [rank for rank in host_env or {} if rank not in range(num_hosts)]:
         raise InputError(f"host_env names host {strangers[0]!r}, but the ranks are 0 to {num_hosts - 1}.")
     if ray.is_initialized():
-        raise InputError("This process is already connected to Ray. Call ray.shutdown() before emulate().")
+        raise InputError(
+            "This process is already connected to Ray. Call pod.close() on an earlier pod, or else ray.shutdown()."
+        )
     require_supported_ray(shape)
     check_memory(shape, num_slices)
     with ExitStack() as undo:
@@ -156,4 +189,8 @@ def emulate(
         undo.callback(pod._stop)
         pod._start(num_hosts, dashboard)
         undo.enter_context(connected(pod.address))
-        yield pod
+        undo.callback(close_gangs)
+        pod._dashboard_url = ray_internals.dashboard_url()
+        pod._undo = undo.pop_all()
+    atexit.register(pod.close)
+    return pod

@@ -156,6 +156,9 @@ class Framework(Protocol):
     def sum_over_devices(self, value: int) -> int:
         """One collective, to which each of this host's devices adds the value."""
 
+    def has_started_devices(self) -> bool:
+        """In this process. Asking imports and starts nothing."""
+
     def device_memory(self) -> list[DeviceMemory]: ...
 
     def hold_pattern(self, num_bytes: int) -> AbstractContextManager[list[str]]:

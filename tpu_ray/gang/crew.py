@@ -20,6 +20,7 @@ from tpu_ray.gang.calls import GangCall, Kind, PendingCall
 from tpu_ray.gang.hosts import Hosts
 from tpu_ray.gang.launch import plan_launches
 from tpu_ray.gang.local_code import LocalCode
+from tpu_ray.gang.metrics import MeteredObserver
 from tpu_ray.gang.monitor import Monitor
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.output import HostOutput
@@ -42,7 +43,7 @@ _RELEASED = "The gang has been released. Reserve a new one."
 class Crew:
     def __init__(self, spec: GangSpec, observer: Observer) -> None:
         self.spec = spec
-        self.observer = observer
+        self.observer = MeteredObserver(observer)
         self.objects = SpawnedObjects()
         self.monitor: Monitor | None = None
         self._hosts: Hosts | None = None
@@ -91,6 +92,7 @@ class Crew:
             undo.callback(reservation.release)
             self._hosts, self._preflight = Hosts(reservation, spec), None
             undo.pop_all()
+        self.observer.placed(reservation.slices)
         self.hosts.ask_all(lambda _, actor: actor.probe.remote(int))
 
     def check(self) -> Preflight:
@@ -161,6 +163,7 @@ class Crew:
 
     def read_memory(self) -> MemoryReport:
         devices = [reading for host in self.run(device_memory) for reading in host]
+        self.observer.memory(devices)
         return MemoryReport(devices, self.hosts.ask_all(lambda _, actor: actor.probe.remote(host_memory)))
 
     def stop_runtimes(self, why: str) -> None:
@@ -171,6 +174,7 @@ class Crew:
         try:
             self._release()
         finally:
+            self.observer.close()
             self._output.close()
 
     def _release(self) -> None:

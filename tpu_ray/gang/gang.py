@@ -8,12 +8,16 @@ from tpu_ray.cluster.reservation import require_connection
 from tpu_ray.diagnosis.memory_report import Readings
 from tpu_ray.gang.calls import PendingCall
 from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.display import gang_html, gang_line
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.spawned import Handle
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.runtime import pickling
 from tpu_ray.slices.shape import resolve_slice
 from tpu_ray.timeouts import Timeouts
+
+_RESTART = "The gang's runtimes were stopped. Call gang.restart() to start new ones."
+_open_gangs: set["Gang"] = set()
 
 
 def reserve(
@@ -32,7 +36,7 @@ def reserve(
     shape, env = resolve_slice(name), dict(env or {})
     spec = GangSpec(shape, framework, env, python, num_slices, skip_checks, Timeouts.of(timeouts), isolated)
     require_connection()
-    crew = Crew(spec, Observer())
+    crew = Crew(spec, _WaitingForOwnSlice(shape.name))
     try:
         crew.reserve()
         crew.start()
@@ -40,8 +44,26 @@ def reserve(
         crew.close()
         raise
     gang = Gang(crew)
+    _open_gangs.add(gang)
     atexit.register(gang.close)
     return gang
+
+
+def close_gangs() -> None:
+    """All that `reserve` has given in this process."""
+    for gang in list(_open_gangs):
+        gang.close()
+
+
+class _WaitingForOwnSlice(Observer):
+    """A notebook's cell that is run again would wait for the gang that it reserved the first time."""
+
+    def __init__(self, slice_name: str) -> None:
+        self._slice_name = slice_name
+
+    def status(self, text: str) -> None:
+        held = any(gang._crew.spec.shape.name == self._slice_name for gang in list(_open_gangs))
+        super().status(f"{text}. This process holds one itself: gang.close() releases it." if held else text)
 
 
 class Gang:
@@ -103,10 +125,17 @@ class Gang:
 
     def restart(self) -> None:
         """New runtimes on the same hosts. Spawned objects are gone."""
-        self._crew.start()
+        self._crew.observer.figures.restarted()
+        try:
+            self._crew.start()
+        except KeyboardInterrupt as interrupt:
+            self._crew.stop_runtimes("a restart was interrupted")
+            interrupt.add_note(_RESTART)
+            raise interrupt.with_traceback(None) from None
 
     def close(self) -> None:
         """Ends the runtimes and releases the slice."""
+        _open_gangs.discard(self)
         atexit.unregister(self.close)
         self._crew.close()
 
@@ -116,6 +145,12 @@ class Gang:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"<{gang_line(self._crew)}>"
+
+    def _repr_html_(self) -> str:
+        return gang_html(self._crew)
+
     def _wait(self, pending: PendingCall) -> list[Any]:
         try:
             return pending.result()
@@ -123,8 +158,9 @@ class Gang:
             # Left running, the call would hold up every later one, with nobody waiting for it.
             if not pending.done():
                 self._crew.stop_runtimes("a call was interrupted")
-                interrupt.add_note("The gang's runtimes were stopped. Call gang.restart() to start new ones.")
-            raise
+                interrupt.add_note(_RESTART)
+            # The frames below only show the wait, and would push the note off a notebook's screen.
+            raise interrupt.with_traceback(None) from None
 
 
 class _Spawned(Handle):

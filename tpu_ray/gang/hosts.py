@@ -1,8 +1,10 @@
 """One actor on each host of a reservation."""
 
+import uuid
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -17,6 +19,8 @@ from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.actor import HostActor
 
+# One a second from every host, they would bury the calls in the dashboard's list of tasks.
+ray.method(enable_task_events=False)(HostActor.poll)
 _Actor = ray.remote(HostActor)
 # Ray would narrow the chips that it shows an actor, which on tpu7x cuts the host out of its slice.
 _LEAVE_CHIPS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}}
@@ -27,6 +31,21 @@ _ROUND_S_PER_HOST = 0.004
 
 Request = Callable[[int, Any], Any]
 """Given a rank and its actor, makes one remote call."""
+
+
+class _NamingProbes:
+    """An actor whose probes are listed under their function's name."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self.probe = SimpleNamespace(remote=self._probe)
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._actor, method)
+
+    def _probe(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        name = "ping" if function is int else getattr(function, "__name__", "probe")
+        return self._actor.probe.options(name=name).remote(function, *args, **kwargs)
 
 
 def _errors(outcomes: list[Any]) -> dict[int, Exception]:
@@ -57,7 +76,10 @@ class Hosts:
 
     def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
         """Each host's answer, or the exception that stands in for it."""
-        refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.actors)]
+        refs = [
+            None if rank in leaving_out else request(rank, _NamingProbes(actor))
+            for rank, actor in enumerate(self.actors)
+        ]
         asked = [ref for ref in refs if ref is not None]
         ready = set(ray.wait(asked, num_returns=len(asked), timeout=timeout_s)[0] if asked else ())
         outcomes: list[Any] = []
@@ -115,9 +137,13 @@ class Hosts:
     def _create(self, rank: int) -> Any:
         node = self.nodes[rank]
         slice_name = self.reservation.slices[rank * len(self.reservation.slices) // len(self.nodes)].name
+        title = f"{slice_name} worker {node.worker_id}"
         return _Actor.options(
+            name=title,
+            # A name is unique in its namespace, and Ray may not have buried this host's last actor yet.
+            namespace=f"tpu_ray-{uuid.uuid4().hex[:12]}",
             num_cpus=0,
             resources={"TPU": node.resources["TPU"]},
             runtime_env=_LEAVE_CHIPS_VISIBLE,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.reservation.group, rank),
-        ).remote(f"{slice_name} worker {node.worker_id}", self._spec.python, dict(self._spec.env))
+        ).remote(title, self._spec.python, dict(self._spec.env))

@@ -2,10 +2,12 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from tpu_ray.cluster.ray_internals import ray_prints_actor_output
 from tpu_ray.diagnosis.finding import Diagnosis
+from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.gang.output import thin
 from tpu_ray.text import name_hosts
 
@@ -44,6 +46,9 @@ class Observer:
         shown = worth_showing(lines)
         if shown and not ray_prints_actor_output():
             print("\n".join(shown), flush=True)
+
+    def memory(self, readings: Sequence[DeviceMemory]) -> None:
+        """New readings, of some devices or of all."""
 
     def event(self, name: str, **fields: Any) -> None:
         """`runtime_started` (rank, pid), `report` (rank, step, metrics), `preflight` (variables, all_variables)."""

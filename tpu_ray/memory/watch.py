@@ -26,6 +26,7 @@ class MemoryWatch:
 
     def add(self, step: int, readings: list[DeviceMemory]) -> None:
         self.history.append(readings)
+        self._observer.memory(readings)
         self._observer.event("memory", step=step, metrics=memory_metrics(readings))
         for topic, finding in (("imbalance", diagnose_imbalance(readings)), ("growth", diagnose_growth(self.history))):
             if finding and topic not in self._warned:

@@ -7,6 +7,7 @@ from typing import Any
 from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.frameworks.protocol import Framework, Launch
 from tpu_ray.runtime.channel import Sender
+from tpu_ray.runtime.memory_meter import MemoryMeter
 from tpu_ray.runtime.messages import Reported
 from tpu_ray.runtime.progress import ProgressReporter
 
@@ -34,6 +35,7 @@ class Runtime:
     call_number: int = 0
     attachments: list[bytes] = field(default_factory=list)
     objects: dict[int, Any] = field(default_factory=dict)
+    memory_meter: MemoryMeter = field(default_factory=MemoryMeter)
 
 
 _runtime: Runtime | None = None
@@ -66,6 +68,8 @@ def report(step: int, **metrics: Any) -> None:
     values = {name: _number(name, value) for name, value in metrics.items()}
     _runtime.progress.finished(int(step), dispatched=int(step), reported_in=_runtime.call_number)
     _runtime.channel.send(Reported(int(step), values))
+    if _runtime.framework:
+        _runtime.memory_meter.read_if_due(_runtime.framework, _runtime.channel)
 
 
 def _number(name: str, value: Any) -> float:

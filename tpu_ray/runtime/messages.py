@@ -7,6 +7,7 @@ from typing import Any
 
 from tpu_ray.diagnosis.evidence import Raised
 from tpu_ray.diagnosis.finding import Diagnosis
+from tpu_ray.diagnosis.memory import DeviceMemory
 
 LENGTH = struct.Struct("!Q")
 
@@ -37,6 +38,11 @@ class Started:
 class Reported:
     step: int
     metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class MemoryRead:
+    readings: list[DeviceMemory]
 
 
 @dataclass(frozen=True)

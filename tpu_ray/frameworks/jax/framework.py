@@ -158,6 +158,10 @@ class Jax:
 
         return sum_over_devices(value)
 
+    def has_started_devices(self) -> bool:
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        return bool(bridge and bridge.backends_are_initialized())
+
     def device_memory(self) -> list[DeviceMemory]:
         from tpu_ray.frameworks.jax import devices, emulated
 

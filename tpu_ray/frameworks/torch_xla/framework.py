@@ -91,6 +91,9 @@ class TorchXla:
 
         return sum_over_devices(self._link, value)
 
+    def has_started_devices(self) -> bool:
+        return devices_started()
+
     def device_memory(self) -> list[DeviceMemory]:
         from tpu_ray.frameworks.torch_xla.memory import emulated_memory, real_memory
 

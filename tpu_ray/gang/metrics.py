@@ -1,0 +1,145 @@
+"""A gang's figures as Ray metrics. Events only store a value, and a thread of its own hands them to Ray."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.util.metrics import Gauge
+
+from tpu_ray.diagnosis.finding import Diagnosis
+from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.gang.observer import Observer
+from tpu_ray.slices.inventory import LiveSlice
+
+# Ray drops a gauge that was not set since its last export, which is every 10 s unless configured otherwise.
+_SHORTEST_PAUSE_S = 1
+_LONGEST_PAUSE_S = 5
+_PAUSE_PER_WORK = 100
+# Reports arrive in batches, so the time of a step is a mean over this many refreshes.
+_MARKS_KEPT = 6
+
+# These names and labels are public. Ray puts "ray_" before each name.
+_GANG_LABELS = ("slice", "emulated", "job_id")
+_DEVICE_LABELS = (*_GANG_LABELS, "rank", "device")
+_GANG_GAUGES = {
+    "tpu_ray_step": "The last step that has finished.",
+    "tpu_ray_step_time_seconds": "The time that a step takes.",
+    "tpu_ray_restarts": "How often the gang's runtimes have been restarted.",
+}
+_DEVICE_GAUGES = {
+    "tpu_ray_device_memory_used_bytes": "Device memory in use.",
+    "tpu_ray_device_memory_peak_bytes": "The most device memory that has been in use.",
+    "tpu_ray_device_memory_limit_bytes": "The device's usable memory.",
+}
+
+
+class Figures:
+    """The latest values. None is unknown."""
+
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self.step_s: float | None = None
+        self.restarts = 0
+        self.devices: dict[tuple[int, str], DeviceMemory] = {}
+        self._reporter: int | None = None
+        self._mark: tuple[int, float] | None = None
+        self._marks: deque[tuple[int, float]] = deque(maxlen=_MARKS_KEPT)
+
+    def reported(self, rank: int, step: int) -> None:
+        """Follows the host that is ahead, since a script may report from all hosts or from any one."""
+        if self._mark is None or step > self._mark[0]:
+            self._mark = step, time.monotonic()
+            if not self._marks:
+                self._marks.append(self._mark)
+        elif rank == self._reporter and step < self._mark[0]:
+            self._mark = step, time.monotonic()
+            self._marks = deque([self._mark], _MARKS_KEPT)
+        else:
+            return
+        self.step, self._reporter = step, rank
+
+    def time_steps(self) -> None:
+        marks, mark = self._marks, self._mark
+        if marks and mark and mark[0] > marks[-1][0]:
+            marks.append(mark)
+            self.step_s = (mark[1] - marks[0][1]) / (mark[0] - marks[0][0])
+
+    def restarted(self) -> None:
+        self.restarts += 1
+        self.devices, self._mark, self._marks = {}, None, deque(maxlen=_MARKS_KEPT)
+
+
+class MeteredObserver(Observer):
+    """Passes everything on, and keeps the figures."""
+
+    def __init__(self, inner: Observer) -> None:
+        self.figures = Figures()
+        self._inner = inner
+        self._labels: list[dict[str, str]] = []
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tpu-ray-metrics", daemon=True)
+
+    def status(self, text: str) -> None:
+        self._inner.status(text)
+
+    def warning(self, diagnosis: Diagnosis) -> None:
+        self._inner.warning(diagnosis)
+
+    def output(self, lines: list[tuple[list[int], str]]) -> None:
+        self._inner.output(lines)
+
+    def event(self, name: str, **fields: Any) -> None:
+        if name == "report":
+            self.figures.reported(fields["rank"], fields["step"])
+        elif name == "step" and "train/step_time_s" in fields["metrics"]:
+            self.figures.step, self.figures.step_s = fields["step"], fields["metrics"]["train/step_time_s"]
+        elif name == "restart":
+            self.figures.restarted()
+        self._inner.event(name, **fields)
+
+    def memory(self, readings: Sequence[DeviceMemory]) -> None:
+        self.figures.devices.update({(reading.rank, reading.device): reading for reading in readings})
+
+    def placed(self, slices: Sequence[LiveSlice]) -> None:
+        """Starts to publish, or goes on under the names of other slices."""
+        job_id = ray.get_runtime_context().get_job_id()
+        self._labels = [
+            {"slice": live.name, "emulated": str(live.emulated).lower(), "job_id": job_id}
+            for live in slices
+            for _ in live.members
+        ]
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join(_LONGEST_PAUSE_S)
+
+    def _run(self) -> None:
+        gang = [Gauge(name, meaning, _GANG_LABELS) for name, meaning in _GANG_GAUGES.items()]
+        device = [Gauge(name, meaning, _DEVICE_LABELS) for name, meaning in _DEVICE_GAUGES.items()]
+        while ray.is_initialized():
+            last, began = self._closed.is_set(), time.monotonic()
+            self._publish(gang, device)
+            if last:
+                return
+            work_s = time.monotonic() - began
+            self._closed.wait(min(max(_SHORTEST_PAUSE_S, _PAUSE_PER_WORK * work_s), _LONGEST_PAUSE_S))
+
+    def _publish(self, gang: list[Gauge], device: list[Gauge]) -> None:
+        figures, by_rank = self.figures, self._labels
+        figures.time_steps()
+        _set(gang, (figures.step, figures.step_s, figures.restarts), by_rank[0])
+        for reading in list(figures.devices.values()):
+            labels = {**by_rank[reading.rank], "rank": str(reading.rank), "device": reading.device}
+            _set(device, (reading.bytes_used, reading.peak_bytes, reading.bytes_limit), labels)
+
+
+def _set(gauges: list[Gauge], values: Sequence[float | None], labels: dict[str, str]) -> None:
+    for gauge, value in zip(gauges, values, strict=True):
+        if value is not None:
+            gauge.set(float(value), labels)
