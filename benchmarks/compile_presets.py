@@ -16,6 +16,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from tpu_ray.fit.predict import predict
+from tpu_ray.fit.spec import FitSpec
 from tpu_ray.slices.shape import resolve_slice
 from tpu_ray.text import size
 from tpu_ray.workload import Rows, Workload
@@ -57,7 +58,7 @@ def main() -> int:
         model: Any = OmegaConf.to_container(OmegaConf.load(PRESETS / f"{name}.yaml"))
         for shape in options.slice:
             started, cpu_before = time.monotonic(), children_cpu_s()
-            fit = predict(partial(make_workload, model), shape, batch_size=model["batch_size"], sharded=True)
+            fit = predict(FitSpec(partial(make_workload, model), sharded=True), shape, model["batch_size"])
             took = f"{time.monotonic() - started:.0f} s, {children_cpu_s() - cpu_before:.0f} s of CPU"
             print(f"{name}: {fit.table() if options.table else fit} ({took})", flush=True)
             all_fit &= fit.fits

@@ -2,16 +2,19 @@
 
 import json
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
 
+from tests.standins.workers import forked_workers
 from tests.unit.test_jax_lm import workload
 from tpu_ray.diagnosis.finding import Cause, GangError
 from tpu_ray.errors import InputError
-from tpu_ray.fit.predict import JAX_COMPILER, predict
-from tpu_ray.fit.process import call_in_child
+from tpu_ray.fit.predict import predict, state_bytes
+from tpu_ray.fit.process import child_environment
 from tpu_ray.fit.search import largest_batch, smallest_slices
+from tpu_ray.fit.spec import FitSpec
 from tpu_ray.slices.generations import GENERATIONS, GIB
 from tpu_ray.slices.shape import resolve_slice, shapes_of
 
@@ -57,9 +60,25 @@ class Regression:
         return {"params": state["params"] - momentum, "momentum": momentum, "count": state["count"] + 1}, {"loss": loss}
 
 
+def _call(module, function, *arguments):
+    return json.loads(json.dumps(getattr(import_module(module), function)(*arguments)))
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    with forked_workers(1, [], child_environment({}, tmp_path_factory.mktemp("libtpu"))) as worker:
+        yield worker
+
+
+@pytest.fixture
+def one_process(compiler, monkeypatch):
+    """Most of a small prediction's time goes into loading JAX and libtpu, so these tests' compiles share a process."""
+    monkeypatch.setattr("tpu_ray.fit.predict.call_in_child", lambda *call, **_: compiler(_call, *call)[0])
+
+
 @pytest.mark.parametrize("name", ["v4-32", "v5e-16", "v5p-8", "v6e-8", "tpu7x-16"])
-def test_tiny_compiles_for_every_current_generation(name):
-    fit = predict(workload, resolve_slice(name), batch_size=32, sharded=True)
+def test_tiny_compiles_for_every_current_generation(one_process, name):
+    fit = predict(FitSpec(workload, sharded=True), resolve_slice(name), 32)
     assert fit.fits
     assert fit.diagnosis() is None
     assert fit.optimizer_bytes == pytest.approx(2 * fit.parameter_bytes, abs=16)
@@ -68,7 +87,7 @@ def test_tiny_compiles_for_every_current_generation(name):
 
 
 def test_a_users_workload_is_split_over_two_slices():
-    fit = predict(Regression, V4_8, batch_size=64, sharded=True, num_slices=2)
+    fit = predict(FitSpec(Regression, sharded=True, num_slices=2), V4_8, 64)
     assert fit.fits
     assert (fit.parameter_bytes, fit.optimizer_bytes, fit.other_state_bytes) == (512 * 256 * 4 // 8,) * 2 + (4,)
     assert fit.batch_bytes == 8 * (512 + 256) * 4
@@ -78,7 +97,7 @@ def test_a_users_workload_is_split_over_two_slices():
 
 
 def test_a_step_too_large_for_the_chips_and_for_this_machine_is_an_answer():
-    fit = predict(partial(Ballast, 500, 2), V4_8, batch_size=4, sharded=False)
+    fit = predict(FitSpec(partial(Ballast, 500, 2), sharded=False), V4_8, 4)
     assert not fit.fits
     assert fit.bytes_needed == pytest.approx(502 * GIB, rel=1e-4)
     assert fit.parameter_bytes == 500 * GIB
@@ -93,7 +112,7 @@ def test_a_workloads_exception_comes_with_its_traceback():
             return state["parmas"]
 
     with pytest.raises(GangError) as raised:
-        predict(Misspelt, V4_8, batch_size=4, sharded=True)
+        predict(FitSpec(Misspelt, sharded=True), V4_8, 4)
     assert raised.value.diagnosis.cause is Cause.USER_ERROR
     assert raised.value.diagnosis.summary == "KeyError: 'parmas'"
     assert 'return state["parmas"]' in raised.value.diagnosis.evidence
@@ -103,12 +122,12 @@ def test_a_missing_libtpu_says_how_to_install_it(tmp_path, monkeypatch):
     (tmp_path / "libtpu.py").write_text("raise ModuleNotFoundError(\"No module named 'libtpu'\")")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(InputError, match=r'pip install "\.\[fit\]"'):
-        predict(Regression, V4_8, batch_size=4, sharded=True)
+        predict(FitSpec(Regression, sharded=True), V4_8, 4)
 
 
-def test_the_largest_batch_is_found_in_few_compiles():
+def test_the_largest_batch_is_found_in_few_compiles(one_process):
     lines = []
-    fit = largest_batch(partial(Ballast, 40, 3), V4_8, sharded=True, progress=lines.append)
+    fit = largest_batch(FitSpec(partial(Ballast, 40, 3), sharded=True), V4_8, lines.append)
     # Of 30.75 GiB, the state takes 10.
     assert fit.batch_size == 6 * 4
     assert fit.fits
@@ -118,15 +137,14 @@ def test_the_largest_batch_is_found_in_few_compiles():
 
 def test_no_batch_is_compiled_when_the_state_rules_all_out():
     lines = []
-    assert largest_batch(partial(Ballast, 40, 3), V4_8, sharded=False, progress=lines.append) is None
+    assert largest_batch(FitSpec(partial(Ballast, 40, 3), sharded=False), V4_8, lines.append) is None
     assert lines == ["Sizing the state.", "No batch fits on v4-8: the state alone takes 40.00 GiB a device."]
 
 
-def test_the_smallest_slices_are_found_in_few_compiles():
+def test_the_smallest_slices_are_found_in_few_compiles(one_process):
     lines = []
-    found = smallest_slices(
-        partial(Ballast, 200, 10), batch_size=32, sharded=True, generations=["v4", "v5e"], progress=lines.append
-    )
+    spec = FitSpec(partial(Ballast, 200, 10), sharded=True)
+    found = smallest_slices(spec, 32, lines.append, [GENERATIONS["v4"], GENERATIONS["v5e"]])
     # 520 GiB in all: more than a v4-32 has, or a v5e-32, the largest v5e to divide the batch.
     assert found["v4"].shape.name == "v4-64"
     assert found["v4"].fits
@@ -151,20 +169,17 @@ def witness(names):
     return seen
 
 
-def test_the_slice_catalogue_agrees_with_the_compiler():
+def test_the_slice_catalogue_agrees_with_the_compiler(compiler):
     shapes = [shape for own in map(shapes_of, GENERATIONS.values()) for shape in (*own[:10], own[-1])]
     expected = {}
     for shape in shapes:
         # The catalogue has one figure a generation, to two decimals. The compiler keeps 512 bytes back for each device.
         hbm_gib = (shape.hbm_bytes_per_device - 512 * shape.devices) / GIB
         expected[shape.name] = [shape.hosts, shape.devices, pytest.approx(hbm_gib, abs=0.005)]
-    assert call_in_child(__name__, "witness", list(expected)) == expected
+    assert compiler(witness, list(expected)) == [expected]
 
 
-def test_sizing_the_state_agrees_with_compiling_it():
+def test_sizing_the_state_agrees_with_compiling_it(one_process):
     # 192 devices divide neither side of the weights, which are then copied to each.
-    shapes = [V4_8, resolve_slice("v4-384")]
-    assert call_in_child(JAX_COMPILER, "measure_state", Regression, shapes, 1, True, 0) == [
-        2 * 512 * 256 * 4 // 4 + 4,
-        predict(Regression, shapes[1], batch_size=192, sharded=True).state_bytes,
-    ]
+    spec, shapes = FitSpec(Regression, sharded=True), [V4_8, resolve_slice("v4-384")]
+    assert state_bytes(spec, shapes) == [2 * 512 * 256 * 4 // 4 + 4, predict(spec, shapes[1], 192).state_bytes]

@@ -38,7 +38,7 @@ def test_nothing_can_turn_metadata_queries_or_a_tpu_backend_back_on(monkeypatch,
 def test_a_prediction_connects_nowhere_leaves_no_file_and_loads_no_framework_in_the_caller(tmp_path):
     code = (
         "import sys; from tests.unit.test_fit import *;"
-        "assert predict(Regression, V4_8, batch_size=4, sharded=True).fits;"
+        "assert predict(FitSpec(Regression, sharded=True), V4_8, 4).fits;"
         "assert not {'jax', 'libtpu', 'ray'} & sys.modules.keys()"
     )
     trace, temporary = tmp_path / "trace", tmp_path / "tmp"

@@ -10,7 +10,8 @@ from tpu_ray.diagnosis.finding import Cause
 from tpu_ray.errors import InputError
 from tpu_ray.fit.predict import predict
 from tpu_ray.fit.report import Fit
-from tpu_ray.fit.search import MOST_ROWS_PER_DEVICE, next_rows, smallest_slices
+from tpu_ray.fit.search import MOST_ROWS_PER_DEVICE, next_rows
+from tpu_ray.fit.spec import FitSpec
 from tpu_ray.slices.generations import GIB
 from tpu_ray.slices.shape import resolve_slice
 
@@ -55,22 +56,17 @@ def test_the_fix_offers_only_what_could_help(changes, offered):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("batch_size", "num_slices", "message"),
     [
-        ({"batch_size": 20}, "train.batch_size=32"),
-        ({"batch_size": 16, "num_slices": 2}, "32 devices"),
-        ({"batch_size": 0}, "batch_size must be above 0"),
-        ({"batch_size": 16, "num_slices": 0}, "num_slices must be above 0"),
+        (20, 1, "train.batch_size=32"),
+        (16, 2, "32 devices"),
+        (0, 1, "batch_size must be above 0"),
+        (16, 0, "num_slices must be above 0"),
     ],
 )
-def test_a_bad_batch_is_refused(options, message):
+def test_a_bad_batch_is_refused(batch_size, num_slices, message):
     with pytest.raises(InputError, match=message):
-        predict(object, V4_32, sharded=True, **options)
-
-
-def test_an_unknown_generation_is_refused():
-    with pytest.raises(InputError, match=r"'v9'.*v5e"):
-        smallest_slices(object, batch_size=16, sharded=True, generations=["v9"])
+        predict(FitSpec(object, sharded=True, num_slices=num_slices), V4_32, batch_size)
 
 
 def search(needs):

@@ -37,7 +37,7 @@ def devices_of(shape: SliceShape, num_slices: int = 1) -> list[Any]:
 
 
 def measure_step(
-    make_workload: Callable[[], Workload], shape: SliceShape, num_slices: int, batch_size: int, sharded: bool, seed: int
+    make_workload: Callable[[], Workload], sharded: bool, seed: int, num_slices: int, shape: SliceShape, batch_size: int
 ) -> dict[str, Any]:
     """The measured fields of a `Fit`."""
     devices = devices_of(shape, num_slices)
@@ -72,7 +72,7 @@ def measure_step(
 
 
 def measure_state(
-    make_workload: Callable[[], Workload], shapes: list[SliceShape], num_slices: int, sharded: bool, seed: int
+    make_workload: Callable[[], Workload], sharded: bool, seed: int, num_slices: int, shapes: list[SliceShape]
 ) -> list[int]:
     """The state's bytes per device on each of the slices, without compiling."""
     mesh = data_mesh(devices_of(shapes[0], num_slices))

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from math import isqrt
-from typing import Any
 
-from tpu_ray.errors import InputError
-from tpu_ray.fit.predict import JAX_COMPILER, predict, require_positive
-from tpu_ray.fit.process import COMPILE_TIMEOUT_S, call_in_child
+from tpu_ray.fit.predict import predict, state_bytes
 from tpu_ray.fit.report import Fit
-from tpu_ray.slices.generations import GENERATIONS
+from tpu_ray.fit.spec import FitSpec, require_positive
+from tpu_ray.slices.generations import GENERATIONS, Generation
 from tpu_ray.slices.shape import SliceShape, shapes_of
 from tpu_ray.text import size
-from tpu_ray.workload import Workload
 
 Progress = Callable[[str], None]
 
@@ -20,27 +17,15 @@ MOST_ROWS_PER_DEVICE = 2**20
 _PRECISION = 100
 
 
-def largest_batch(
-    make_workload: Callable[[], Workload],
-    shape: SliceShape,
-    *,
-    sharded: bool,
-    seed: int = 0,
-    num_slices: int = 1,
-    python: str | None = None,
-    env: Mapping[str, str] | None = None,
-    timeout_s: float = COMPILE_TIMEOUT_S,
-    progress: Progress = lambda _: None,
-) -> Fit | None:
-    """None if even one row a device is too much. `timeout_s` is for each compile."""
-    job = _Job(make_workload, sharded, seed, num_slices, progress, python=python, env=env, timeout_s=timeout_s)
-    [state_bytes] = job.state_bytes([shape])
-    if state_bytes > shape.hbm_bytes_per_device:
-        progress(f"No batch fits on {shape.name}: the state alone takes {size(state_bytes)} a device.")
+def largest_batch(spec: FitSpec, shape: SliceShape, progress: Progress) -> Fit | None:
+    """None if even one row a device is too much."""
+    state = _size_state(spec, [shape], progress)[shape]
+    if state > shape.hbm_bytes_per_device:
+        progress(f"No batch fits on {shape.name}: the state alone takes {size(state)} a device.")
         return None
     tried: dict[int, Fit] = {}
     while rows := next_rows(tried):
-        tried[rows] = job.compile(shape, rows * shape.devices * num_slices)
+        tried[rows] = _compile(spec, shape, rows * shape.devices * spec.num_slices, progress)
     if MOST_ROWS_PER_DEVICE in tried and tried[MOST_ROWS_PER_DEVICE].fits:
         progress(f"The search goes no further than {MOST_ROWS_PER_DEVICE} rows a device.")
     return max((fit for fit in tried.values() if fit.fits), key=lambda fit: fit.batch_size, default=None)
@@ -74,77 +59,49 @@ def next_rows(tried: Mapping[int, Fit]) -> int | None:
 
 
 def smallest_slices(
-    make_workload: Callable[[], Workload],
-    *,
-    batch_size: int,
-    sharded: bool,
-    generations: Iterable[str] = tuple(GENERATIONS),
-    seed: int = 0,
-    num_slices: int = 1,
-    python: str | None = None,
-    env: Mapping[str, str] | None = None,
-    timeout_s: float = COMPILE_TIMEOUT_S,
-    progress: Progress = lambda _: None,
+    spec: FitSpec, batch_size: int, progress: Progress, generations: Iterable[Generation] = GENERATIONS.values()
 ) -> dict[str, Fit | None]:
     """For each generation, the smallest slice that fits among those whose devices divide the batch, or None."""
     require_positive(batch_size=batch_size)
-    job = _Job(make_workload, sharded, seed, num_slices, progress, python=python, env=env, timeout_s=timeout_s)
-    candidates = {}
-    for name in generations:
-        if name not in GENERATIONS:
-            raise InputError(f"There is no TPU generation {name!r}. The generations: {', '.join(GENERATIONS)}.")
-        candidates[name] = [s for s in shapes_of(GENERATIONS[name]) if batch_size % (s.devices * num_slices) == 0]
+    candidates = {
+        generation.name: [s for s in shapes_of(generation) if batch_size % (s.devices * spec.num_slices) == 0]
+        for generation in generations
+    }
     shapes = [shape for own in candidates.values() for shape in own]
-    state_bytes = dict(zip(shapes, job.state_bytes(shapes) if shapes else [], strict=True))
+    states = _size_state(spec, shapes, progress) if shapes else {}
 
     smallest: dict[str, Fit | None] = {}
     for name, own in candidates.items():
-        smallest[name] = _first_that_fits(job, {shape: state_bytes[shape] for shape in own}, batch_size)
+        smallest[name] = _first_that_fits(spec, {shape: states[shape] for shape in own}, batch_size, progress)
         if smallest[name] is None:
             progress(f"No {name} slice whose devices divide a batch of {batch_size} is large enough.")
     return smallest
 
 
-def _first_that_fits(job: "_Job", state_bytes: Mapping[SliceShape, int], batch_size: int) -> Fit | None:
+def _first_that_fits(
+    spec: FitSpec, states: Mapping[SliceShape, int], batch_size: int, progress: Progress
+) -> Fit | None:
+    # What all the devices of a slice needed beyond the state, in the last compile. More devices at best share it.
     beyond_state = 0
-    """What all the devices of a slice needed beyond the state, in the last compile. More devices at best share it."""
-    for shape, state in state_bytes.items():
+    for shape, state in states.items():
         least = state + beyond_state // shape.devices
         if least > shape.hbm_bytes_per_device:
-            job.progress(f"Skipping {shape.name}: each device would need at least {size(least)}.")
+            progress(f"Skipping {shape.name}: each device would need at least {size(least)}.")
             continue
-        fit = job.compile(shape, batch_size)
+        fit = _compile(spec, shape, batch_size, progress)
         if fit.fits:
             return fit
         beyond_state = (fit.bytes_needed - fit.state_bytes) * shape.devices
     return None
 
 
-class _Job:
-    """What stays the same through a search."""
+def _size_state(spec: FitSpec, shapes: list[SliceShape], progress: Progress) -> dict[SliceShape, int]:
+    progress("Sizing the state.")
+    return dict(zip(shapes, state_bytes(spec, shapes), strict=True))
 
-    def __init__(
-        self,
-        make_workload: Callable[[], Workload],
-        sharded: bool,
-        seed: int,
-        num_slices: int,
-        progress: Progress,
-        **process: Any,
-    ) -> None:
-        require_positive(num_slices=num_slices, timeout_s=process["timeout_s"])
-        self.progress = progress
-        self._make_workload = make_workload
-        self._settings: dict[str, Any] = {"num_slices": num_slices, "sharded": sharded, "seed": seed}
-        self._process = process
 
-    def state_bytes(self, shapes: list[SliceShape]) -> list[int]:
-        self.progress("Sizing the state.")
-        arguments = (self._make_workload, shapes, *self._settings.values())
-        return list(call_in_child(JAX_COMPILER, "measure_state", *arguments, **self._process))
-
-    def compile(self, shape: SliceShape, batch_size: int) -> Fit:
-        self.progress(f"Compiling a batch of {batch_size} for {shape.name}.")
-        fit = predict(self._make_workload, shape, batch_size=batch_size, **self._settings, **self._process)
-        self.progress(str(fit))
-        return fit
+def _compile(spec: FitSpec, shape: SliceShape, batch_size: int, progress: Progress) -> Fit:
+    progress(f"Compiling a batch of {batch_size} for {shape.name}.")
+    fit = predict(spec, shape, batch_size)
+    progress(str(fit))
+    return fit

@@ -12,7 +12,7 @@ from tpu_ray.workload import Rows, Workload
 
 
 def measure_step(
-    make_workload: Callable[[], Workload], shape: SliceShape, num_slices: int, batch_size: int, sharded: bool, seed: int
+    make_workload: Callable[[], Workload], sharded: bool, seed: int, num_slices: int, shape: SliceShape, batch_size: int
 ) -> dict[str, Any]:
     """The measured fields of a `Fit`. Tensors on the meta device have shapes, and take no memory."""
     workload, devices = make_workload(), shape.devices * num_slices
