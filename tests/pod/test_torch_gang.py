@@ -67,7 +67,7 @@ def test_hosts_share_the_batch_and_agree_on_the_mean(gang):
     def mean_of_own_rows():
         from tpu_ray.frameworks.torch_xla.link import Link
 
-        link = Link()
+        link = Link(emulated=True)
         rows = link.rows(16)
         mean = link.spread(np.array(rows, np.float32)).mean()
         link.average([mean])

@@ -1,24 +1,20 @@
 import errno
 import json
-import multiprocessing
 import os
-import signal
 import socket
 import statistics
 import subprocess
 import sys
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
 from tests.standins.gcs import fake_gcs
+from tests.standins.workers import WorkerDied, forked_workers
 from tpu_ray.errors import InputError
 from tpu_ray.training.checkpoint_store import CheckpointStore
 
 pytestmark = pytest.mark.slow
-
-CALL_TIMEOUT_S = 300
 
 
 def _call(name, *args):
@@ -27,26 +23,12 @@ def _call(name, *args):
     return getattr(checkpoint_hosts, name)(*args)
 
 
-@contextmanager
-def jax_processes(count, devices):
-    """Yields a function that calls one from checkpoint_hosts in every process."""
+def joined(workers, count, devices):
+    """Gives a function that calls one from checkpoint_hosts in every process."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(count)]
-    pids = [pool.submit(os.getpid).result() for pool in pools]
-
-    def results(futures):
-        return [future.result(CALL_TIMEOUT_S) for future in futures]
-
-    try:
-        results([pool.submit(_call, "join", port, count, index, devices) for index, pool in enumerate(pools)])
-        yield lambda *call: results([pool.submit(_call, *call) for pool in pools])
-    finally:
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        for pool in pools:
-            pool.shutdown()
+    workers.each(_call, [("join", port, count, index, devices) for index in range(count)])
+    return partial(workers, _call)
 
 
 @pytest.fixture(scope="module")
@@ -56,15 +38,24 @@ def gcs():
 
 
 @pytest.fixture(scope="module")
-def two_hosts(gcs):
-    with jax_processes(2, devices=2) as run:
-        yield run
+def workers(gcs):
+    with forked_workers(5, ["tests.unit.checkpoint_hosts"]) as workers:
+        yield workers
 
 
 @pytest.fixture(scope="module")
-def one_host(gcs):
-    with jax_processes(1, devices=3) as run:
-        yield run
+def two_hosts(workers):
+    return joined(workers[:2], 2, devices=2)
+
+
+@pytest.fixture(scope="module")
+def one_host(workers):
+    return joined(workers[2:3], 1, devices=3)
+
+
+@pytest.fixture(scope="module")
+def doomed(workers):
+    return joined(workers[3:], 2, devices=2)
 
 
 def save_and_commit(hosts, store, step, seed):
@@ -142,10 +133,10 @@ def test_nothing_is_written_until_every_host_has_reached_the_save(two_hosts, tmp
     two_hosts("save_plain", str(tmp_path), {"count": 1})
 
 
-def test_a_save_cut_short_by_a_kill_costs_nothing(one_host, tmp_path):
+def test_a_save_cut_short_by_a_kill_costs_nothing(one_host, doomed, tmp_path):
     store = CheckpointStore(str(tmp_path))
     saved, _ = save_and_commit(one_host, store, 1, seed=1)
-    with jax_processes(2, devices=2) as doomed, pytest.raises(BrokenExecutor):
+    with pytest.raises(WorkerDied):
         doomed("die_while_saving", store.state_location(2))
     assert os.path.isdir(store.state_location(2))
     assert (store.steps(), store.read(1)) == ([1], {})

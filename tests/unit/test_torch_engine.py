@@ -10,11 +10,11 @@ import yaml
 
 from pipelines.data.prepare import prepare_corpus
 from tests.standins.gcs import fake_gcs
-from tests.unit.torch_hosts import BATCH_SIZE, Assorted, Driven, compiles, plain_steps, torch_hosts
+from tests.unit.torch_hosts import BATCH_SIZE, Assorted, Driven, as_hosts, compiles, plain_steps, torch_workers
 from tpu_ray.errors import InputError
 from tpu_ray.fit.predict import predict
-from tpu_ray.slices.generations import GENERATIONS
-from tpu_ray.slices.shape import shapes_of
+from tpu_ray.fit.spec import FitSpec
+from tpu_ray.slices.shape import resolve_slice
 
 pytestmark = pytest.mark.slow
 
@@ -28,15 +28,19 @@ def gcs():
 
 
 @pytest.fixture(scope="module")
-def whole_slice(tmp_path_factory, gcs):
-    with torch_hosts(1, 16, tmp_path_factory.mktemp("slice")) as run:
-        yield run
+def workers(gcs):
+    with torch_workers(3) as workers:
+        yield workers
 
 
 @pytest.fixture(scope="module")
-def two_hosts(tmp_path_factory, gcs):
-    with torch_hosts(2, 2, tmp_path_factory.mktemp("hosts")) as run:
-        yield run
+def whole_slice(workers, tmp_path_factory):
+    return as_hosts(workers[:1], 1, 16, tmp_path_factory.mktemp("slice"))
+
+
+@pytest.fixture(scope="module")
+def two_hosts(workers, tmp_path_factory):
+    return as_hosts(workers[1:], 2, 2, tmp_path_factory.mktemp("hosts"))
 
 
 def trained(workload, steps, sharded=True):
@@ -261,8 +265,9 @@ def _bytes_on_first_device():
 
 
 def test_fit_gives_the_states_exact_bytes_as_a_lower_bound(whole_slice):
-    v4_32 = next(shape for shape in shapes_of(GENERATIONS["v4"]) if shape.name == "v4-32")
-    sized = functools.partial(predict, shape=v4_32, batch_size=BATCH_SIZE, sharded=True, framework="torch_xla")
+    def sized(make_workload):
+        return predict(FitSpec(make_workload, sharded=True, framework="torch_xla"), resolve_slice("v4-32"), BATCH_SIZE)
+
     fit = sized(Assorted)
     assert [fit.state_bytes] == whole_slice(_bytes_on_first_device)
     assert (fit.optimizer_bytes, fit.batch_bytes) == (2 * fit.parameter_bytes, 2 * 64 * 4)

@@ -123,7 +123,7 @@ def test_a_damaged_pattern_names_its_device(run):
         from tpu_ray.frameworks.torch_xla.devices import damaged, pattern
         from tpu_ray.frameworks.torch_xla.link import Link
 
-        link = Link()
+        link = Link(emulated=True)
         words = pattern(link, 10_000).cpu().numpy()
         before = damaged(link, link.spread(words), 10_000)
         words[2, 1, 7] ^= 1

@@ -1,44 +1,34 @@
 """Processes that run torch_xla for a test, since one process can start it only once, and a workload for them."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 
+from tests.standins.workers import forked_workers
 from tpu_ray.workload import Rows
 
 BATCH_SIZE = 32
-_DEADLINE_S = 300
+
+
+def torch_workers(count):
+    # Optimizers import torch._dynamo when the first is made.
+    modules = ["tpu_ray.frameworks.torch_xla.engine", "torch._dynamo"]
+    return forked_workers(count, modules, {"PJRT_DEVICE": "CPU", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"})
+
+
+def as_hosts(workers, count, devices, folder):
+    workers.each(_start, [(rank, count, devices, folder / "meeting") for rank in range(count)])
+    return workers
 
 
 def _start(rank, count, devices, meeting_file):
-    os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(devices), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ["CPU_NUM_DEVICES"] = str(devices)
     if count > 1:
         import torch.distributed as dist
 
         dist.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=count)
-
-
-@contextmanager
-def torch_hosts(count, devices, folder):
-    """Gives a function that calls another on every host, and returns their results."""
-    with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        pools = [
-            stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (rank, count, devices, folder / "meeting")))
-            for rank in range(count)
-        ]
-        for pool in pools:
-            stack.callback(lambda pool=pool: [process.kill() for process in pool._processes.values()])
-            pool.submit(int)
-
-        def run(function, *args):
-            return [call.result(_DEADLINE_S) for call in [pool.submit(function, *args) for pool in pools]]
-
-        yield run
 
 
 class Tally:
@@ -114,7 +104,8 @@ class Driven:
 
         phases = SimpleNamespace(phase=lambda _: nullcontext())
         self.workload = workload
-        self.engine = TorchEngine(workload, Link(), seed=seed, batch_size=BATCH_SIZE, sharded=sharded, phases=phases)
+        link = Link(emulated=True)
+        self.engine = TorchEngine(workload, link, seed=seed, batch_size=BATCH_SIZE, sharded=sharded, phases=phases)
 
     def batch(self, step):
         return self.workload.batch(Rows(0, step, "train", BATCH_SIZE, self.engine.rows))

@@ -4,6 +4,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+SAVE_TIMEOUT_S = 3600.0
+
+
+def failure_for_others(error: BaseException) -> str:
+    """What the other hosts say of a save that failed here."""
+    return f"Another host failed to save: {type(error).__name__}: {error}"
+
 
 class BackgroundSave:
     def __init__(self) -> None:

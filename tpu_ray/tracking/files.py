@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from tpu_ray.errors import InputError
+from tpu_ray.errors import newer_format
 
 FORMAT_VERSION = 1
 SLOWEST_UPLOAD_BYTES_PER_S = 2**18
@@ -19,9 +19,7 @@ _MOST_UNWRITTEN_BYTES = 4 * 2**20
 def check_version(stored: Mapping[str, Any], path: Path) -> None:
     version = stored.get("version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this tpu_ray reads up to {FORMAT_VERSION}. Upgrade tpu_ray."
-        )
+        raise newer_format(path, version, FORMAT_VERSION)
 
 
 def replace_text(path: Path, text: str) -> None:

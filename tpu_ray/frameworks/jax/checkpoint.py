@@ -21,15 +21,14 @@ import orbax.checkpoint as ocp
 from etils import epath  # type: ignore[import-untyped]
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_ray.errors import InputError
-from tpu_ray.frameworks.background_save import BackgroundSave
+from tpu_ray.errors import InputError, newer_format
+from tpu_ray.frameworks.background_save import SAVE_TIMEOUT_S, BackgroundSave
 from tpu_ray.frameworks.jax.save_meeting import Meeting
+from tpu_ray.frameworks.state_layout import array_kind, require_same_arrays
 
 FORMAT_VERSION = 1
-SAVE_TIMEOUT_S = 3600.0
 
 _MANIFEST = "arrays.json"
-_MOST_DIFFERENCES = 3
 
 
 class StateFiles(BackgroundSave):
@@ -116,9 +115,8 @@ def _start_writes(handler: Any, folder: Any, arrays: dict[str, Any]) -> list[Any
 
 def _as_storage_error(error: Exception, folder: Any) -> Exception:
     """Tensorstore calls a full disk RESOURCE_EXHAUSTED, which would read as a device out of memory."""
-    if not isinstance(error, ValueError) or not (
-        status := re.match(r"[A-Z_]+: (.*?)(?: \[\w[\w ]*='|$)", str(error), re.S)
-    ):
+    status = re.match(r"[A-Z_]+: (.*?)(?: \[\w[\w ]*='|$)", str(error), re.S)
+    if not isinstance(error, ValueError) or not status:
         return error
     code = re.search(r"os_error_code='(\d+)'", str(error))
     return OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) if code else OSError(status[1])
@@ -148,25 +146,14 @@ def _named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def _describe(leaves: dict[str, Any]) -> dict[str, str]:
-    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
+    return {name: array_kind(leaf.dtype, leaf.shape) for name, leaf in leaves.items()}
 
 
 def _check_manifest(folder: Any, wanted: dict[str, str]) -> None:
     manifest = json.loads((folder / _MANIFEST).read_text())
     if manifest["version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {manifest['version']}, and this tpu_ray reads up to {FORMAT_VERSION}. "
-            "Upgrade tpu_ray."
-        )
-    saved = manifest["arrays"]
-    differences = [
-        f"{name} is {saved.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
-        for name in sorted({*saved, *wanted})
-        if saved.get(name) != wanted.get(name)
-    ]
-    if differences:
-        more = f"; and {len(differences) - _MOST_DIFFERENCES} more" if len(differences) > _MOST_DIFFERENCES else ""
-        raise InputError(f"{folder} holds another kind of state: {'; '.join(differences[:_MOST_DIFFERENCES])}{more}")
+        raise newer_format(folder, manifest["version"], FORMAT_VERSION)
+    require_same_arrays(str(folder), manifest["arrays"], wanted)
 
 
 def _as_array(leaf: Any) -> Any:

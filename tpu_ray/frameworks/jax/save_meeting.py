@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import jax
 import orbax.checkpoint as ocp
 
+from tpu_ray.frameworks.background_save import failure_for_others
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
 
 _DONE = "done"
@@ -46,7 +47,7 @@ class Meeting:
 
     def report_failure(self, error: Exception) -> None:
         echo = isinstance(error, SaveFailedElsewhere)
-        self.report(str(error) if echo else f"Another host failed to save: {type(error).__name__}: {error}")
+        self.report(str(error) if echo else failure_for_others(error))
 
     def await_reports(self, processes: Sequence[int]) -> None:
         outcomes = [self._outcome(process) for process in processes]

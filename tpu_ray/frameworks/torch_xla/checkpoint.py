@@ -19,17 +19,16 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from tpu_ray.errors import InputError
-from tpu_ray.frameworks.background_save import BackgroundSave
+from tpu_ray.errors import newer_format
+from tpu_ray.frameworks.background_save import SAVE_TIMEOUT_S, BackgroundSave, failure_for_others
 from tpu_ray.frameworks.checkpoint_folder import Folder
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
+from tpu_ray.frameworks.state_layout import array_kind, require_same_arrays
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
 
 FORMAT_VERSION = 1
-SAVE_TIMEOUT_S = 3600.0
 
 _VERSION, _VALUES = "/version", "/values"
-_MOST_DIFFERENCES = 3
 
 # What torch.distributed.checkpoint says about itself on every save.
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage is deprecated")
@@ -38,10 +37,9 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|T
 class StateFiles(BackgroundSave):
     """Every host makes the same calls."""
 
-    def __init__(self, timeout_s: float = SAVE_TIMEOUT_S) -> None:
-        """`timeout_s` bounds each wait for the other hosts during a save."""
+    def __init__(self) -> None:
         # A group of its own, since saves run beside the steps.
-        self._group = dist.new_group(timeout=timedelta(seconds=timeout_s)) if dist.is_initialized() else None
+        self._group = dist.new_group(timeout=timedelta(seconds=SAVE_TIMEOUT_S)) if dist.is_initialized() else None
         super().__init__()
 
     def start_save(self, location: str, tensors: Mapping[str, HostCopy], values: Mapping[str, Any]) -> None:
@@ -51,8 +49,7 @@ class StateFiles(BackgroundSave):
         own = {_VERSION: HostCopy.of_whole(torch.tensor(FORMAT_VERSION))}
         if not self._group or dist.get_rank() == 0:  # Pickles of equal values can differ in length.
             own[_VALUES] = HostCopy.of_whole(pickled)
-        arguments = (Folder(location).location, {**tensors, **own})
-        self._in_background(self._save, *arguments)
+        self._in_background(self._save, Folder(location).location, {**tensors, **own})
 
     def restore(self, location: str, into: Mapping[str, HostCopy]) -> dict[str, Any]:
         """Fills `into` and returns the values. Each host reads what its devices need, and waits for no other."""
@@ -61,10 +58,7 @@ class StateFiles(BackgroundSave):
         version = torch.tensor(0)
         _load(location, {_VERSION: HostCopy.of_whole(version)})
         if version > FORMAT_VERSION:
-            raise InputError(
-                f"{location} has format version {int(version)}, and this tpu_ray reads up to {FORMAT_VERSION}. "
-                "Upgrade tpu_ray."
-            )
+            raise newer_format(location, int(version), FORMAT_VERSION)
         _require_same_tensors(location, saved, into)
         pickled = torch.empty(saved[_VALUES].size, dtype=torch.uint8)
         _load(location, {**into, _VALUES: HostCopy.of_whole(pickled)})
@@ -79,8 +73,7 @@ class StateFiles(BackgroundSave):
             dcp.save({}, storage_writer=writer, planner=planner, process_group=self._group, no_dist=not self._group)
         except CheckpointException as failed:
             errors = {rank: error for rank, (error, _) in failed.failures.items()}
-            first = errors[min(errors)]
-            echo = SaveFailedElsewhere(f"Another host failed to save: {type(first).__name__}: {first}")
+            echo = SaveFailedElsewhere(failure_for_others(errors[min(errors)]))
             self._error = errors.get(dist.get_rank() if self._group else 0, echo)
         except Exception as error:
             self._error = error
@@ -160,13 +153,6 @@ def _load(location: str, into: Mapping[str, HostCopy]) -> None:
 
 
 def _require_same_tensors(location: str, saved: Mapping[str, Any], wanted: Mapping[str, HostCopy]) -> None:
-    there = {name: f"{own.properties.dtype}{list(own.size)}" for name, own in saved.items()}
-    here = {name: f"{own.dtype}{list(own.shape)}" for name, own in wanted.items()}
-    differences = [
-        f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"
-        for name in sorted({*there, *here} - {_VERSION, _VALUES})
-        if there.get(name) != here.get(name)
-    ]
-    if differences:
-        more = f"; and {len(differences) - _MOST_DIFFERENCES} more" if len(differences) > _MOST_DIFFERENCES else ""
-        raise InputError(f"{location} holds another kind of state: {'; '.join(differences[:_MOST_DIFFERENCES])}{more}")
+    tensors = saved.keys() - {_VERSION, _VALUES}
+    there = {name: array_kind(saved[name].properties.dtype, saved[name].size) for name in tensors}
+    require_same_arrays(location, there, {name: array_kind(own.dtype, own.shape) for name, own in wanted.items()})

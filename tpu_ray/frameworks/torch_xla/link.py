@@ -22,7 +22,7 @@ from tpu_ray.frameworks.torch_xla.without_jax import leave_jax_alone
 class Link:
     """Turns SPMD on and starts the devices. The hosts are those of the default process group, or this one alone."""
 
-    def __init__(self, emulated: bool = True) -> None:
+    def __init__(self, emulated: bool) -> None:
         leave_jax_alone()
         if not xr.is_spmd():
             xr.use_spmd()
