@@ -1,1 +1,1 @@
-"""Measurements on the emulator. Each is a make target."""
+"""Measurements on the emulator. `__main__.py` runs the comparisons; docs/performance.md has the figures."""

@@ -1,1 +1,4 @@
-"""The application: a staged training job, configured with Hydra."""
+"""The application: a staged training job, configured with Hydra.
+
+Start at `run.py`. `runner.py` takes a run through `stages/`, and `config.py` has every key.
+"""

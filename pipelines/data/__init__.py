@@ -1,1 +1,4 @@
-"""Text in, token windows out. docs/data.md describes the formats and limits."""
+"""Text in, token windows out. docs/data.md describes the formats and limits.
+
+Start at `prepare.py`. It makes a `corpus.Corpus`, which `delivery.py` gets to the hosts.
+"""

@@ -1,1 +1,1 @@
-"""Reference workloads."""
+"""Reference workloads. Start at `jax_lm.py`, or at `torch_lm.py` for the same model in PyTorch."""

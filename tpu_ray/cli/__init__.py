@@ -1,1 +1,1 @@
-"""The tpu-ray command."""
+"""The tpu-ray command. Start at `main.py`, which has every command's arguments."""

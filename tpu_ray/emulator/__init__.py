@@ -1,1 +1,4 @@
-"""A pod of real Ray nodes on this machine."""
+"""A pod of real Ray nodes on this machine.
+
+Start at `pod.py`. `choice.py` decides whether a command emulates or joins a cluster.
+"""

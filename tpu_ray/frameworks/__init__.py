@@ -1,4 +1,4 @@
-"""One protocol, and the frameworks behind it."""
+"""One protocol, and the frameworks behind it. Start at `protocol.py`."""
 
 import sys
 from collections.abc import Callable, Collection

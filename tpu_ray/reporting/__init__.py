@@ -1,1 +1,1 @@
-"""What a command shows and records while it runs."""
+"""What a command shows and records while it runs. Start at `observer.py`."""

@@ -1,1 +1,1 @@
-"""Running an unmodified script on every host."""
+"""`tpu-ray exec`: an unmodified script on every host. Start at `execution.py`."""

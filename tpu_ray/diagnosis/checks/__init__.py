@@ -1,4 +1,7 @@
-"""Preflight's checks. An error is something that can't work; whatever a healthy pod might show only warns."""
+"""Preflight's checks. An error is something that can't work; whatever a healthy pod might show only warns.
+
+Start here. Each check takes a `common.Pod` and yields findings; `chips.py` has the simplest.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace

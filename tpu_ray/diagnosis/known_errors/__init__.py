@@ -1,4 +1,7 @@
-"""The errors that TPU jobs print, as phrases. Harmless noise needs no entry: it matches none of them."""
+"""The errors that TPU jobs print, as phrases. Harmless noise needs no entry: it matches none of them.
+
+Start at `signature.py`, which says what an entry holds.
+"""
 
 from tpu_ray.diagnosis.known_errors import cluster, echoes, installation, running, starting
 

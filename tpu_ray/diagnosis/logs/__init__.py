@@ -1,1 +1,4 @@
-"""Reads logs in any shape, and finds phrases and exceptions in them."""
+"""Reads logs in any shape, and finds phrases and exceptions in them.
+
+A log goes through `windows.py`, then `voices.py`, and is searched with `phrases.py`.
+"""

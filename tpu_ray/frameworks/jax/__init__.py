@@ -1,1 +1,1 @@
-"""JAX behind the framework protocol."""
+"""JAX behind the framework protocol. Start at `framework.py`; `engine.py` trains a workload."""

@@ -1,1 +1,4 @@
-"""What a host can find out about itself, without Ray and without a framework."""
+"""What a host can find out about itself, without Ray and without a framework.
+
+Start at `gather.py`, which collects preflight's facts.
+"""
