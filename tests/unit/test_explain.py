@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
-from tpu_ray.diagnosis.explain import explain, recognise
+from tpu_ray.diagnosis.explain import explain
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.diagnosis.known_errors import SIGNATURES
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
+from tpu_ray.diagnosis.signatures import recognise
 
 ECHO = ERRORS[Cause.PEER_FAILED][0]
 BUSY = ERRORS[Cause.DEVICE_BUSY][-1]

@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
-from tpu_ray.diagnosis.explain import explain, recognise
+from tpu_ray.diagnosis.explain import explain
 from tpu_ray.diagnosis.finding import Cause, Severity
 from tpu_ray.diagnosis.logs.phrases import Phrase, PhraseIndex
 from tpu_ray.diagnosis.logs.windows import CHUNK_BYTES
+from tpu_ray.diagnosis.signatures import recognise
 
 BUSY = ERRORS[Cause.DEVICE_BUSY][-1]
 PREFIXES = ["", "[host 2] ", "\x1b[36m(Actor pid=1, ip=10.0.0.2)\x1b[0m ", "[rank3]: ", "2026-01-02T03:04:05.678Z "]

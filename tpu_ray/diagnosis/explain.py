@@ -5,9 +5,7 @@ from typing import BinaryIO
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.logs.windows import Log
-from tpu_ray.diagnosis.signatures import diagnose, recognise
-
-__all__ = ["explain", "recognise"]
+from tpu_ray.diagnosis.signatures import diagnose
 
 
 def explain(stream: BinaryIO) -> list[Diagnosis]:

@@ -27,7 +27,7 @@ def diagnose_trouble(rank: int, trouble: Trouble, call: str) -> Diagnosis:
 
 
 def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
-    """From one finding a host, in the order of their arrival: equal ones merged, and echoes last."""
+    """From one finding a host, in order of arrival: equal ones merged, and echoes only if there is nothing else."""
     groups: dict[tuple[Cause, str], list[Diagnosis]] = {}
     for finding in findings:
         wording = "" if finding.cause is Cause.PEER_FAILED else finding.summary
@@ -60,12 +60,7 @@ def _raised(raised: Raised, call: str) -> Diagnosis:
 
 def _exited(exited: Exited) -> Diagnosis:
     if exited.out_of_memory:
-        return Diagnosis(
-            Cause.HOST_MEMORY_EXHAUSTED,
-            "the kernel killed the runtime for lack of host memory",
-            "Hold less data in the host's RAM, or raise its container's memory limit. `tpu-ray memory` shows it.",
-            evidence=exited.last_output,
-        )
+        return _out_of_memory("the kernel killed the runtime for lack of host memory", exited.last_output)
     # A process that was killed from outside wrote nothing about it, so its last words are no evidence.
     from_outside = -exited.code in (signal.SIGKILL, signal.SIGTERM)
     known = None if from_outside else recognise(exited.last_output)
@@ -89,6 +84,11 @@ def _exited(exited: Exited) -> Diagnosis:
     )
 
 
+def _out_of_memory(summary: str, evidence: str) -> Diagnosis:
+    fix = "Hold less data in the host's RAM, or raise its container's memory limit. `tpu-ray memory` shows it."
+    return Diagnosis(Cause.HOST_MEMORY_EXHAUSTED, summary, fix, evidence=evidence)
+
+
 def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
@@ -102,6 +102,6 @@ def _unreachable(lost: Unreachable) -> Diagnosis:
         return Diagnosis(Cause.HOST_LOST, summary, fix, [], lost.reason, [Cause.PREEMPTED, Cause.NETWORK_BLOCKED])
     # Ray lists running out of memory among its guesses for every dead worker, so only its own kill counts.
     if "running low on memory" in lost.reason:
-        return replace(_exited(Exited(0, lost.reason, True)), summary="Ray killed the actor for lack of host memory")
+        return _out_of_memory("Ray killed the actor for lack of host memory", lost.reason)
     fix = "Start it again with gang.restart(). The actor's log is in the Ray dashboard."
     return Diagnosis(Cause.HOST_CRASHED, "the host's actor is gone, though its node is up", fix, evidence=lost.reason)

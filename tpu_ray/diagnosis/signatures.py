@@ -10,7 +10,7 @@ from tpu_ray.diagnosis.known_errors import SIGNATURES
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 from tpu_ray.diagnosis.logs.phrases import Phrase, PhraseIndex, expand, squeeze
-from tpu_ray.diagnosis.logs.voices import Raised, Voice, voices, without_prefixes
+from tpu_ray.diagnosis.logs.voices import Traceback, Voice, voices, without_prefixes
 from tpu_ray.diagnosis.logs.windows import CHUNK_BYTES, Window, windows
 
 MOST_VOICES = 4096
@@ -181,14 +181,14 @@ def _matches(voice: Voice, phrases: dict[Phrase, Signature]) -> Iterator[tuple[S
         for first, last, offset in voice.find(phrase):
             explained.update(range(first, last + 1))
             yield signature, first, last, offset
-    for raised in voice.raised:
+    for raised in voice.tracebacks:
         if raised.exceptions and not raised.survived and explained.isdisjoint(line for _, line in raised.exceptions):
             last = raised.exceptions[-1][1]
             first = raised.last_frame if raised.last_frame is not None and raised.last_frame < last else last
             yield _USER_EXCEPTION if _is_the_users(voice, raised) else _RUNTIME_EXCEPTION, first, last, 0
 
 
-def _is_the_users(voice: Voice, raised: Raised) -> bool:
+def _is_the_users(voice: Voice, raised: Traceback) -> bool:
     return not any(
         _NOT_THE_USERS_TYPE.search(name) or _NOT_THE_USERS_MESSAGE.search(voice.lines[line].text)
         for name, line in raised.exceptions

@@ -19,27 +19,28 @@ _MOST_FRAMES = 8
 
 def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
     """`what` says what did not happen in time, and `setting` names the deadline that would allow more."""
-    evidence = describe_hosts(views)
+    evidence = _describe_hosts(views)
     if silent := [view.rank for view in views if view.stack is None]:
         summary = f"{what}; no answer from {name_hosts(silent)}"
         fix = "See whether the VM is up with `tpu-ray status`."
         return Diagnosis(Cause.HOST_LOST, summary, fix, silent, evidence, [Cause.HOST_STALLED])
     if any(view.progress.isolated for view in views):
         # No host waits for another, so each that has not returned is late by itself.
-        hosts, reason = _stopped(views) or ([], "")
-        reason = f"{_are(hosts)} {reason}"
-        if not hosts:
+        if hosts := _ranks(views, _is_stopped):
+            reason = f"{_are(hosts)} stopped by a signal"
+        else:
             hosts, reason = _ranks(views, lambda view: not view.idle), "had not returned"
-        fix = f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
+        fix = _look_at(hosts, setting)
         return Diagnosis(Cause.HOST_STALLED, f"{what}; {name_hosts(hosts)} {reason}", fix, hosts, evidence)
     for rule in (_stopped, _behind, _outside_collective, _still_running, _odd_stack):
-        if (verdict := rule(views)) and 0 < len(verdict[0]) < len(views) + (rule is _stopped):
-            hosts, reason = verdict
+        hosts, reason = rule(views)
+        # What is true of every host singles none out. A stopped host is at fault all the same.
+        if hosts and (len(hosts) < len(views) or rule is _stopped):
             skipped = not {view.rank for view in views if view.idle}.isdisjoint(hosts)
             fix = (
                 "Every host must make the same collective calls. Look for a branch on the rank or on the host's data."
                 if skipped
-                else f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
+                else _look_at(hosts, setting)
             )
             others = [Cause.PROGRAM_MISMATCH] if skipped or rule in (_still_running, _odd_stack) else []
             summary = f"{what}; {name_hosts(hosts)} {_are(hosts)} {reason}"
@@ -77,7 +78,7 @@ def is_saving(views: list[HostView]) -> bool:
 
 def diagnose_start(views: list[HostView], waited_s: float) -> Diagnosis:
     """For runtimes that never finished starting."""
-    evidence = describe_hosts(views)
+    evidence = _describe_hosts(views)
     what = f"the runtimes had not started after {waited_s:.0f} s"
     absent = [view.rank for view in views if view.stack is None or view.stack.stopped] or [
         view.rank for view in views if view.progress.phase not in (Phase.JOINING, Phase.FINDING_DEVICES, None)
@@ -114,7 +115,7 @@ def diagnose_start(views: list[HostView], waited_s: float) -> Diagnosis:
     )
 
 
-def describe_hosts(views: list[HostView]) -> str:
+def _describe_hosts(views: list[HostView]) -> str:
     """Every host's steps and stack, equal ones grouped and the rarest first."""
     groups: dict[str, list[int]] = defaultdict(list)
     for view in views:
@@ -139,7 +140,13 @@ def _describe(view: HostView) -> str:
     return "\n  ".join(["; ".join(facts), *frames]).rstrip()
 
 
-Verdict = tuple[list[int], str] | None
+Verdict = tuple[list[int], str]
+"""The hosts that a rule points to, and what it says of them."""
+_NOBODY: Verdict = ([], "")
+
+
+def _look_at(hosts: list[int], setting: str) -> str:
+    return f"Look at the stack of {name_hosts(hosts)}. If that wait is expected, raise {setting}."
 
 
 def _are(hosts: list[int]) -> str:
@@ -158,19 +165,23 @@ def _in_collective(view: HostView) -> bool:
     return bool(_WAITING_LINE.search(view.stack.source_line)) if view.stack.source_line else view.stack.on_lock
 
 
+def _is_stopped(view: HostView) -> bool:
+    return bool(view.stack and view.stack.stopped)
+
+
 def _stopped(views: list[HostView]) -> Verdict:
-    return _ranks(views, lambda view: bool(view.stack and view.stack.stopped)), "stopped by a signal"
+    return _ranks(views, _is_stopped), "stopped by a signal"
 
 
 def _behind(views: list[HostView]) -> Verdict:
     if any(view.progress.dispatched is None for view in views):
-        return None
+        return _NOBODY
     positions = {view.rank: (view.progress.dispatched or 0, view.progress.finished or 0) for view in views}
     last = min(positions.values())
     behind = [view for view in views if positions[view.rank] == last]
     # Hosts that wait for one that ran ahead, skipping a collective, are behind through no fault of theirs.
     if all(map(_in_collective, behind)) and not all(map(_in_collective, views)):
-        return None
+        return _NOBODY
     return [view.rank for view in behind], "behind the others"
 
 
@@ -190,5 +201,5 @@ def _odd_stack(views: list[HostView]) -> Verdict:
     largest = max(groups.values(), key=len)
     most = set(largest)
     if len(most) * 2 <= len(views):
-        return None
+        return _NOBODY
     return _ranks(views, lambda view: view.rank not in most), "somewhere else than the others"

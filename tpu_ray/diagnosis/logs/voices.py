@@ -44,7 +44,7 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Raised:
+class Traceback:
     """An exception, with those that it was chained to. Lines are indices into `Voice.lines`."""
 
     last_line: int
@@ -60,8 +60,8 @@ class Voice:
     def __init__(self, name: str) -> None:
         self.name = name
         self.lines: list[Line] = []
-        self.raised: list[Raised] = []
-        self._open: Raised | None = None
+        self.tracebacks: list[Traceback] = []
+        self._open: Traceback | None = None
         self._frame_column: int | None = None
         self._chaining = False
 
@@ -90,11 +90,11 @@ class Voice:
         self._frame_column = frame.start() if frame else None
         self.lines.append(Line(number, prefix, text, starts_record))
 
-    def _traceback(self) -> Raised:
+    def _traceback(self) -> Traceback:
         if self._open is None:
-            if not (self._chaining and self.raised):
-                self.raised.append(Raised(len(self.lines)))
-            self._open, self._chaining = self.raised[-1], False
+            if not (self._chaining and self.tracebacks):
+                self.tracebacks.append(Traceback(len(self.lines)))
+            self._open, self._chaining = self.tracebacks[-1], False
         self._open.last_line = len(self.lines)
         return self._open
 
