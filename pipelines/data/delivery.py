@@ -9,6 +9,7 @@ from typing import Any
 
 from pipelines.data import storage
 from pipelines.data.corpus import Corpus
+from pipelines.data.storage import Progress
 from tpu_ray.errors import InputError
 from tpu_ray.text import name_hosts, size
 
@@ -30,11 +31,7 @@ def check_deliverable(corpus: Corpus, *, ship: bool = False) -> None:
 
 
 def deliver(
-    corpus: Corpus,
-    run: Callable[..., list[Any]],
-    progress: Callable[[int, int | None], None] | None = None,
-    *,
-    ship: bool = False,
+    corpus: Corpus, run: Callable[..., list[Any]], progress: Progress | None = None, *, ship: bool = False
 ) -> Corpus:
     """The corpus in a form that works on every host. `run` is `Gang.run`; call this again after a move to other hosts.
 
@@ -62,7 +59,7 @@ def deliver(
     return _ship(replace(corpus, shipped=True), run, progress or (lambda done, total: None))
 
 
-def _ship(corpus: Corpus, run: Callable[..., list[Any]], progress: Callable[[int, int | None], None]) -> Corpus:
+def _ship(corpus: Corpus, run: Callable[..., list[Any]], progress: Progress) -> Corpus:
     if all(run(_has_copy, corpus)):
         return corpus
     _check_hosts(run(_start_copy, corpus))

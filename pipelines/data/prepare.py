@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
 from pipelines.data import storage
@@ -13,12 +13,10 @@ from pipelines.data.cache import Cache, default_cache_dir
 from pipelines.data.corpus import Corpus
 from pipelines.data.documents import read_documents
 from pipelines.data.sources import Source, find_sources, standard_library
-from pipelines.data.storage import shown
+from pipelines.data.storage import Progress, shown
 from pipelines.data.token_file import TokenFile, write_tokens
 from pipelines.data.tokenizer import ByteTokenizer, Tokenizer
 from tpu_ray.errors import InputError
-
-Progress = Callable[[int, int | None], None]
 
 BUCKET_CACHE_FOLDER = ".tpu-ray"
 # Linux stamps files from a clock that ticks at least this often.

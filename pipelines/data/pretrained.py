@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.data.delivery import CHUNK_BYTES
+from pipelines.data.storage import Progress
 from tpu_ray.errors import InputError
 from tpu_ray.text import name_hosts, size
 
@@ -57,7 +58,7 @@ class Pretrained:
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"The {file} of {self.name} can't be read: {error}") from None
 
-    def deliver(self, run: Callable[..., list[Any]], progress: Callable[[int, int | None], None]) -> str:
+    def deliver(self, run: Callable[..., list[Any]], progress: Progress) -> str:
         """Copies the files to each host's temporary folder. Returns the copy's name there. `run` is `Gang.run`."""
         copy, total, done = f"model-{self.stamp}", sum(self.files.values()), 0
         if all(run(_has_copy, copy)):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import IO, Any, cast
@@ -12,6 +12,9 @@ from typing import IO, Any, cast
 from tpu_ray.errors import InputError
 from tpu_ray.redaction import redact
 from tpu_ray.text import plain
+
+Progress = Callable[[int, int | None], None]
+"""Takes the bytes done, and their total."""
 
 GS = "gs://"
 # Enough for the largest single request, a 50 MiB part of an upload, at 0.5 MiB/s.

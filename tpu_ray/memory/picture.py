@@ -8,7 +8,12 @@ from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.diagnosis.memory_report import by_host
 from tpu_ray.text import size
 
-_MARGIN, _TOP, _CELL_WIDTH, _CELL_HEIGHT, _MOST_HEIGHT, _MOST_ROWS = 80, 64, 130, 30, 768, 256
+# In pixels.
+_MARGIN, _TOP = 80, 64
+_CELL_WIDTH, _CELL_HEIGHT = 130, 30
+_MOST_HEIGHT = 768
+
+_MOST_ROWS = 256
 
 
 def draw_memory(readings: list[DeviceMemory], path: Path) -> None:

@@ -29,7 +29,7 @@ class Execution:
         self._crew = crew
         self._bundle = bundle
         self._archive = ray.put(bundle.archive)
-        self._run_key = uuid.uuid4().hex[:12]
+        self._id = uuid.uuid4().hex[:12]
         self._on_first_report = on_first_report
         self._reporter: int | None = None
 
@@ -53,11 +53,13 @@ class Execution:
 
     def collect_files(self, folder: Path) -> None:
         """Brings back what the script wrote into its working folder, from every host that still answers."""
-        crew, key = self._crew, self._run_key
+        crew = self._crew
         crew.stop_runtimes("the script has ended")
         most = workplace.most_returned_bytes(len(crew.hosts.nodes))
         found = crew.hosts.try_all(
-            lambda rank, actor: actor.probe.remote(workplace.written_files, f"{key}-{rank}", self._archive, most),
+            lambda rank, actor: actor.probe.remote(
+                workplace.written_files, self._folder_name(rank), self._archive, most
+            ),
             _COLLECT_TIMEOUT_S,
             leaving_out=crew.monitor.unreachable if crew.monitor else (),
         )
@@ -69,16 +71,21 @@ class Execution:
         if kept := {rank: place for rank, place in enumerate(found) if isinstance(place, str)}:
             limit = size(most)
             crew.observer.status(f"Over {limit} was written, and stays on {name_hosts(kept)}, as in {kept[min(kept)]}")
-        untouched = {rank for rank, files in enumerate(found) if isinstance(files, str | Exception)}
+        not_collected = {rank for rank, files in enumerate(found) if isinstance(files, str | Exception)}
         crew.hosts.try_all(
-            lambda rank, actor: actor.probe.remote(workplace.remove, f"{key}-{rank}"), _COLLECT_TIMEOUT_S, untouched
+            lambda rank, actor: actor.probe.remote(workplace.remove, self._folder_name(rank)),
+            _COLLECT_TIMEOUT_S,
+            not_collected,
         )
+
+    def _folder_name(self, rank: int) -> str:
+        return f"{self._id}-{rank}"
 
     def _run_once(self) -> None:
         crew, program = self._crew, self._bundle.program
         self._reporter = None
         folders = crew.hosts.ask_all(
-            lambda rank, actor: actor.probe.remote(workplace.unpack, f"{self._run_key}-{rank}", self._archive)
+            lambda rank, actor: actor.probe.remote(workplace.unpack, self._folder_name(rank), self._archive)
         )
         name = "the script" if program.form == "-c" else program.target
         crew.submit(run_program, program, per_host(folders), name=name, kind=Kind.SCRIPT).result()

@@ -14,14 +14,14 @@ def most_returned_bytes(num_hosts: int) -> int:
     return min(_MOST_BYTES_OF_A_HOST, _MOST_BYTES_OF_ALL // num_hosts)
 
 
-def _folder(run_key: str) -> Path:
+def _folder(name: str) -> Path:
     # Not a temporary folder: what a script writes must outlast the gang.
-    return Path.home() / ".cache" / "tpu-ray" / "exec" / run_key
+    return Path.home() / ".cache" / "tpu-ray" / "exec" / name
 
 
-def unpack(run_key: str, archive: bytes) -> str:
-    """Once for each host, so that a restarted script finds what it wrote before."""
-    folder = _folder(run_key)
+def unpack(name: str, archive: bytes) -> str:
+    """Only the first time, so that a restarted script finds what it wrote before."""
+    folder = _folder(name)
     if not folder.exists():
         folder.mkdir(parents=True)
         extract(archive, folder)
@@ -35,9 +35,9 @@ def extract(archive: bytes, folder: Path) -> None:
         files.extractall(folder)
 
 
-def written_files(run_key: str, shipped: bytes, most_bytes: int) -> bytes | str | None:
+def written_files(name: str, shipped: bytes, most_bytes: int) -> bytes | str | None:
     """An archive of what the script wrote; or, if that is too much, where it is."""
-    folder = _folder(run_key)
+    folder = _folder(name)
     with tarfile.open(fileobj=io.BytesIO(shipped)) as files:
         times = {member.name: member.mtime for member in files}
     written = [
@@ -56,5 +56,5 @@ def written_files(run_key: str, shipped: bytes, most_bytes: int) -> bytes | str 
     return buffer.getvalue() if written else None
 
 
-def remove(run_key: str) -> None:
-    shutil.rmtree(_folder(run_key), ignore_errors=True)
+def remove(name: str) -> None:
+    shutil.rmtree(_folder(name), ignore_errors=True)

@@ -123,6 +123,13 @@ def has_repeats(text: str) -> bool:
     return len(set(entries)) < len(entries)
 
 
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
 def _is_host(text: str) -> bool:
     if _HOSTNAME.fullmatch(text):
         return True

@@ -2,7 +2,6 @@
 
 import ctypes
 import fcntl
-import ipaddress
 import os
 import socket
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from torch._C._distributed_c10d import TCPStore
 
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.frameworks.rendezvous import await_coordinator
+from tpu_ray.slices.identity import is_loopback
 
 # The driver's deadlines give a better diagnosis than gloo's, so gloo's must not expire first.
 _NEVER = timedelta(days=7)
@@ -54,9 +54,8 @@ def _without_dns() -> Iterator[None]:
 
 
 def _interface_with(address: str) -> str | None:
-    with suppress(ValueError):
-        if ipaddress.ip_address(address).is_loopback:
-            return "lo"
+    if is_loopback(address):
+        return "lo"
     with socket.socket(type=socket.SOCK_DGRAM) as asker:
         for _, name in socket.if_nameindex():
             with suppress(OSError):

@@ -1,7 +1,6 @@
 """Stands in for the runtimes' servers and clients, before they start, to see whether the hosts reach each other."""
 
 import errno
-import ipaddress
 import selectors
 import socket
 import struct
@@ -15,6 +14,7 @@ import psutil
 
 from tpu_ray.diagnosis.facts import Target
 from tpu_ray.slices.at_once import at_once
+from tpu_ray.slices.identity import is_loopback
 
 RAY_WORKER_PORTS = range(10002, 20000)
 _BACKLOG = 4096
@@ -117,7 +117,7 @@ def _connect(target: Target, timeout_s: float) -> Target | None:
 def _listen(address: str, port: int) -> socket.socket | None:
     """None if the port can't be had."""
     # Peers come by host name, which may lead to another interface than Ray's. libtpu listens on them all.
-    local = _is_loopback(address)
+    local = is_loopback(address)
     both = not local and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
     try:
@@ -129,13 +129,6 @@ def _listen(address: str, port: int) -> socket.socket | None:
         raise
     server.setblocking(False)
     return server
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def _reset(connection: socket.socket) -> None:
