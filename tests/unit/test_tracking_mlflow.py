@@ -15,12 +15,11 @@ import pytest
 
 from tests.standins.mlflow_server import OutageProxy, mlflow_server
 from tests.waiting import wait_until
-from tpu_ray import redaction
 from tpu_ray.errors import InputError
 from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.tracking.tracker import Tracker, deliver, recorded_run_id
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("clean_surroundings")]
 
 DOOMED_DRIVER = """
 import os, signal, sys
@@ -35,13 +34,6 @@ for step in range(1, 9):
 assert "mlflow" not in sys.modules
 os.kill(os.getpid(), signal.SIGKILL)
 """
-
-
-@pytest.fixture(autouse=True)
-def _clean_surroundings(monkeypatch, tmp_path):
-    monkeypatch.setattr(redaction, "_known", set())
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")

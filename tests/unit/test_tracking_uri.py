@@ -2,18 +2,12 @@ import shlex
 
 import pytest
 
-from tpu_ray import redaction
 from tpu_ray.errors import InputError
 from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.tracking.tracker import Tracker, check_tracking_uri, deliver, recorded_run_id
 from tpu_ray.tracking.uri import resolve_tracking_uri
 
-
-@pytest.fixture(autouse=True)
-def _clean_surroundings(monkeypatch, tmp_path):
-    monkeypatch.setattr(redaction, "_known", set())
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("clean_surroundings")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
-"""Readings as a table, as JSON and as metrics."""
+"""Readings as a table in text or HTML, as JSON and as metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tpu_ray.diagnosis import display
 from tpu_ray.diagnosis.memory import DeviceMemory, HostMemory
+from tpu_ray.markup import Bar, Cell, table
 from tpu_ray.text import SCREEN_ROWS, columns, size
 
 _FIELDS = ("bytes_used", "peak_bytes", "bytes_limit")
@@ -14,6 +14,8 @@ _FIELDS = ("bytes_used", "peak_bytes", "bytes_limit")
 _MOST_DEVICES = 32
 _MOST_HOSTS = 16
 _ROWS_OF_TITLES_AND_NOTES = 4
+_MOST_HTML_ROWS = 16
+_EMULATED = "Emulated: the bytes of live arrays on the CPU, against this TPU generation's usable HBM."
 
 
 def _total(values: Iterable[int | None]) -> int | None:
@@ -106,7 +108,7 @@ class MemoryReport:
         if self.probe:
             notes.append(f"The probe put {size(self.probe.num_bytes)} on every device, and read it back intact.")
         if self.emulated:
-            notes.append("Emulated: the bytes of live arrays on the CPU, against this TPU generation's usable HBM.")
+            notes.append(_EMULATED)
         return "\n".join([columns(rows), *notes])
 
 
@@ -127,4 +129,22 @@ class Readings(list[DeviceMemory]):
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return display.memory_html(self)
+        """A row for each device, or on a larger slice for each host, or for the fullest hosts."""
+        hosts, notes = by_host(self), []
+        if len(self) <= _MOST_HTML_ROWS:
+            rows = [_html_row(str(reading.rank), reading.device, [reading]) for reading in self]
+        else:
+            fullest = sorted(hosts, key=lambda rank: -sum(reading.bytes_used or 0 for reading in hosts[rank]))
+            shown = sorted(fullest[:_MOST_HTML_ROWS])
+            rows = [_html_row(str(rank), f"{len(hosts[rank])} devices", hosts[rank]) for rank in shown]
+            if len(shown) < len(hosts):
+                notes.append(f"The {len(shown)} fullest of {len(hosts)} hosts are shown.")
+        rows.append(_html_row("all", f"{len(self)} devices", self))
+        if self._report.emulated:
+            notes.append(_EMULATED)
+        return table("Device memory", rows, ["host", "device", "used", "peak", "limit", "full"], notes)
+
+
+def _html_row(host: str, device: str, readings: Sequence[DeviceMemory]) -> list[Cell]:
+    used, peak, limit = totals(readings).values()
+    return [host, device, size(used), size(peak), size(limit), Bar(used / limit) if used is not None and limit else ""]
