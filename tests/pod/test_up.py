@@ -106,6 +106,8 @@ def test_every_host_gets_this_python_these_versions_and_the_requirements(vms, fi
     *versions, word, path = answer.split()
     assert versions == [platform.python_version(), *map(version, names[:3]), "1.0"]
     assert (word, path.startswith(f"{HOME}/.tpu-ray/")) == ("first", True)
+    downloaded = [".tpu-ray/python/" in path for path in vms.on_all("readlink -f .tpu-ray/envs/jax/bin/python")]
+    assert downloaded == [True, False, False, False]
 
 
 def test_the_printed_commands_train_in_a_fresh_login(vms, first_up):

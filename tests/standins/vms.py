@@ -13,7 +13,7 @@ import pytest
 
 from tests.pod.commands import REPOSITORY
 from tests.standins.network import linked_namespaces
-from tests.standins.wheelhouse import SITE_PACKAGES, build_wheelhouse
+from tests.standins.wheelhouse import SITE_PACKAGES, build_python_download, build_wheelhouse
 from tests.waiting import wait_until
 from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.emulator.registry import CONFINED_TO_LOOPBACK
@@ -93,7 +93,7 @@ def _make_image(vm, key, shape, worker_id, names):
     variables = host_variables(shape, "my-pod", worker_id) | {
         **{name: value for name, value in CONFINED_TO_LOOPBACK.items() if "CLUSTER" not in name},
         "TPU_WORKER_HOSTNAMES": ",".join(names.values()),
-        "TPU_RAY_HOST_ROOT": "/run/vm/root",
+        "TPU_RAY_HOST_ROOT": f"{HOME}/hardware",
         "RAY_OVERRIDE_RESOURCES": json.dumps({"TPU": shape.chips_per_host, "CPU": 1, "object_store_memory": 2**28}),
         "RAY_OVERRIDE_LABELS": json.dumps({EMULATED_LABEL: "true"}),
         "RAY_enable_worker_prestart": "false",
@@ -103,13 +103,16 @@ def _make_image(vm, key, shape, worker_id, names):
         "PIP_NO_INDEX": "1",
         "PIP_FIND_LINKS": "/run/index/wheels",
         "UV_CONFIG_FILE": "/run/vm/uv.toml",
+        "UV_PYTHON_DOWNLOADS_JSON_URL": "/run/index/pythons.json",
+        # As on Google's images, worker 0 has to download its Python. The others have one that fits.
+        "UV_PYTHON_PREFERENCE": "managed" if worker_id else "only-managed",
     }
-    install_chips(vm / "root", shape)
+    install_chips(vm / "home/hardware", shape)
     _write(vm / "home/.ssh/environment", "".join(f"{name}={value}\n" for name, value in variables.items()))
     _write(vm / "home/.ssh/authorized_keys", key.with_suffix(".pub").read_text())
     # Without this file, Ray asks the cloud's metadata address where it is running.
     _write(vm / "home/ray_bootstrap_config.yaml", "{}")
-    _write(vm / "uv.toml", 'offline = true\nno-index = true\nfind-links = ["/run/index/wheels"]\n')
+    _write(vm / "uv.toml", 'no-index = true\nfind-links = ["/run/index/wheels"]\n')
     _write(vm / "key", key.read_text(), 0o600)
     _write(vm / "sshd_config", _SSHD_CONFIG)
     _write(vm / "passwd", f"{Path('/etc/passwd').read_text()}tpu:*:{_UID}:{_UID}::{HOME}:/bin/bash\n")
@@ -141,6 +144,7 @@ def fresh_pod(folder, shape):
         vms = Vms(folder, laptop, hosts)
         names = {name: host.address for name, host in zip(vms.names, hosts, strict=True)}
         build_wheelhouse(folder / "index", "/run/index", "/run/packages")
+        build_python_download(folder / "index", "/run/index")
         _set_up_ssh(folder, names)
         places = {"INDEX": folder / "index", "PACKAGES": SITE_PACKAGES, "PYTHON": os.path.realpath(sys.base_prefix)}
         for worker_id, (name, host) in enumerate(zip(vms.names, hosts, strict=True)):

@@ -4,7 +4,11 @@ Each wheel has its distribution's real metadata and commands, so resolving and i
 gigabytes of files, it has a .pth file that leads to a folder of links to them.
 """
 
+import json
+import platform
+import sys
 import sysconfig
+import tarfile
 import zipfile
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
@@ -60,3 +64,22 @@ def build_wheelhouse(folder, seen_at, packages_seen_at):
     program.external_attr = 0o100755 << 16
     with zipfile.ZipFile(write_wheel(folder / "wheels", "uv", uv.version), "a") as wheel:
         wheel.writestr(program, Path(sysconfig.get_path("scripts"), "uv").read_bytes())
+
+
+def build_python_download(folder, seen_at):
+    """This Python, packed as the downloads of uv are, and the list that offers it."""
+    major, minor, patch = sys.version_info[:3]
+    left_out = {"test", "site-packages", "dist-packages", "__pycache__", f"config-{major}.{minor}"}
+
+    def needed(entry):
+        return None if Path(entry.name).name.partition(f"-{platform.machine()}")[0] in left_out else entry
+
+    with tarfile.open(folder / "python.tar.gz", "w:gz", compresslevel=0, dereference=True) as archive:
+        archive.add(sys.executable, f"python/bin/python{major}.{minor}")
+        archive.add(sysconfig.get_path("stdlib"), f"python/lib/python{major}.{minor}", filter=needed)
+    offer = {
+        **{"name": "cpython", "major": major, "minor": minor, "patch": patch},
+        **{"os": "linux", "libc": "gnu", "arch": {"family": platform.machine()}},
+        "url": f"file://{seen_at}/python.tar.gz",
+    }
+    (folder / "pythons.json").write_text(json.dumps({"this-python": offer}))
