@@ -21,12 +21,13 @@ REQUIREMENTS = ("--requirements", "my $(needs) & more.txt")
 ACTIVATE = "source ~/.tpu-ray/activate"
 RAYLET = "pgrep -x raylet || true"
 HOLD_THE_SLICE = """
-import ray, sys, tpu_ray
+import os, ray, socket, sys, tpu_ray
 ray.init()
 with tpu_ray.reserve("v4-32", framework=None) as gang:
     print("holding", flush=True)
-    sys.stdin.read()
-    print("answers", gang.run(lambda: __import__("socket").gethostname()))
+    for _ in sys.stdin:
+        print(gang.run(socket.gethostname), flush=True)
+    os._exit(0)
 """
 
 
@@ -54,8 +55,20 @@ def vms(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def first_up(vms):
+def one_host_short(vms):
+    return tpu_ray(vms, "up", "--hosts", "vm0,vm1,vm2", *REQUIREMENTS, expected=1)
+
+
+@pytest.fixture(scope="module")
+def first_up(vms, one_host_short):
     return tpu_ray(vms, "up", *HOSTS, *REQUIREMENTS)
+
+
+@pytest.fixture(scope="module")
+def job(vms, first_up):
+    with vms.session("vm1", f"{ACTIVATE} && python -c {shlex.quote(HOLD_THE_SLICE)}") as job:
+        assert "holding\n" in job.stdout
+        yield job
 
 
 @pytest.fixture
@@ -93,6 +106,11 @@ def test_a_requirement_that_cannot_be_met_is_reported_before_ray_starts(vms):
     output = tpu_ray(vms, "up", *HOSTS, "--requirements", "wrong.txt", expected=1)
     assert "vm0: could not resolve the requirements" in output
     assert "greeting>5" in output
+
+
+def test_a_missing_host_is_reported_and_later_joins_without_a_restart_of_the_others(one_host_short, first_up):
+    assert "the v4-32 is incomplete: worker 3 missing" in one_host_short
+    assert "Installed on vm3\nStarted Ray on vm3\n" in first_up
 
 
 def test_every_host_gets_this_python_these_versions_and_the_requirements(vms, first_up):
@@ -143,24 +161,27 @@ print(status("10.77.0.1"), status("127.0.0.1"), status("127.0.0.1", Authorizatio
     ]
 
 
-def test_a_second_up_leaves_a_running_job_alone_even_if_there_is_an_update(vms, first_up):
+def test_a_second_up_leaves_a_running_job_alone_even_if_there_is_an_update(vms, job):
     raylets = vms.on_all(RAYLET)
-    with vms.session("vm1", f"{ACTIVATE} && python -c {shlex.quote(HOLD_THE_SLICE)}") as job:
-        assert "holding\n" in job.stdout
-        again = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS)
-        assert "Nothing to install\nRay was running, and is left alone\nThe doctor is skipped" in again
-        assert "  gcloud compute tpus tpu-vm ssh my-pod --zone=us-central2-b --project=my-project --worker=0\n" in again
-        require(vms, "second")
-        assert "slice_busy: the update must restart Ray" in tpu_ray(vms, "up", *HOSTS, *REQUIREMENTS, expected=1)
-        assert f"answers {vms.names}" in job.communicate()[0]
+    again = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS)
+    assert "Nothing to install\nRay was running, and is left alone\nThe doctor is skipped" in again
+    assert "  gcloud compute tpus tpu-vm ssh my-pod --zone=us-central2-b --project=my-project --worker=0\n" in again
+
+    assert vms.on_laptop("scp", REQUIREMENTS[1], "mine-1.0-py3-none-any.whl", "vm0:").returncode == 0
+    from_worker_0 = vms.ssh("vm0", f"{ACTIVATE} && tpu-ray up --hosts localhost,vm1,vm2,vm3 {shlex.join(REQUIREMENTS)}")
+    assert "Nothing to install\nRay was running" in from_worker_0
+
+    require(vms, "second")
+    assert "slice_busy: the update must restart Ray" in tpu_ray(vms, "up", *HOSTS, *REQUIREMENTS, expected=1)
     assert vms.on_all(RAYLET) == raylets
+    print(file=job.stdin, flush=True)
+    assert f"{vms.names}\n" in job.stdout
 
 
-def test_an_update_reaches_every_host_and_one_that_was_replaced(vms, first_up):
+def test_a_forced_update_reaches_every_host_and_the_token_stays_hidden(vms, first_up, job):
     require(vms, "second")
     token = vms.ssh("vm0", "cat .tpu-ray/token")
-    tpu_ray(vms, "down", "--hosts", "vm3")
-    output = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS)
+    output = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS, "--force")
     assert "Healthy: 4 hosts" in output
     assert vms.on_all(f"{ACTIVATE} && python -c 'import mine; print(mine.word)'") == ["second"] * 4
     assert [len(pids.split()) for pids in vms.on_all(RAYLET)] == [1] * 4

@@ -110,6 +110,8 @@ def _make_image(vm, key, shape, worker_id, names):
     install_chips(vm / "home/hardware", shape)
     _write(vm / "home/.ssh/environment", "".join(f"{name}={value}\n" for name, value in variables.items()))
     _write(vm / "home/.ssh/authorized_keys", key.with_suffix(".pub").read_text())
+    _write(vm / "home/.ssh/id_ed25519", key.read_text(), 0o600)
+    _write(vm / "home/.ssh/known_hosts", key.with_name("known_hosts").read_text())
     # Without this file, Ray asks the cloud's metadata address where it is running.
     _write(vm / "home/ray_bootstrap_config.yaml", "{}")
     _write(vm / "uv.toml", 'no-index = true\nfind-links = ["/run/index/wheels"]\n')

@@ -60,7 +60,7 @@ def cluster_for(
         status(f"No Ray cluster here, so starting one on this {shape.name} until the command ends")
         with ray_kept_quiet(), single_host_ray(vm.shape or shape, vm.variables, dashboard) as token_file:
             if dashboard:
-                status(f"Its token is in {token_file}")
+                status(f"Ray's token is in {token_file}")
             yield None
         return
     reason = "No Ray cluster and no TPU here, so emulating" if choice == "auto" else "Emulating"
