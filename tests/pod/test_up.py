@@ -182,6 +182,7 @@ def test_a_forced_update_reaches_every_host_and_the_token_stays_hidden(vms, firs
     require(vms, "second")
     token = vms.ssh("vm0", "cat .tpu-ray/token")
     output = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS, "--force")
+    job.communicate()
     assert "Healthy: 4 hosts" in output
     assert vms.on_all(f"{ACTIVATE} && python -c 'import mine; print(mine.word)'") == ["second"] * 4
     assert [len(pids.split()) for pids in vms.on_all(RAYLET)] == [1] * 4
@@ -201,7 +202,8 @@ def test_commands_find_the_cluster_and_its_token_without_activating(vms, first_u
 
 def test_down_undoes_up_and_nothing_else(vms, first_up, strangers_ray):
     assert "on vm0, vm1, vm2, vm3" in tpu_ray(vms, "down", *HOSTS)
-    left = vms.on_all("pgrep -lf '[.]tpu-ray|ray[:]:|[r]aylet'; ls -d .tpu-ray* /tmp/tpu-ray-up-* 2>/dev/null; true")
+    left = vms.on_all("pgrep -lf '[.]tpu-ray|ray[:]:|[r]aylet' || true")
     assert left == ["", "", f"{strangers_ray.remote_pid} raylet", ""]
+    assert vms.on_all("ls -d .tpu-ray* /tmp/tpu-ray-up-* 2>/dev/null || true") == [""] * 4
     assert vms.ssh("vm0", "ls here") == "here"
     assert "nothing to undo" in tpu_ray(vms, "down", *GCLOUD)

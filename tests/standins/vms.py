@@ -45,6 +45,7 @@ chown -R tpu /home/tpu
 hostname "$NAME"
 env -i "$SSHD" -D -e -f /run/vm/sshd_config &
 cat
+exit
 """
 _SSHD_CONFIG = """
 HostKey /run/vm/key

@@ -78,8 +78,13 @@ def build_python_download(folder, seen_at):
         archive.add(sys.executable, f"python/bin/python{major}.{minor}")
         archive.add(sysconfig.get_path("stdlib"), f"python/lib/python{major}.{minor}", filter=needed)
     offer = {
-        **{"name": "cpython", "major": major, "minor": minor, "patch": patch},
-        **{"os": "linux", "libc": "gnu", "arch": {"family": platform.machine()}},
+        "name": "cpython",
+        "major": major,
+        "minor": minor,
+        "patch": patch,
+        "os": "linux",
+        "libc": "gnu",
+        "arch": {"family": platform.machine()},
         "url": f"file://{seen_at}/python.tar.gz",
     }
     (folder / "pythons.json").write_text(json.dumps({"this-python": offer}))
