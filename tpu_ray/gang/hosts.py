@@ -17,7 +17,7 @@ from tpu_ray.diagnosis.evidence import Unreachable
 from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.gang.spec import GangSpec
-from tpu_ray.host.actor import HostActor
+from tpu_ray.host.actor import THREADS, HostActor
 
 # One a second from every host, they would bury the calls in the dashboard's list of tasks.
 ray.method(enable_task_events=False)(HostActor.poll)

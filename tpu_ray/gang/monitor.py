@@ -234,7 +234,7 @@ class Monitor:
     def _stop(self, findings: list[Diagnosis]) -> None:
         if self.failure:
             return
-        self._wire.polling = False
+        self._wire.open = False
         # If Ray itself has gone, so have the runtimes.
         with suppress(Exception):
             findings = first_causes(self._stop_runtimes() + findings)

@@ -1,6 +1,7 @@
 """Carries calls to the actors, and brings their news back in order. It runs on the monitor's thread."""
 
 import pickle
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -10,6 +11,7 @@ import ray
 
 from tpu_ray.gang.calls import GangCall
 from tpu_ray.gang.hosts import Hosts
+from tpu_ray.host.actor import MOST_CALLS
 from tpu_ray.host.news import News
 from tpu_ray.runtime.messages import Call
 
@@ -24,39 +26,56 @@ class Newswire:
         lose: Callable[[int, Exception], None],
     ) -> None:
         """`schedule` gets work onto the monitor's thread."""
-        self.polling = True
-        self._actors, self._generation = list(hosts.actors), generation
-        self._round_s = hosts.round_s
+        self.open = True
+        self._actors, self._generation, self._round_s = list(hosts.actors), generation, hosts.round_s
         self._schedule, self._read, self._lose = schedule, read, lose
-        self._calls_sent = 0
+        self._calls_numbered = 0
+        self._unsent: deque[GangCall] = deque()
+        self._answers_due: dict[int, int] = {}
         self._next = [1 for _ in self._actors]
         self._early: list[dict[int, News]] = [{} for _ in self._actors]
         for rank in range(len(self._actors)):
             self._poll(rank)
 
     def send(self, call: GangCall) -> None:
+        call.number = self._calls_numbered
+        self._calls_numbered += 1
+        self._unsent.append(call)
+        self._send_next()
+
+    def _send_next(self) -> None:
+        if not (self.open and self._unsent and len(self._answers_due) < MOST_CALLS):
+            return
+        call = self._unsent.popleft()
         packed, call.packed = call.packed, None
         assert packed is not None
-        call.number = self._calls_sent
-        self._calls_sent += 1
+        self._answers_due[call.number] = len(self._actors)
         inline, stored = ([packed.function], []) if isinstance(packed.function, bytes) else ([], [packed.function])
         request = pickle.dumps((self._generation, Call(call.number, inline, call.code, call.released)))
         shared = ray.put(request) if call.code else request
         for rank, actor in enumerate(self._actors):
-            self._expect(rank, actor.call.options(name=call.name).remote(shared, *stored, *packed.attachments[rank]))
+            ref = actor.call.options(name=call.name).remote(shared, *stored, *packed.attachments[rank])
+            self._expect(rank, ref, partial(self._count_answer, call.number))
+
+    def _count_answer(self, number: int) -> None:
+        self._answers_due[number] -= 1
+        if not self._answers_due[number]:
+            del self._answers_due[number]
+            self._send_next()
 
     def _poll(self, rank: int) -> None:
-        self._expect(rank, self._actors[rank].poll.remote(self._generation, self._round_s), polled=True)
+        if self.open:
+            ref = self._actors[rank].poll.remote(self._generation, self._round_s)
+            self._expect(rank, ref, partial(self._poll, rank))
 
-    def _expect(self, rank: int, ref: Any, polled: bool = False) -> None:
-        ref.future().add_done_callback(lambda future: self._schedule(partial(self._receive, rank, future, polled)))
+    def _expect(self, rank: int, ref: Any, then: Callable[[], None]) -> None:
+        ref.future().add_done_callback(lambda future: self._schedule(partial(self._receive, rank, future, then)))
 
-    def _receive(self, rank: int, answer: Future[bytes], polled: bool) -> None:
+    def _receive(self, rank: int, answer: Future[bytes], then: Callable[[], None]) -> None:
         if isinstance(error := answer.exception(), Exception):
             self._lose(rank, error)
             return
-        if polled and self.polling:
-            self._poll(rank)
+        then()
         if not answer.result():
             return
         news: News = pickle.loads(answer.result())

@@ -1,9 +1,15 @@
-"""What an actor has to tell the driver."""
+"""What an actor has to tell the driver, and where it gathers until the driver asks."""
 
+import pickle
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_ray.diagnosis.evidence import Progress
+from tpu_ray.diagnosis.evidence import Exited, Phase, Progress
+from tpu_ray.runtime.messages import Notice, Reply, Reported
+
+_MOST_REPORTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -16,3 +22,55 @@ class News:
     output: str
     progress: Progress
     stopped: bool
+
+
+class Outbox:
+    """The news of one runtime. Any thread may post to it."""
+
+    def __init__(self) -> None:
+        self.progress = Progress(phase=Phase.IMPORTING)
+        self.exited = False
+        self.has_news = threading.Event()
+        self.urgent = threading.Event()
+        self._lock = threading.Lock()
+        self._messages: list[Any] = []
+        self._number = 0
+        self._unanswered: dict[int, threading.Event] = {}
+
+    def expect_reply(self, number: int) -> threading.Event:
+        """The event is set by the reply, or by the runtime's exit."""
+        answered = threading.Event()
+        with self._lock:
+            if self.exited:
+                answered.set()
+            self._unanswered[number] = answered
+        return answered
+
+    def post(self, message: Any) -> None:
+        if isinstance(message, Progress):
+            self.progress = message
+            return
+        with self._lock:
+            if isinstance(message, Reported) and len(self._messages) > _MOST_REPORTS:
+                return
+            self._messages.append(message)
+            if isinstance(message, Reply):
+                self._unanswered.pop(message.number).set()
+                return
+            self.has_news.set()
+            if isinstance(message, Exited | Notice):
+                self.urgent.set()
+            if isinstance(message, Exited):
+                self.exited = True
+                while self._unanswered:
+                    self._unanswered.popitem()[1].set()
+
+    def take(self, take_output: Callable[[], str], stopped: bool = False) -> bytes:
+        """Pickled, since Ray passes bytes on at a fraction of an object's cost."""
+        with self._lock:
+            self.has_news.clear()
+            self.urgent.clear()
+            self._number += 1
+            news = News(self._number, self._messages, take_output(), self.progress, stopped)
+            self._messages = []
+        return pickle.dumps(news)

@@ -1,12 +1,13 @@
-"""The actor's side of its fork server and runtime. All of it runs on the actor's event loop."""
+"""The actor's side of its fork server and runtime."""
 
-import asyncio
 import json
 import os
 import pickle
+import selectors
 import signal
 import socket
 import subprocess
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +21,8 @@ from tpu_ray.diagnosis.evidence import Exited
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.host.probes.memory import out_of_memory_kills
-from tpu_ray.runtime.messages import LENGTH, Call, Started, frame
+from tpu_ray.runtime.channel import Channel
+from tpu_ray.runtime.messages import Call, Reply, Started
 
 _BOOT = Path(tpu_ray.__file__).parent / "runtime" / "boot.py"
 _BORROWED = {module.__name__: str(Path(module.__file__ or "").parents[1]) for module in (tpu_ray, cloudpickle)}
@@ -28,12 +30,19 @@ _PIPE_BYTES = 2**16
 _LAST_MESSAGES_S = 0.5
 
 
+def in_background(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
 class ForkServer:
     def __init__(self, python: str, env: dict[str, str], output: OutputBuffer, on_output: Callable[[], None]) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._control.setblocking(False)
-        self._printed, printing = os.pipe()
-        os.set_blocking(self._printed, False)
+        printed, printing = os.pipe()
+        os.set_blocking(printed, False)
+        self._printed = open(printed, "rb", buffering=0)  # noqa: SIM115
+        self._reading = threading.Lock()
         self._output = output
         self._on_output = on_output
         try:
@@ -49,24 +58,21 @@ class ForkServer:
         finally:
             theirs.close()
             os.close(printing)
-        asyncio.get_running_loop().add_reader(self._printed, self.read_output)
+        in_background(self._follow_output)
 
-    def read_output(self) -> None:
-        with suppress(BlockingIOError):
-            if chunk := os.read(self._printed, _PIPE_BYTES):
-                self._output.add(chunk)
-                self._on_output()
-            else:
-                asyncio.get_running_loop().remove_reader(self._printed)
+    def flush_output(self) -> None:
+        """Afterwards the buffer has all that has been printed, as whole lines."""
+        self._read_output()
+        self._output.end_line()
 
     def fork(self, launch: Launch, descriptors: list[int]) -> None:
         with suppress(OSError):  # If it has died, `answer` says so.
             socket.send_fds(self._control, [pickle.dumps(launch)], descriptors)
 
-    async def answer(self) -> int | None:
+    def answer(self) -> int | None:
         """First the runtime's pid, then its exit code. None if the fork server itself has died."""
         with suppress(OSError, ValueError):
-            return int(await asyncio.get_running_loop().sock_recv(self._control, 64))
+            return int(self._control.recv(64))
         return None
 
     def end(self) -> int:
@@ -75,57 +81,81 @@ class ForkServer:
 
     def close(self) -> None:
         self.end()
-        asyncio.get_running_loop().remove_reader(self._printed)
-        os.close(self._printed)
         self._control.close()
+
+    def _follow_output(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._printed, selectors.EVENT_READ)
+            while selector.select() and self._read_output():
+                pass
+        with self._reading:
+            self._printed.close()
+
+    def _read_output(self) -> bool:
+        """False once no process is left that could print."""
+        with self._reading:
+            chunk: bytes | None = b"" if self._printed.closed else self._printed.read(_PIPE_BYTES)
+            if chunk:
+                self._output.add(chunk)
+                self._on_output()
+        return chunk != b""
 
 
 class RuntimeProcess:
     def __init__(self, server: ForkServer, launch: Launch, output: OutputBuffer, post: Callable[[Any], None]) -> None:
+        """`post` gets the runtime's messages, and last of all its exit."""
         self.pid: int | None = None
         self._server = server
         self._output = output
         self._post = post
-        self._calls: dict[int, Call] = {}
         self._next_call = 0
-        self._call_arrived = asyncio.Event()
-        self._channel, theirs = socket.socketpair()
+        self._ended = False
+        self._turn = threading.Condition()
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours.detach())
         watched, self._lifeline = os.pipe()
         server.fork(launch, [theirs.fileno(), watched])
         theirs.close()
         os.close(watched)
-        self._life = asyncio.create_task(self._live())
+        self._life = in_background(self._live)
 
     def send(self, call: Call) -> None:
-        self._calls[call.number] = call
-        self._call_arrived.set()
+        """Waits for the calls before it, since Ray delivers them in any order."""
+        with self._turn:
+            self._turn.wait_for(lambda: self._next_call == call.number or self._ended)
+            with suppress(OSError):  # The runtime has gone, and its exit will say why.
+                self._channel.send(call)
+            self._next_call += 1
+            self._turn.notify_all()
 
-    async def stop(self) -> None:
+    def stop(self) -> None:
         if self.pid is None:
             self._server.end()
-        elif not self._life.done():
+        elif self._life.is_alive():
             self._kill()
-        await asyncio.shield(self._life)
+        self._life.join()
 
-    async def _live(self) -> None:
-        kills_before = out_of_memory_kills()
-        reader, writer = await asyncio.open_unix_connection(sock=self._channel, limit=2**22)
-        relays = [asyncio.create_task(self._relay_messages(reader)), asyncio.create_task(self._relay_calls(writer))]
-        self.pid = await self._server.answer()
-        code = None
+    def _live(self) -> None:
+        kills_before, code = out_of_memory_kills(), None
+        self.pid = self._server.answer()
         if self.pid is not None:
             self._post(Started(self.pid))
-            code = await self._server.answer()
+        relay = in_background(self._relay_messages)
+        if self.pid is not None:
+            code = self._server.answer()
             self._kill()
         if code is None:
             code = self._server.end()
         os.close(self._lifeline)
-        await asyncio.wait(relays[:1], timeout=_LAST_MESSAGES_S)
-        for relay in relays:
-            relay.cancel()
-        writer.close()
-        self._server.read_output()
-        self._output.end_line()
+        relay.join(_LAST_MESSAGES_S)
+        # A process that has escaped the kill may still hold the other end.
+        self._channel.hang_up()
+        relay.join()
+        with self._turn:
+            self._ended = True
+            self._channel.close()
+            self._turn.notify_all()
+        self._server.flush_output()
         out_of_memory = code == -signal.SIGKILL and out_of_memory_kills() > kills_before
         self._post(Exited(code, self._output.last_words(), out_of_memory))
 
@@ -141,20 +171,8 @@ class RuntimeProcess:
             with suppress(psutil.Error):
                 process.kill()
 
-    async def _relay_calls(self, writer: asyncio.StreamWriter) -> None:
-        """In the order of their numbers: Ray delivers calls to an async actor in any order."""
-        with suppress(ConnectionError):
-            while await self._call_arrived.wait():
-                self._call_arrived.clear()
-                while self._next_call in self._calls:
-                    data = memoryview(frame(self._calls.pop(self._next_call)))
-                    self._next_call += 1
-                    for start in range(0, len(data), 2**20):
-                        writer.write(data[start : start + 2**20])
-                        await writer.drain()
-                    del data
-
-    async def _relay_messages(self, reader: asyncio.StreamReader) -> None:
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while header := await reader.readexactly(LENGTH.size):
-                self._post(pickle.loads(await reader.readexactly(*LENGTH.unpack(header))))
+    def _relay_messages(self) -> None:
+        while message := self._channel.receive():
+            if isinstance(message, Reply):
+                self._server.flush_output()
+            self._post(message)

@@ -1,15 +1,10 @@
 """What a runtime, its actor and the driver say to each other. Users' objects travel only as opaque bytes."""
 
-import pickle
-import struct
 from dataclasses import dataclass, field
-from typing import Any
 
 from tpu_ray.diagnosis.evidence import Raised
 from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.diagnosis.memory import DeviceMemory
-
-LENGTH = struct.Struct("!Q")
 
 
 @dataclass(frozen=True)
@@ -63,8 +58,3 @@ class Notice:
 
     reason: str
     takes_host: bool
-
-
-def frame(message: Any) -> bytes:
-    body = pickle.dumps(message, protocol=5)
-    return LENGTH.pack(len(body)) + body

@@ -1,0 +1,57 @@
+"""A host's actor with real runtimes. It is a plain object, so it needs no Ray."""
+
+import os
+import pickle
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tpu_ray.diagnosis.evidence import Exited
+from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.host.actor import MOST_CALLS, HostActor
+from tpu_ray.runtime import pickling
+from tpu_ray.runtime.messages import Call, Reply
+from tpu_ray.slices.shape import resolve_slice
+
+LAUNCH = Launch(0, 1, resolve_slice("v4-8"), None, True, "127.0.0.1", 0, ("127.0.0.1", 1), frozenset(), {}, (), False)
+
+
+@pytest.fixture
+def actor():
+    actor = HostActor("test", None, {})
+    actor.start(1, LAUNCH, [])
+    yield actor
+    actor.close()
+
+
+def call(actor, number, function, *args, generation=1):
+    answer = actor.call(pickle.dumps((generation, Call(number, [pickling.dumps((function, args, {}))]))))
+    return pickle.loads(answer) if answer else None
+
+
+def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
+    with ThreadPoolExecutor(MOST_CALLS) as pool:
+        answers = pool.map(lambda number: call(actor, number, print, number), reversed(range(MOST_CALLS)))
+    news = sorted(answers, key=lambda news: news.number)
+    replied = [message.number for each in news for message in each.messages if isinstance(message, Reply)]
+    assert replied == list(range(MOST_CALLS))
+    assert "".join(each.output for each in news).split() == [str(number) for number in replied]
+
+
+def test_an_exit_answers_every_call_even_one_that_is_half_sent(actor):
+    pid = pickle.loads(call(actor, 0, os.getpid).messages[-1].outcome)
+    os.kill(pid, signal.SIGSTOP)
+    assert any(pickle.loads(actor.poll(1, 0)).stopped for _ in range(5))
+    with ThreadPoolExecutor(3) as pool:
+        pending = [pool.submit(call, actor, number, len, bytes(2**23)) for number in (1, 2, 4)]
+        os.kill(pid, signal.SIGKILL)
+    messages = [message for answer in pending for message in answer.result().messages]
+    assert [(type(message), message.code) for message in messages] == [(Exited, -signal.SIGKILL)]
+
+
+def test_a_request_for_an_earlier_runtime_never_reaches_the_next(actor):
+    for generation in range(2, 12):
+        actor.start(generation, LAUNCH, [])
+        assert call(actor, 0, os._exit, 1, generation=generation - 1) is None
+        assert pickle.loads(call(actor, 0, abs, -3, generation=generation).messages[-1].outcome) == 3
