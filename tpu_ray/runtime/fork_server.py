@@ -21,11 +21,14 @@ def _prepare(launch: Launch) -> None:
     if launch.framework:
         launch.set_variables(frameworks.framework_class(launch.framework).variables(launch))
         load_libpython()
+    # Imports make little garbage, and looking for it takes a sixth of their time.
+    gc.disable()
     for name in launch.preload:
         # The runtime meets the same error when it needs the module, and can report it.
         with suppress(ImportError):
             import_module(name)
     gc.freeze()
+    gc.enable()
 
 
 def main(control_descriptor: int) -> None:

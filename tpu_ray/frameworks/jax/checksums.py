@@ -18,6 +18,7 @@ def _words(array: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(array.astype(jnp.float32) if array.dtype.itemsize < 4 else array, jnp.uint32)
 
 
+@jax.jit  # Arrays of one shape are then traced once.
 def _checksum(array: jax.Array) -> jax.Array:
     words = _words(array)
     position = jnp.zeros_like(words)
