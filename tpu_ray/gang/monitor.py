@@ -24,6 +24,7 @@ from tpu_ray.gang.hosts import Hosts
 from tpu_ray.gang.newswire import Newswire
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.output import HostOutput
+from tpu_ray.gang.troubles import Troubles, Verdict
 from tpu_ray.gang.watchdog import Alarm, Watchdog
 from tpu_ray.host.news import News
 from tpu_ray.runtime import pickling
@@ -32,10 +33,6 @@ from tpu_ray.runtime.messages import GaveUp, Notice, Reply, Reported, Started, W
 from tpu_ray.timeouts import Timeouts
 
 _TICK_S = 0.1
-# After one host raises, the others get this long to return; then they are taken to be stuck in a collective.
-_GRACE_S = 2
-# After a host complains about a peer, the peer's own trouble gets this long to show.
-_ECHO_GRACE_S = 4
 _ANSWER_TIMEOUT_S = 5
 
 
@@ -52,12 +49,12 @@ class Monitor:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._accepting = threading.Lock()
         self._calls: deque[GangCall] = deque()
-        self._now = self._troubled_at = 0.0
+        self._now = 0.0
         self._watchdog = Watchdog(timeouts, len(self._ranks), self._now)
         self._heard_at = [self._now for _ in self._ranks]
-        self._troubles: dict[int, Diagnosis] = {}
+        self._troubles = Troubles(len(self._ranks))
         self._warnings: list[Diagnosis] = []
-        self._runtime_gone = self._warned_of_recompiling = False
+        self._warned_of_recompiling = False
         self._wire = Newswire(hosts, generation, self._inbox.put, self._read, self._lose)
         self._thread = threading.Thread(target=self._run, name="tpu-ray-monitor", daemon=True)
         self._thread.start()
@@ -120,8 +117,8 @@ class Monitor:
                     if rank not in self._calls[0].replies:
                         self._record(rank, self._calls[0], pickling.dumps(None))
                 case Exited():
-                    self._runtime_gone = True
-                    self._trouble(rank, diagnose_trouble(rank, message, ""))
+                    self._troubles.runtime_gone = True
+                    self._trouble(rank, message, "")
                 case Started(pid):
                     self._observer.event("runtime_started", rank=rank, pid=pid)
                 case Reported(step, metrics):
@@ -130,13 +127,13 @@ class Monitor:
                     self._warnings.append(diagnosis)
                     self._observer.warning(diagnosis)
                 case GaveUp(raised) if self._calls:
-                    self._trouble(rank, diagnose_trouble(rank, raised, self._calls[0].name))
+                    self._trouble(rank, raised, self._calls[0].name)
                 case Notice():
                     self.notices[rank] = message
 
     def _record(self, rank: int, call: GangCall, outcome: bytes | Raised) -> None:
         if isinstance(outcome, Raised):
-            self._trouble(rank, diagnose_trouble(rank, outcome, call.name))
+            self._trouble(rank, outcome, call.name)
         call.replies[rank] = None if isinstance(outcome, Raised) else outcome
         while self._calls and self._all_replied(self._calls[0]) and None not in self._calls[0].replies.values():
             done = self._calls.popleft()
@@ -151,47 +148,32 @@ class Monitor:
         if self.failure or rank in self.unreachable:
             return
         self.unreachable.add(rank)
-        self._runtime_gone = True
+        self._troubles.runtime_gone = True
         # As its node goes, a host may report that its runtime died. The node is the cause.
-        self._troubles.pop(rank, None)
-        self._trouble(rank, self._hosts.diagnose({rank: error})[0])
+        self._troubles.by_rank.pop(rank, None)
+        self._troubles.add(rank, self._hosts.diagnose({rank: error})[0], self._now)
         # Telling what became of a host can take seconds, so any others are looked at together, in `_stop`.
         self._settle()
 
-    def _trouble(self, rank: int, finding: Diagnosis) -> None:
-        if not self._troubles:
-            self._troubled_at = self._now
-        if rank not in self._troubles or self._troubles[rank].cause is Cause.PEER_FAILED:
-            self._troubles[rank] = finding
+    def _trouble(self, rank: int, evidence: Raised | Exited, call_name: str) -> None:
+        self._troubles.add(rank, diagnose_trouble(rank, evidence, call_name), self._now)
 
     def _settle(self) -> None:
         """Ends the trouble as soon as its cause is known, and whether the runtimes can stay."""
-        if self.failure:
-            return
-        findings = first_causes(list(self._troubles.values()))
-        waited_s = self._now - self._troubled_at
-        if findings[0].cause is Cause.PEER_FAILED:
-            if waited_s > _ECHO_GRACE_S or len(self._troubles) == len(self._ranks):
-                self._stop([blame_the_quiet(self._inspect(), findings[0], self._troubles)])
-        elif self._runtime_gone or waited_s > _GRACE_S:
-            self._stop(findings)
-        elif self._calls and self._all_replied(self._calls[0]):
-            self._keep_runtimes_if_idle(findings)
-
-    def _keep_runtimes_if_idle(self, findings: list[Diagnosis]) -> None:
-        kinds = [call.kind for call in self._calls]
-        echoed = any(finding.cause is Cause.PEER_FAILED for finding in self._troubles.values())
-        if echoed or kinds not in ([Kind.PLAIN], [Kind.PLAIN, Kind.DRAIN]):
-            self._stop(findings)
-        elif kinds == [Kind.PLAIN] and len(self._troubles) < len(self._ranks):
-            # Those that returned may have left a collective on their devices that the others will never join.
-            packed = Packed(pickling.dumps((wait_for_devices, (), {})), [[] for _ in self._ranks])
-            self._troubled_at = self._now
-            self._send(GangCall("wait for the devices", packed, Kind.DRAIN))
-        elif self._all_replied(self._calls[-1]):
-            failed, self._troubles = self._calls[0], {}
-            self._calls.clear()
-            failed.future.set_exception(GangError(findings[0], findings))
+        troubles = self._troubles
+        match Verdict.WAIT if self.failure else troubles.verdict(self._calls, self._now):
+            case Verdict.STOP:
+                self._stop(troubles.findings)
+            case Verdict.BLAME_THE_QUIET:
+                self._stop([blame_the_quiet(self._inspect(), troubles.findings[0], troubles.by_rank)])
+            case Verdict.DRAIN:
+                packed = Packed(pickling.dumps((wait_for_devices, (), {})), [[] for _ in self._ranks])
+                troubles.since = self._now
+                self._send(GangCall("wait for the devices", packed, Kind.DRAIN))
+            case Verdict.FAIL_THE_CALL:
+                failed, findings, self._troubles = self._calls[0], troubles.findings, Troubles(len(self._ranks))
+                self._calls.clear()
+                failed.future.set_exception(GangError(findings[0], findings))
 
     def _check(self) -> None:
         longest_silent = min(self._ranks, key=self._heard_at.__getitem__)
