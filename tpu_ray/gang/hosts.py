@@ -143,6 +143,7 @@ class Hosts:
             # A name is unique in its namespace, and Ray may not have buried this host's last actor yet.
             namespace=f"tpu_ray-{uuid.uuid4().hex[:12]}",
             num_cpus=0,
+            max_concurrency=THREADS,
             resources={"TPU": node.resources["TPU"]},
             runtime_env=_LEAVE_CHIPS_VISIBLE,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.reservation.group, rank),

@@ -34,6 +34,7 @@ from tpu_ray.timeouts import Timeouts
 
 _TICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5
+_MOST_WARNINGS = 8
 
 
 class Monitor:
@@ -123,7 +124,7 @@ class Monitor:
                     self._observer.event("runtime_started", rank=rank, pid=pid)
                 case Reported(step, metrics):
                     self._observer.event("report", rank=rank, step=step, metrics=metrics)
-                case Warned(diagnosis) if diagnosis not in self._warnings:
+                case Warned(diagnosis) if len(self._warnings) < _MOST_WARNINGS and diagnosis not in self._warnings:
                     self._warnings.append(diagnosis)
                     self._observer.warning(diagnosis)
                 case GaveUp(raised) if self._calls:

@@ -47,15 +47,15 @@ class Troubles:
     def verdict(self, calls: Sequence[GangCall], now: float) -> Verdict:
         """`calls` are those in flight, oldest first."""
         waited_s, everywhere = now - self.since, len(self.by_rank) == self._num_hosts
-        echoes = [finding.cause is Cause.PEER_FAILED for finding in self.by_rank.values()]
-        if all(echoes):
+        if all(finding.cause is Cause.PEER_FAILED for finding in self.by_rank.values()):
             return Verdict.BLAME_THE_QUIET if waited_s > _ECHO_GRACE_S or everywhere else Verdict.WAIT
         if self.runtime_gone or waited_s > _GRACE_S:
             return Verdict.STOP
         if not calls or len(calls[0].replies) < self._num_hosts:
             return Verdict.WAIT
         kinds = [call.kind for call in calls]
-        if any(echoes) or kinds not in ([Kind.PLAIN], [Kind.PLAIN, Kind.DRAIN]):
+        echoed = any(finding.cause is Cause.PEER_FAILED for finding in self.by_rank.values())
+        if echoed or kinds not in ([Kind.PLAIN], [Kind.PLAIN, Kind.DRAIN]):
             return Verdict.STOP
         if kinds == [Kind.PLAIN] and not everywhere:
             return Verdict.DRAIN

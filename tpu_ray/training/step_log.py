@@ -52,7 +52,7 @@ class StepLog:
         if step % STEPS_COMPARED == 0 and len(self._recent) == STEPS_COMPARED:
             own_work_s = [[finished.own_work_s for finished in host] for host in zip(*self._recent, strict=True)]
             if slow := diagnose_slow_host(own_work_s, median(hosts[0].duration_s for hosts in self._recent)):
-                self._once(f"slow {slow.hosts}", slow)
+                self._once("slow", slow)
 
     def _once(self, topic: str, warning: Diagnosis) -> None:
         if topic not in self._warned:

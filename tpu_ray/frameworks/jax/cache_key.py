@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 import jax
-import jaxlib
+import jaxlib.version
 from jax.sharding import Mesh
 
 _FORMAT_VERSION = 1
@@ -18,7 +18,7 @@ _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_MEGACORE", "TPU_TOP
 def cache_key(programs: Iterable[str], mesh: Mesh) -> str:
     client = mesh.devices.flat[0].client
     facts = [
-        (_FORMAT_VERSION, jax.__version__, jaxlib.__version__, client.platform, client.platform_version),
+        (_FORMAT_VERSION, jax.__version__, jaxlib.version.__version__, client.platform, client.platform_version),
         [os.environ.get(name) for name in _COMPILER_VARIABLES],
         sorted(item for item in jax.config.values.items() if isinstance(item[1], int | float | str | Enum)),
         # On a TPU, a device's repr has its process and its place on the torus.
