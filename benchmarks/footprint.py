@@ -1,4 +1,4 @@
-"""Resident memory of the driver and the largest actor, over ten times the steps and ten times the corpus."""
+"""Peak memory of the driver, its MLflow courier and the largest actor, at ten times the steps and the corpus."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -15,13 +15,19 @@ MOST_GROWTH = 1.05
 MOST_ACTOR_MB = 150
 
 
+def _peak_mb(process: psutil.Process) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 10**6
+
+
 def _resident_mb(run: Run, step: int) -> dict[str, float]:
-    """At that step. Pages of Ray's object store count once a process has touched them."""
+    """Up to that step. Pages of Ray's object store count once a process has touched them."""
     wait_for(lambda: len(run.events.named("step")) >= step)
     # An actor is the parent of its runtime's fork server.
     actors = [psutil.Process(event["pid"]).parents()[1] for event in run.events.named("runtime_started")]
-    processes = {"the driver": [psutil.Process(run.process.pid)], "an actor": actors}
-    return {who: max(process.memory_info().rss for process in own) / 10**6 for who, own in processes.items()}
+    driver = psutil.Process(run.process.pid)
+    processes = {"the driver": [driver], "its courier": driver.children(), "an actor": actors}
+    return {who: max(map(_peak_mb, own)) for who, own in processes.items()}
 
 
 def _write_corpus(path: Path, num_bytes: int) -> Path:

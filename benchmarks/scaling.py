@@ -13,9 +13,9 @@ from tpu_ray.gang.crew import Crew
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.preflight import run_preflight
 from tpu_ray.gang.spec import GangSpec
-from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.slices.shape import SliceShape, resolve_slice
 
-SLICES = (1, 2, 4, 8)
+SLICES = [resolve_slice(name) for name in ("v4-32", "v4-64", "v4-128", "v4-256")]
 # Linear would be 1. The rest is for noise.
 MOST_GROWTH_PER_HOST = 1.15
 
@@ -27,8 +27,8 @@ def _cpu_ms(work: Callable[[], object], times: int) -> float:
     return 1000 * (time.process_time() - began) / times
 
 
-def _costs(num_slices: int, rounds: int) -> Samples:
-    with closing(Crew(GangSpec(resolve_slice("v4-32"), None, num_slices=num_slices), Observer())) as crew:
+def _costs(shape: SliceShape, rounds: int) -> Samples:
+    with closing(Crew(GangSpec(shape, None), Observer())) as crew:
         crew.reserve()
         crew.check()
         preflights = [_cpu_ms(lambda: run_preflight(crew.hosts, crew.spec), 2) for _ in range(rounds)]
@@ -42,14 +42,14 @@ def _costs(num_slices: int, rounds: int) -> Samples:
 
 def measure(bench: Bench) -> list[bool]:
     samples: dict[str, Samples] = defaultdict(dict)
-    with tpu_ray.emulate("v4-32", max(SLICES), dashboard=False):
-        for num_slices in SLICES:
-            for what, values in _costs(num_slices, bench.rounds).items():
-                samples[what][f"{4 * num_slices} hosts"] = values
+    for shape in SLICES:
+        with tpu_ray.emulate(shape.name, dashboard=False):
+            for what, values in _costs(shape, bench.rounds).items():
+                samples[what][f"{shape.hosts} hosts"] = values
     met = []
     for what, by_size in samples.items():
         show(f"The driver's CPU time for {what}, ms", by_size)
         smallest, *_, largest = map(median, by_size.values())
-        growth = largest / smallest / max(SLICES)
+        growth = largest / smallest * SLICES[0].hosts / SLICES[-1].hosts
         met.append(judge("time per host, at 32 against 4 hosts:", growth, at_most=MOST_GROWTH_PER_HOST))
     return met

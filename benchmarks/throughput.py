@@ -17,6 +17,7 @@ CASES = [
     ({"width": 128, "repeats": 20, "linked": True}, 100, 400, 0.97),
     ({"width": 64, "repeats": 1, "linked": False}, 1000, 3000, None),
 ]
+SHORTEST_JUDGED_MS = 50
 
 
 def _ours(bench: Bench, losses: list[float], workload: dict[str, Any], warm_up: int, steps: int) -> float:
@@ -50,5 +51,8 @@ def measure(bench: Bench) -> list[bool]:
         if not math.isclose(min(losses), max(losses), rel_tol=1e-3):
             raise AssertionError(f"The contenders did not train the same model: their losses are {losses}")
         step_ms = 1000 / max(samples["bare JAX"])
+        if target and step_ms < SHORTEST_JUDGED_MS:
+            print(f"\nThis machine is too fast: the next target is for steps of {SHORTEST_JUDGED_MS} ms or more.")
+            target = None
         met.append(compare(f"Steps per second, at {step_ms:.0f} ms a step", samples, at_least=target))
     return met

@@ -15,6 +15,8 @@ from tests.waiting import wait_until
 
 STEPS = 24
 JOB = ("slice=v4-16", f"train.steps={STEPS}", "checkpoint.every=4", "train.sharding=fsdp", "pipeline.stages=[train]")
+# A memory reading rides on a call, so this keeps short steps from sharing one.
+STEP_BY_STEP = "memory.every_s=0"
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +51,13 @@ class Gate:
     def __init__(self, user, step):
         self._file = user.folder / f"gate{step}"
         self.step = step
-        self.overrides = (f"runtime.env.GATE={self._file}", f"runtime.env.GATE_STEP={step}")
+        self.overrides = (f"runtime.env.GATE={self._file}", f"runtime.env.GATE_STEP={step}", STEP_BY_STEP)
+
+    def is_reached(self):
+        return self._file.with_suffix(".reached").exists()
 
     def wait_for(self, run):
+        run.wait_for(self.is_reached)
         run.wait_for_step(self.step - 2)
 
     def open(self):
@@ -59,10 +65,9 @@ class Gate:
 
 
 def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, user, two_v4_16):
-    faults = "fault=[kill:host0:step2,kill:host1:step7,stall:host0:step14,preemption:host1:step18]"
-    run = user.small_job(
-        *JOB, f"cluster={two_v4_16}", faults, "stall_timeout_s=12", "recovery.max_per_slice=9"
-    ).finish()
+    faults = "fault=[kill:host0:step2,kill:host1:step7,stall:host0:step14,preemption:host1:step19]"
+    overrides = ("stall_timeout_s=12", "recovery.max_per_slice=9", "train.compile_cache=false", STEP_BY_STEP)
+    run = user.small_job(*JOB, f"cluster={two_v4_16}", faults, *overrides, "checkpoint.every=6").finish()
     assert restarts(run) == [("host_crashed", [0]), ("host_crashed", [1]), ("host_stalled", [0]), ("preempted", [1])]
     assert_same_training(undisturbed, run)
     assert_one_whole_mlflow_run(user.mlflow(), undisturbed, run)
@@ -71,8 +76,9 @@ def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, user, two_v4_16)
     assert (warned["diagnosis"]["cause"], warned["diagnosis"]["hosts"]) == ("host_stalled", [0])
     assert warned["time"] < run.events("restart")[2]["time"]
     # A notice loses no step: all hosts save at the one that they stop at.
-    after_notice = [step for step, _ in run.losses if step >= 18]
-    assert after_notice == list(range(18, STEPS + 1))
+    after_notice = [step for step, _ in run.losses if step >= 19]
+    assert after_notice == list(range(19, STEPS + 1))
+    assert 19 <= run.events("restored")[-1]["step"] < STEPS
 
     first_runtimes = {event["pid"] for event in run.events("runtime_started")[:2]}
     lines = (run.folder / "run.log").read_text().splitlines()
@@ -118,6 +124,7 @@ def test_an_exception_is_not_retried_and_a_resume_passes_over_damaged_checkpoint
     second = user.small_job(*JOB[1:], f"cluster={two_v4_16}", f"resume={first.folder}").finish()
     assert f"step {int(newest.parent.name[5:])} is damaged" in second.stderr
     assert second.events("restored")[0]["step"] == int(before.parent.name[5:])
+    assert [event["cached"] for event in second.events("compiled")] == [True]
     assert_same_training(undisturbed, first, second)
     assert second.summary["mlflow_run_id"] == first.summary["mlflow_run_id"]
     assert_one_whole_mlflow_run(user.mlflow(), undisturbed, second)
@@ -218,17 +225,20 @@ def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturb
     assert os.path.isdir(run.summary["checkpoint_dir"])
 
 
-def test_a_hangup_saves_before_the_driver_exits(user, v4_8):
-    gate = Gate(user, 6)
+def test_a_hangup_saves_before_the_driver_exits_while_steps_share_calls(user, v4_8):
+    gate = Gate(user, 150)
+    job = ("slice=v4-8", f"cluster={v4_8}", "train.steps=100000", "checkpoint.every=100000", "memory.every_s=30")
     # A suite under nohup ignores SIGHUP, and so would the pipeline.
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
-        run = user.small_job(*JOB, "slice=v4-8", f"cluster={v4_8}", "checkpoint.every=100", *gate.overrides)
+        run = user.small_job(*JOB, *gate.overrides, *job)
     finally:
         signal.signal(signal.SIGHUP, before)
-    gate.wait_for(run)
+    run.wait_for(gate.is_reached)
     run.process.send_signal(signal.SIGHUP)
     gate.open()
     summary = run.finish(130).summary
     assert (summary["status"], summary["diagnosis"]["cause"]) == ("interrupted", "preempted")
+    assert [step for step, _ in run.losses] == list(range(1, summary["steps"] + 1))
+    assert 150 <= summary["steps"] <= 300
     assert (run.folder / f"checkpoints/step-{run.losses[-1][0]:08d}/commit.json").exists()

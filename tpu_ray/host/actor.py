@@ -73,8 +73,7 @@ class HostActor:
 
     def start(self, generation: int, launch: Launch, stale_variables: list[str]) -> None:
         """Returns at once; calls queue up until the runtime is there."""
-        if self._runtime is None:
-            in_background(self._watch_for_notice)
+        is_first = self._runtime is None
         self._end_runtime()
         if self._server and self._server.process.poll() is not None:
             self._server.close()
@@ -87,6 +86,8 @@ class HostActor:
         self._outbox = Outbox()
         self._runtime = RuntimeProcess(self._server, launch, self._output, self._outbox.post)
         self._by_generation = {generation: (self._runtime, self._outbox)}
+        if is_first:
+            in_background(self._watch_for_notice)
 
     def call(self, request: bytes, *parcels: bytes) -> bytes:
         """Parcels that are large or this host's own come as arguments, which Ray fetches from its object store."""

@@ -176,3 +176,4 @@ class RuntimeProcess:
             if isinstance(message, Reply):
                 self._server.flush_output()
             self._post(message)
+            del message  # It may be a large result.

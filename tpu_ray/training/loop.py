@@ -155,6 +155,7 @@ class Training:
         last = min(
             self._plan.steps,
             *((self.step // period + 1) * period for period in periods),
+            *([self.log.furthest] if self.log.furthest > self.step else []),  # Repeated steps are booked apart.
             *(later.step - 1 for later in self._faults if later.step > self.step + 1),
         )
         pending: deque[PendingCall] = deque()
@@ -173,7 +174,9 @@ class Training:
 
     def _steps_per_call(self) -> int:
         call_s = min(max(_CALL_S, self._crew.hosts.round_s), self._plan.memory_every_s)
-        return max(1, min(int(call_s / self.log.step_s), _MOST_STEPS_PER_CALL)) if self.log.step_s else 1
+        fitting = int(call_s / self.log.step_s) if self.log.step_s else 1
+        # The first steps say little: their batches were loaded ahead.
+        return max(1, min(fitting, self.log.count // 2, _MOST_STEPS_PER_CALL))
 
     def _take(self, trainers: Trainers, call: PendingCall) -> bool:
         """True if the hosts are holding a step back."""

@@ -5,7 +5,6 @@ import logging
 import os
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 MOST_BYTES = 2 * 2**30
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -34,10 +33,12 @@ class ProgramCache:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._make_room(len(entry))
-            with NamedTemporaryFile(dir=self._folder, delete=False) as file:
+            # A reader that comes too early finds the digest wrong.
+            with (self._folder / key).open("wb") as file:
                 file.writelines([hashlib.sha256(entry).digest(), entry])
-            os.replace(file.name, self._folder / key)
         except OSError as error:
+            with suppress(OSError):
+                (self._folder / key).unlink()
             logging.getLogger("tpu_ray").info("The compiled step was not cached: %s", error)
 
     def _make_room(self, num_bytes: int) -> None:

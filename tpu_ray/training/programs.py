@@ -32,11 +32,17 @@ class CompiledPrograms:
         key = self._cache_key(trainers, kind, step)
         cached = self._cache.get(key) if self._cache and key else None
         needs = trainers.run(Trainer.compile, kind, step, cached)
-        self._crew.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=cached is not None)
         readings = [reading for _, host in needs for reading in host]
         if "memory" not in self._crew.spec.skip_checks and (too_big := diagnose_need(needs[0][0], readings)):
             raise GangError(too_big)
-        self._keep(trainers.run(Trainer.export_compiled)[0], key)
+        exported, entry = trainers.run(Trainer.export_compiled)[0], None
+        if isinstance(exported, str):
+            self._warn_once(exported)
+        else:
+            self.exported, entry = exported
+        if self._cache and key and entry:
+            self._cache.put(key, entry)
+        self._crew.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=bool(cached and not entry))
         return True
 
     def _cache_key(self, trainers: Trainers, kind: str, step: int) -> str | None:
@@ -44,14 +50,9 @@ class CompiledPrograms:
         keys: set[str | None] = set(trainers.run(Trainer.cache_key, kind, step)) if self._cache else set()
         return keys.pop() if len(keys) == 1 else None
 
-    def _keep(self, exported: tuple[bytes, bytes | None] | str, key: str | None) -> None:
-        if not isinstance(exported, str):
-            self.exported, entry = exported
-            if self._cache and key and entry:
-                self._cache.put(key, entry)
-        elif not self._warned:
+    def _warn_once(self, why: str) -> None:
+        if not self._warned:
             self._warned = True
             summary = "the compiled step can't be kept, so each restart will compile it again"
-            fix = "Take host callbacks, such as jax.debug.print, out of the step."
-            finding = Diagnosis(Cause.USER_ERROR, summary, fix, evidence=exported, severity=Severity.WARNING)
-            self._crew.observer.warning(finding)
+            fix = "Take host callbacks, such as jax.debug.print, out of the step, and leave JAX's persistent cache off."
+            self._crew.observer.warning(Diagnosis(Cause.USER_ERROR, summary, fix, [], why, severity=Severity.WARNING))

@@ -16,7 +16,7 @@ from tpu_ray.training.trainer import FinishedStep
 
 class StepLog:
     def __init__(self, crew: Crew, goodput: Goodput) -> None:
-        self.furthest = 0
+        self.furthest = self.count = 0
         self.loss: float | None = None
         self._crew = crew
         self._goodput = goodput
@@ -42,6 +42,7 @@ class StepLog:
         entry = {"step": lead.step, "metrics": metrics, "time": time.time()}
         self._crew.observer.event("step", **entry)
         self._recent.append(by_host)
+        self.count += 1
         self._warn(lead.step)
         return entry
 

@@ -53,6 +53,7 @@ class Quirky:
         while (
             (gate := os.environ.get("GATE")) and rows.step == int(os.environ["GATE_STEP"]) and not os.path.exists(gate)
         ):
+            Path(f"{gate}.reached").touch()
             time.sleep(0.02)
         if "leak" in QUIRK and _on(0):
             self.kept.append(jax.device_put(np.ones(2**25, np.uint8), jax.local_devices()[0]))

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 from jax.sharding import Mesh
+from jaxlib.xla_client import get_topology_for_devices
 
 _FORMAT_VERSION = 1
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_MEGACORE", "TPU_TOPOLOGY_WRAP", "TPU_TOPOLOGY_ALT")
@@ -23,13 +24,20 @@ def cache_key(programs: Iterable[str], mesh: Mesh) -> str:
         sorted(item for item in jax.config.values.items() if isinstance(item[1], int | float | str | Enum)),
         # On a TPU, a device's repr has its process and its place on the torus.
         [(repr(device), device.device_kind) for device in mesh.devices.flat],
-        _instruction_set() if client.platform == "cpu" else None,
+        _instruction_set() if client.platform == "cpu" else _topology(mesh),
         *programs,
     ]
     digest = hashlib.sha256()
     for fact in facts:
         digest.update(f"{fact}\0".encode())
     return digest.hexdigest()
+
+
+def _topology(mesh: Mesh) -> object:
+    try:
+        return get_topology_for_devices(list(mesh.devices.flat)).fingerprint()
+    except jax.errors.JaxRuntimeError:  # Not every backend can describe it.
+        return None
 
 
 def _instruction_set() -> str:

@@ -40,9 +40,6 @@ class JaxEngine:
         return self._executables.add(_key(kind, batch), lower(batch))
 
     def cache_key(self, kind: str, batch: Any) -> str | None:
-        # An executable that came from JAX's own cache breaks when it is serialized again.
-        if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-            return None
         self._lower_state_programs()
         return cache_key(self._executables.pending_texts(), self._programs.mesh)
 

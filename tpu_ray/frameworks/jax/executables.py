@@ -31,7 +31,11 @@ class Executables:
         return self._pending[key][1]
 
     def pending_texts(self) -> list[str]:
-        return [f"{key}\n{text}" for key, (_, text) in self._pending.items()]
+        """With the results' dtypes, since the text does not tell one kind of random key from another."""
+        return [
+            f"{key} {[str(result.dtype) for result in jax.tree.leaves(program.out_info)]}\n{text}"
+            for key, (program, text) in self._pending.items()
+        ]
 
     def build(self, cached: bytes | None) -> Needs:
         """Makes all that were added ready."""
@@ -74,5 +78,7 @@ class Executables:
 
     def _serialize(self, key: Key) -> tuple[bytes, Any, Any]:
         if key not in self._serialized:
+            if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+                raise RuntimeError("JAX's persistent cache is on, and an executable from it breaks when serialized.")
             self._serialized[key] = serialize(self.ready[key])
         return self._serialized[key]
