@@ -11,7 +11,7 @@ GANG_TESTS := tests/unit/test_boundaries.py tests/unit/test_releases.py \
 # Dozens of processes import the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run setup lint test test-quick test-oldest-ray soak bench-recovery fit-presets constraints
+.PHONY: run setup lint test test-quick test-oldest-ray soak bench fit-presets constraints
 
 run: .venv/.plain
 	$(BIN)/python -m pipelines.run +slice=v4-32 $(ARGS)
@@ -38,8 +38,8 @@ test-oldest-ray: .venv-ray-$(RAY)/.ready
 soak: setup
 	$(OFFLINE) $(BIN)/python -m benchmarks.soak $(ARGS)
 
-bench-recovery: setup
-	$(OFFLINE) $(BIN)/python -m benchmarks.recovery $(ARGS)
+bench: setup
+	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)
 
 fit-presets: setup
 	$(OFFLINE) $(BIN)/python -m benchmarks.compile_presets $(ARGS)

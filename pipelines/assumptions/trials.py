@@ -9,6 +9,7 @@ from pipelines.assumptions import on_host
 from pipelines.assumptions.seen import Death, Release, Seen, Started, Trained, Trial
 from tpu_ray.diagnosis.finding import GangError
 from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.hosts import probe
 from tpu_ray.gang.preflight import run_preflight
 from tpu_ray.host.probes.chips import chip_holders, pci_ids, wait_for_release
 from tpu_ray.host.probes.network import listening_ports
@@ -28,7 +29,7 @@ def look_at_hosts(crew: Crew) -> Seen:
     spec, live = crew.spec, crew.slices[0]
     preflight = run_preflight(crew.hosts, spec)
     network = None if "network" in spec.skip_checks else [f for f in preflight.findings if f.check == "network"]
-    hardware = crew.hosts.nodes, preflight.facts, _probe(crew, pci_ids), _probe(crew, notice_values)
+    hardware = crew.hosts.nodes, preflight.facts, crew.hosts.probe_all(pci_ids), crew.hosts.probe_all(notice_values)
     return Seen(live.shape, spec.num_slices, spec.framework, live.emulated, *hardware, network)
 
 
@@ -65,13 +66,15 @@ def try_runtimes(crew: Crew, seen: Seen) -> None:
     def wait_for_chips() -> Release:
         crew.stop_runtimes("the trial is over")
         began = time.monotonic()
-        return Release(_probe(crew, wait_for_release, crew.spec.timeouts.chips_free_s), time.monotonic() - began)
+        return Release(
+            crew.hosts.probe_all(wait_for_release, crew.spec.timeouts.chips_free_s), time.monotonic() - began
+        )
 
     started = seen.started = _attempt(lambda: start_and(on_host.describe))
     if not isinstance(started, list):
         return
     seen.sums = while_running(lambda: call(sum_of_ranks))
-    seen.holders = while_running(lambda: _probe(crew, chip_holders))
+    seen.holders = while_running(lambda: crew.hosts.probe_all(chip_holders))
     seen.listening = while_running(lambda: _listening(crew, started))
     seen.memory = while_running(lambda: measure(crew, _PROBE_BYTES))
     if not seen.emulated:  # Whatever has that port on this machine is not ours.
@@ -102,9 +105,5 @@ def _attempt(trial: Callable[[], T]) -> Trial[T]:
         return error.diagnosis
 
 
-def _probe(crew: Crew, function: Callable[..., T], *args: Any) -> list[T]:
-    return crew.hosts.ask_all(lambda _, actor: actor.probe.remote(function, *args))
-
-
 def _listening(crew: Crew, started: list[Started]) -> list[list[int]]:
-    return crew.hosts.ask_all(lambda rank, actor: actor.probe.remote(listening_ports, started[rank].pid))
+    return crew.hosts.ask_all(lambda rank, actor: probe(actor, listening_ports, started[rank].pid))

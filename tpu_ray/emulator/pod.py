@@ -31,7 +31,7 @@ from tpu_ray.slices.shape import SliceShape, resolve_slice
 from tpu_ray.text import size
 
 # A node, its actor and a runtime with a small model in it.
-_BYTES_PER_HOST = 800 * 2**20
+_BYTES_PER_HOST = 600 * 2**20
 _BYTES_FOR_HEAD = 1200 * 2**20
 
 

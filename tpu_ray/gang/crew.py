@@ -93,7 +93,7 @@ class Crew:
             self._hosts, self._preflight = Hosts(reservation, spec), None
             undo.pop_all()
         self.observer.placed(reservation.slices)
-        self.hosts.ask_all(lambda _, actor: actor.probe.remote(int))
+        self.hosts.ask_all(lambda _, actor: actor.ping.remote())
 
     def check(self) -> Preflight:
         """Runs once for each set of hosts. Raises, with all findings, if any is an error."""
@@ -164,7 +164,7 @@ class Crew:
     def read_memory(self) -> MemoryReport:
         devices = [reading for host in self.run(device_memory) for reading in host]
         self.observer.memory(devices)
-        return MemoryReport(devices, self.hosts.ask_all(lambda _, actor: actor.probe.remote(host_memory)))
+        return MemoryReport(devices, self.hosts.probe_all(host_memory))
 
     def stop_runtimes(self, why: str) -> None:
         if self.monitor:
@@ -197,7 +197,7 @@ class Crew:
         if "chips_free" in self.spec.skip_checks:
             return
         limit_s = self.spec.timeouts.chips_free_s
-        holding = self.hosts.ask_all(lambda _, actor: actor.probe.remote(wait_for_release, limit_s))
+        holding = self.hosts.probe_all(wait_for_release, limit_s)
         hosts = zip(holding, self.check().facts, strict=True)
         if findings := first_causes(
             [replace(held_by(own[0], facts), check="chips_free") for own, facts in hosts if own]

@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -33,19 +32,9 @@ Request = Callable[[int, Any], Any]
 """Given a rank and its actor, makes one remote call."""
 
 
-class _NamingProbes:
-    """An actor whose probes are listed under their function's name."""
-
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-        self.probe = SimpleNamespace(remote=self._probe)
-
-    def __getattr__(self, method: str) -> Any:
-        return getattr(self._actor, method)
-
-    def _probe(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        name = "ping" if function is int else getattr(function, "__name__", "probe")
-        return self._actor.probe.options(name=name).remote(function, *args, **kwargs)
+def probe(actor: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Starts one of our own functions in the actor. The dashboard lists it under the function's name."""
+    return actor.probe.options(name=function.__name__).remote(function, *args, **kwargs)
 
 
 def _errors(outcomes: list[Any]) -> dict[int, Exception]:
@@ -66,7 +55,7 @@ class Hosts:
 
     def revive(self) -> None:
         """Replaces actors that are dead or silent. Raises if their node has gone too."""
-        outcomes = self.try_all(lambda _, actor: actor.probe.remote(int), self._spec.timeouts.heartbeat_s)
+        outcomes = self.try_all(lambda _, actor: actor.ping.remote(), self._spec.timeouts.heartbeat_s)
         errors = _errors(outcomes)
         if lost := first_causes([f for f in self.diagnose(errors) if f.cause in (Cause.HOST_LOST, Cause.PREEMPTED)]):
             raise GangError(lost[0], lost)
@@ -76,10 +65,7 @@ class Hosts:
 
     def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
         """Each host's answer, or the exception that stands in for it."""
-        refs = [
-            None if rank in leaving_out else request(rank, _NamingProbes(actor))
-            for rank, actor in enumerate(self.actors)
-        ]
+        refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.actors)]
         asked = [ref for ref in refs if ref is not None]
         ready = set(ray.wait(asked, num_returns=len(asked), timeout=timeout_s)[0] if asked else ())
         outcomes: list[Any] = []
@@ -103,6 +89,9 @@ class Hosts:
         if isinstance(outcome, Exception):
             raise GangError(self._diagnose(rank, outcome))
         return outcome
+
+    def probe_all(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return self.ask_all(lambda _, actor: probe(actor, function, *args))
 
     def diagnose(self, errors: Mapping[int, Exception]) -> list[Diagnosis]:
         """All at once, since dialling a VM that has gone takes seconds."""

@@ -11,7 +11,7 @@ from tpu_ray.diagnosis.checks.common import errors_first
 from tpu_ray.diagnosis.checks.network import check_links, plan_links
 from tpu_ray.diagnosis.facts import HostFacts, Source
 from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.gang.hosts import Hosts
+from tpu_ray.gang.hosts import Hosts, probe
 from tpu_ray.gang.launch import choose_coordinator
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
@@ -47,7 +47,7 @@ def run_preflight(hosts: Hosts, spec: GangSpec) -> Preflight:
     live = hosts.reservation.slices[0]
     facts = _gather(hosts, spec)
     if "chips_free" not in spec.skip_checks and any(host.holders for host in facts):
-        hosts.ask_all(lambda _, actor: actor.probe.remote(wait_for_release, _RELEASE_S))
+        hosts.probe_all(wait_for_release, _RELEASE_S)
         facts = _gather(hosts, spec)
     judged = [_as_isolated(host) for host in facts] if spec.isolated else facts
     findings = run_checks(
@@ -81,7 +81,8 @@ def _as_isolated(host: HostFacts) -> HostFacts:
 def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:
     own_address = ray.util.get_node_ip_address()
     briefs = hosts.ask_all(
-        lambda rank, actor: actor.probe.remote(
+        lambda rank, actor: probe(
+            actor,
             gather_briefly,
             rank,
             hosts.nodes[rank].address,
@@ -93,7 +94,7 @@ def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:
         )
     )
     return complete(
-        briefs, lambda wanted: hosts.ask_all(lambda rank, actor: actor.probe.remote(hand_over, wanted.get(rank, [])))
+        briefs, lambda wanted: hosts.ask_all(lambda rank, actor: probe(actor, hand_over, wanted.get(rank, [])))
     )
 
 
@@ -110,6 +111,6 @@ def _check_network(hosts: Hosts, spec: GangSpec, facts: list[HostFacts]) -> list
         emulated=live.emulated,
     )
     taken = hosts.ask_all(lambda rank, actor: actor.listen.remote(hosts.nodes[rank].address, plan.ports_of(rank)))
-    failed = hosts.ask_all(lambda rank, actor: actor.probe.remote(dial, plan.targets_of(rank)))
+    failed = hosts.ask_all(lambda rank, actor: probe(actor, dial, plan.targets_of(rank)))
     hosts.ask_all(lambda rank, actor: actor.listen.remote("", []))
     return check_links(plan, dict(enumerate(failed)), dict(enumerate(taken)))

@@ -60,6 +60,9 @@ class HostActor:
     def __repr__(self) -> str:
         return self._title
 
+    def ping(self) -> None:
+        pass
+
     def probe(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Runs one of our own probes on this host."""
         return function(*args, **kwargs)

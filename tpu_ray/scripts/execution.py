@@ -10,6 +10,7 @@ from tpu_ray import frameworks
 from tpu_ray.gang.arguments import per_host
 from tpu_ray.gang.calls import Kind
 from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.hosts import probe
 from tpu_ray.runtime.script import run_program
 from tpu_ray.scripts import workplace
 from tpu_ray.scripts.bundle import Bundle
@@ -57,9 +58,7 @@ class Execution:
         crew.stop_runtimes("the script has ended")
         most = workplace.most_returned_bytes(len(crew.hosts.nodes))
         found = crew.hosts.try_all(
-            lambda rank, actor: actor.probe.remote(
-                workplace.written_files, self._folder_name(rank), self._archive, most
-            ),
+            lambda rank, actor: probe(actor, workplace.written_files, self._folder_name(rank), self._archive, most),
             _COLLECT_TIMEOUT_S,
             leaving_out=crew.monitor.unreachable if crew.monitor else (),
         )
@@ -73,7 +72,7 @@ class Execution:
             crew.observer.status(f"Over {limit} was written, and stays on {name_hosts(kept)}, as in {kept[min(kept)]}")
         not_collected = {rank for rank, files in enumerate(found) if isinstance(files, str | Exception)}
         crew.hosts.try_all(
-            lambda rank, actor: actor.probe.remote(workplace.remove, self._folder_name(rank)),
+            lambda rank, actor: probe(actor, workplace.remove, self._folder_name(rank)),
             _COLLECT_TIMEOUT_S,
             not_collected,
         )
@@ -85,7 +84,7 @@ class Execution:
         crew, program = self._crew, self._bundle.program
         self._reporter = None
         folders = crew.hosts.ask_all(
-            lambda rank, actor: actor.probe.remote(workplace.unpack, self._folder_name(rank), self._archive)
+            lambda rank, actor: probe(actor, workplace.unpack, self._folder_name(rank), self._archive)
         )
         name = "the script" if program.form == "-c" else program.target
         crew.submit(run_program, program, per_host(folders), name=name, kind=Kind.SCRIPT).result()

@@ -8,6 +8,7 @@ from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.errors import InputError
 from tpu_ray.gang.arguments import per_host
 from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.hosts import probe
 from tpu_ray.text import name_hosts
 from tpu_ray.training.checkpoint_store import CheckpointStore
 
@@ -37,7 +38,7 @@ def _on_hosts(crew: Crew, function: Callable[..., Any], location: str, token: st
     # A bucket needs the runtime's packages and credentials. A folder needs no runtime.
     if "://" in location:
         return crew.run(function, location, token, per_host(range(len(crew.hosts.nodes))), *args)
-    return crew.hosts.ask_all(lambda rank, actor: actor.probe.remote(function, location, token, rank, *args))
+    return crew.hosts.ask_all(lambda rank, actor: probe(actor, function, location, token, rank, *args))
 
 
 def hosts_see_drivers_folder(crew: Crew, location: str) -> bool:
