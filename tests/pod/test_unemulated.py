@@ -9,6 +9,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import tpu_ray
 from tests.pod.pods import live_placement_groups
+from tests.pod.scraping import exporting_often, scrape_when
 from tests.pod.test_gang import failure_of
 from tests.waiting import wait_until
 from tpu_ray.emulator import registry
@@ -21,7 +22,7 @@ from tpu_ray.slices.shape import resolve_slice
 def cloud():
     """Adds a plain Ray node with a TPU VM's variables to a running cluster."""
     machines = []
-    with tpu_ray.emulate("v6e-1", dashboard=False) as pod:
+    with exporting_often(), tpu_ray.emulate("v6e-1", dashboard=False) as pod:
 
         def add_host(name, worker_id, chips, **variables):
             shape = resolve_slice(name).as_seen(None, chips)
@@ -54,6 +55,9 @@ def test_an_autoscaler_is_asked_for_a_slice_and_its_nodes_decide_what_the_name_l
     with tpu_ray.reserve("v5e-8", framework=None, **options) as gang:
         assert gang.num_hosts == 2
         assert len(live_placement_groups()) == 1
+        gang.run(tpu_ray.report, 3)
+        [step] = scrape_when(ray.get_runtime_context().get_job_id(), step=3)["step"]
+        assert (step.labels["slice"], step.labels["emulated"]) == ("real-v5e-8", "false")
     autoscaler.join()
     assert "Waiting for a v5e-8" in caplog.text
     assert "the autoscaler has been asked for one" in caplog.text
