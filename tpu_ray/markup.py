@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-_LEFT = "text-align:left;vertical-align:top"
+_CELL_STYLE = "text-align:left;vertical-align:top;padding-right:1em"
 _MOST_CHARACTERS = 20_000
 
 
@@ -48,7 +48,7 @@ def _cell(tag: str, cell: Cell) -> str:
             inside = f'<meter value="{share:.4f}" high="0.9"></meter> {share:.0%}'
         case _:
             inside = escape(_shortened(cell))
-    return f'<{tag} style="{_LEFT}">{inside}</{tag}>'
+    return f'<{tag} style="{_CELL_STYLE}">{inside}</{tag}>'
 
 
 def _shortened(text: str) -> str:

@@ -72,7 +72,7 @@ class TestDuringThePipeline:
         assert [actor.name for actor in actors] == NAMES
         workers = {node["NodeID"]: node["Labels"].get("ray.io/tpu-worker-id") for node in ray.nodes()}
         assert [workers[actor.node_id] for actor in actors] == ["0", "1"]
-        wait_until(lambda: {"gather_facts", "start", "device_memory", "train", "checksums"} <= task_names(run.job_id))
+        wait_until(lambda: {"gather_briefly", "start", "device_memory", "train", "checksums"} <= task_names(run.job_id))
         assert not [name for name in task_names(run.job_id) if re.search(r"\.(poll|call|probe)$", name)]
         for rank, actor in enumerate(actors):
             pids = {event["pid"] for event in run.events("runtime_started") if event["rank"] == rank}
