@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from pipelines.serving.endpoint import Endpoint, serve
+from pipelines.serving.endpoint import serve
 from pipelines.serving.hosted import SLICE_BUSY_S
+from pipelines.serving.lease import Lease
 from tpu_ray.cli.options import SliceOptions
 from tpu_ray.reporting.outcome import caught
 from tpu_ray.reporting.terminal import Terminal
@@ -58,7 +59,7 @@ def _main(
     ):
         terminal.say(f"Serving {model} at {endpoint.url} until Ctrl-C. Try:", "bold")
         terminal.say("  " + shlex.join(["curl", endpoint.url, "-d", json.dumps({"prompt": "import "})]))
-        _follow(endpoint, terminal)
+        _follow(endpoint.name, endpoint._lease, terminal)
     raise typer.Exit(outcome.exit_code)
 
 
@@ -73,16 +74,19 @@ def _stop(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _follow(endpoint: Endpoint, terminal: Terminal) -> None:
+def _follow(name: str, lease: Lease, terminal: Terminal) -> None:
     from pipelines.serving.application import state
 
-    was_running = True
-    while (now := state(endpoint.name)) not in (None, "DELETING"):
+    was_running, shown = True, ""
+    while (now := state(name)) not in (None, "DELETING"):
         if (now == "RUNNING") != was_running:
-            was_running = not was_running
+            was_running, shown = not was_running, ""
             terminal.say("The model answers again." if was_running else "The replica failed. Serve is replacing it.")
+        if (failure := lease.take_failure()) and str(failure) != shown:
+            shown = str(failure)
+            terminal.fail(f"A new replica could not start. Requests wait while Serve tries again.\n{shown}")
         time.sleep(_POLL_S)
-    terminal.say(f"The application {endpoint.name} was deleted from Serve.")
+    terminal.say(f"The application {name} was deleted from Serve.")
 
 
 if __name__ == "__main__":

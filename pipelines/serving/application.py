@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 
 from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.instance import afterwards
-from pipelines.serving.lease import Lease
+from pipelines.serving.lease import NOT_SHARED, Lease
 from pipelines.serving.replica import Replica
 from tpu_ray.cluster.ray_internals import resource_of_this_node
 from tpu_ray.errors import InputError
@@ -24,7 +24,7 @@ _HEALTH_CHECK_PERIOD_S = 1
 
 
 @contextmanager
-def application(host: Callable[[], OnCpu | OnSlice], lease: Lease, route: str) -> Iterator[str]:
+def application(make_model: Callable[[], OnCpu | OnSlice], lease: Lease, route: str) -> Iterator[str]:
     """Gives its name, once it answers."""
     # Serve replaces an application of the same name, but refuses one on the same route.
     name = f"{route.strip('/').replace('/', '-') or 'model'}-{uuid.uuid4().hex[:6]}"
@@ -42,13 +42,24 @@ def application(host: Callable[[], OnCpu | OnSlice], lease: Lease, route: str) -
     )(Replica)
     with afterwards(lambda: serve.delete(name)):
         try:
-            serve.run(deployment.bind(host, lease, name), name=name, route_prefix=route)
+            serve.run(deployment.bind(make_model, lease, name), name=name, route_prefix=route)
         except RayServeException as error:
             reason = getattr(error, "cause", error)
             raise InputError(f"Ray Serve refused the model: {reason} Choose another --route.") from None
         except RuntimeError as error:
-            raise lease.failure() or error from None
+            raise _why_not_started(name, lease) or error from None
+        lease.take_failure()  # Of an earlier try, if there was one.
         yield name
+
+
+def _why_not_started(name: str, lease: Lease) -> Exception | None:
+    if failure := lease.take_failure():
+        return failure
+    # A replica that can't reach the lease has only the text of its traceback to say so.
+    found = serve.status().applications.get(name)
+    if found and any(NOT_SHARED in deployment.message for deployment in found.deployments.values()):
+        return lease.not_shared()
+    return None
 
 
 def state(name: str) -> str | None:

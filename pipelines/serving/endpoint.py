@@ -33,8 +33,8 @@ _SMALLEST_POD = "v4-8"
 class Endpoint:
     """What `serve` gives. `url` takes requests until `close`, or until this process ends."""
 
-    def __init__(self, url: str, name: str, resources: ExitStack) -> None:
-        self.url, self.name, self._resources = url, name, resources
+    def __init__(self, url: str, name: str, lease: Lease, resources: ExitStack) -> None:
+        self.url, self.name, self._lease, self._resources = url, name, lease, resources
         atexit.register(self.close)
 
     def generate(self, prompt: str, max_new_tokens: int | None = None) -> str:
@@ -105,10 +105,10 @@ def serve(
         url = resources.enter_context(serve_instance(host, port))
         route = route or "/" + re.sub(r"[^A-Za-z0-9_.-]", "-", model_name)
         options = {"env": env, "skip_checks": skip_checks or (), "timeouts": timeouts}
-        hosted = partial(OnSlice, folder, slice, options) if slice else partial(OnCpu, folder)
+        make_model = partial(OnSlice, folder, slice, options) if slice else partial(OnCpu, folder)
         say(f"Loading the model {f'onto a {shape.name}' if shape else 'on the CPU'}")
-        name = resources.enter_context(application(hosted, lease, route))
-        return Endpoint(url + route, name, resources.pop_all())
+        name = resources.enter_context(application(make_model, lease, route))
+        return Endpoint(url + route, name, lease, resources.pop_all())
 
 
 def _require_servable(manifest: Manifest, shape: SliceShape | None) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import Manifest
@@ -17,7 +17,11 @@ class HuggingFaceModel:
         safely: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, **safely)
         self._model: Any = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, **safely)
-        ends = self._model.generation_config.eos_token_id
+        stored = self._model.generation_config
+        ends = stored.eos_token_id
+        # The rest of what is stored, such as a repetition penalty, would change the greedy choice.
+        kept: dict[str, Any] = {"eos_token_id": ends, "pad_token_id": stored.pad_token_id}
+        self._model.generation_config = GenerationConfig(**kept)  # type: ignore[no-untyped-call]
         self._ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
 
     def generate(self, request: Request) -> Completion:

@@ -17,6 +17,7 @@ from tpu_ray.timeouts import Timeouts
 
 # Long enough for a failed replica to let go of the slice, and short enough for someone who is waiting at a prompt.
 SLICE_BUSY_S = 30
+_MOST_CALLS = 2  # One runs, and the next is ready on the hosts.
 
 
 class OnCpu:
@@ -39,6 +40,8 @@ class OnSlice:
         timeouts = {"slice_busy_s": SLICE_BUSY_S, **(options.get("timeouts") or {})}
         self._timeouts, self._context = Timeouts.of(timeouts), Manifest.read(folder).context
         options = {**options, "timeouts": timeouts}
+        self._room = asyncio.Semaphore(_MOST_CALLS)
+        self._calls: set[asyncio.Task[Completion]] = set()  # The loop holds its tasks only weakly.
         self._gang = tpu_ray.reserve(slice_name, **options)
         try:
             sizes = {name: (folder / name).stat().st_size for name in (MANIFEST, WEIGHTS)}
@@ -53,6 +56,15 @@ class OnSlice:
 
     async def generate(self, request: Request) -> Completion:
         request.new_tokens(len(request.prompt.encode()), self._context)  # A bad request never reaches the hosts.
+        # A gang call can't be cancelled, so it keeps its room until it ends, even if its client hangs up.
+        await self._room.acquire()
+        call = asyncio.create_task(self._call(request))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        call.add_done_callback(lambda _: self._room.release())
+        return await asyncio.shield(call)
+
+    async def _call(self, request: Request) -> Completion:
         pending = await asyncio.to_thread(
             self._gang.submit, _generate, self._model, request, timeout_s=self._timeouts.stall_s
         )

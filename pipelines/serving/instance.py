@@ -1,6 +1,5 @@
 """The cluster's one Ray Serve instance, which may well be someone else's."""
 
-import ipaddress
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,9 +9,10 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
-from tpu_ray.cluster.ray_internals import serve_http_options
+from tpu_ray.cluster.ray_internals import serve_http_options, serve_only_listens_at
 from tpu_ray.errors import InputError
 from tpu_ray.frameworks.rendezvous import host_and_port
+from tpu_ray.slices.identity import is_loopback
 
 _LOOPBACK, _USUAL_PORT = "127.0.0.1", 8000
 
@@ -27,12 +27,14 @@ def serve_instance(host: str | None, port: int | None) -> Iterator[str]:
                 "port": _free(host or _LOOPBACK, _USUAL_PORT if port is None else port),
             }
             undo.enter_context(afterwards(_stop_if_unused))
-            serve.start(http_options=address)
+            # Older releases would listen on the head alone, and this node may be another.
+            serve.start(proxy_location="EveryNode", http_options=address)
         # Asked again, since Serve ignores the options of whoever comes second.
         running = serve_http_options()
         _require_match(running.host, running.port, host, port)
         scheme = "https" if getattr(running, "ssl_certfile", None) else "http"
-        yield _url(scheme, running.host, running.port) + running.root_path
+        reachable = _reachable(running.host, serve_only_listens_at())
+        yield f"{scheme}://{host_and_port((reachable, running.port))}{running.root_path}"
 
 
 @contextmanager
@@ -55,19 +57,12 @@ def _stop_if_unused() -> None:
 def _require_match(their_host: str | None, their_port: int, host: str | None, port: int | None) -> None:
     if their_host is None:
         raise InputError("Ray Serve already runs on this cluster, with HTTP turned off.")
-    host_fits = host == their_host or (_is_loopback(host or _LOOPBACK) and _is_loopback(their_host))
+    host_fits = host == their_host or (is_loopback(host or _LOOPBACK) and is_loopback(their_host))
     if not host_fits or port not in (None, 0, their_port):
         raise InputError(
             f"Ray Serve already runs on this cluster, and all its applications listen on {their_host}, port "
             f"{their_port}. To serve the model there, give --host {their_host} --port {their_port}."
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _free(host: str, port: int) -> int:
@@ -79,5 +74,11 @@ def _free(host: str, port: int) -> int:
         raise InputError(f"Can't listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
 
 
-def _url(scheme: str, host: str, port: int) -> str:
-    return f"{scheme}://{host_and_port(({'0.0.0.0': _LOOPBACK, '::': '::1'}.get(host, host), port))}"
+def _reachable(host: str, distant_head: str | None) -> str:
+    """How this node reaches a Serve that listens on `host`."""
+    if distant_head and is_loopback(host):
+        raise InputError(
+            f"Ray Serve already runs on this cluster, and listens only on the loopback of its head, {distant_head}. "
+            "Run this command there, or restart Serve with proxy_location EveryNode."
+        )
+    return {"0.0.0.0": distant_head or _LOOPBACK, "::": distant_head or "::1"}.get(host, host)

@@ -1,6 +1,7 @@
 """A private folder that the command shares with its replica, which runs on the same node."""
 
 import fcntl
+import os
 import pickle
 import shutil
 import tempfile
@@ -8,6 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from tpu_ray.errors import InputError
+
+NOT_SHARED = "Ray's workers on this node can't use the command's temporary folder"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,17 @@ class Lease:
                 fcntl.lockf(lock, fcntl.LOCK_EX)
                 yield lease
 
+    def require_shared(self) -> None:
+        """For the replica, which would take a lease that it can't see for an abandoned one."""
+        if not (os.access(self.folder / "lock", os.R_OK) and os.access(self.folder, os.W_OK)):
+            raise self.not_shared()
+
+    def not_shared(self) -> InputError:
+        return InputError(
+            f"{NOT_SHARED}, {self.folder}: they run as another user, or have a /tmp of their own. "
+            "Run the command as the user who started Ray, with TMPDIR set to a folder that both see."
+        )
+
     def wait_until_abandoned(self) -> None:
         """For another process than the holder."""
         with suppress(FileNotFoundError), (self.folder / "lock").open() as lock:
@@ -36,6 +52,11 @@ class Lease:
             (self.folder / "failure.partial").write_bytes(pickle.dumps(error))
             (self.folder / "failure.partial").replace(self.folder / "failure")
 
-    def failure(self) -> Exception | None:
-        path = self.folder / "failure"
-        return pickle.loads(path.read_bytes()) if path.exists() else None
+    def take_failure(self) -> Exception | None:
+        """The latest one, once."""
+        try:
+            taken = (self.folder / "failure").replace(self.folder / "failure.taken")
+        except FileNotFoundError:
+            return None
+        failure: Exception = pickle.loads(taken.read_bytes())
+        return failure

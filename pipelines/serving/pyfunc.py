@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipelines.serving.request import DEFAULT_NEW_TOKENS, Completion, Request
+from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import HUGGING_FACE, Manifest
 
 
@@ -30,9 +30,8 @@ class _Predictor:
         self._model = model
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
-        wanted = int((params or {}).get("max_new_tokens", DEFAULT_NEW_TOKENS))
-        # MLflow fills the default in, and a default must give way to a long prompt.
-        most = None if wanted == DEFAULT_NEW_TOKENS else wanted
+        # MLflow fills in the signature's default, 0, which stands for none given.
+        most = int((params or {}).get("max_new_tokens", 0)) or None
         # The signature has one column. Given in a dict, it may arrive as a list in a single cell.
         prompts = [prompt for cell in np.asarray(model_input, object).flat for prompt in np.asarray(cell, object).flat]
         return [self._model.generate(Request(prompt, most)).text for prompt in prompts]

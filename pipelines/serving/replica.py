@@ -20,17 +20,23 @@ from tpu_ray.text import size
 
 # A client that is cut off while it sends sees a broken pipe, and not our answer.
 _MOST_DISCARDED_BYTES = 64 * 2**20
+_BODY_TIMEOUT_S = 10
+
+
+class _TooSlow(InputError):
+    pass
 
 
 class Replica:
     _model: OnCpu | OnSlice | None = None
 
-    async def __init__(self, host: Callable[[], OnCpu | OnSlice], lease: Lease, application: str) -> None:  # type: ignore[misc]
+    async def __init__(self, make_model: Callable[[], OnCpu | OnSlice], lease: Lease, application: str) -> None:  # type: ignore[misc]
         # Not in the runtime_env, which a gang's hosts would inherit.
         os.environ.update(JAX_PLATFORMS="cpu", PJRT_DEVICE="CPU")
+        lease.require_shared()
         threading.Thread(target=_end_with_owner, args=(lease, application), daemon=True).start()
         try:
-            self._model = await asyncio.to_thread(host)
+            self._model = await asyncio.to_thread(make_model)
         except (GangError, InputError) as error:
             lease.leave_failure(error)
             raise
@@ -45,7 +51,7 @@ class Replica:
         try:
             return JSONResponse(asdict(await self._model.generate(Request.parse(await _body(http)))))
         except InputError as error:
-            return JSONResponse({"error": str(error)}, 413 if isinstance(error, TooLarge) else 400)
+            return JSONResponse({"error": str(error)}, {TooLarge: 413, _TooSlow: 408}.get(type(error), 400))
         except GangError as error:
             return JSONResponse({"error": redact(f"The slice failed: {error.diagnosis.summary}")}, 503)
 
@@ -60,12 +66,17 @@ class Replica:
 
 async def _body(http: HttpRequest) -> bytes:
     body, received = bytearray(), 0
-    async for chunk in http.stream():
-        received += len(chunk)
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for chunk in http.stream():
+                received += len(chunk)
+                if received <= MOST_BODY_BYTES:
+                    body += chunk
+                elif received > _MOST_DISCARDED_BYTES:
+                    break
+    except TimeoutError:
         if received <= MOST_BODY_BYTES:
-            body += chunk
-        elif received > _MOST_DISCARDED_BYTES:
-            break
+            raise _TooSlow(f"The request's body had not all arrived after {_BODY_TIMEOUT_S} s.") from None
     if received > MOST_BODY_BYTES:
         raise TooLarge(f"A request may have at most {size(MOST_BODY_BYTES)}.")
     return bytes(body)

@@ -10,8 +10,7 @@ from typing import Any
 
 import yaml
 
-from pipelines.serving.request import DEFAULT_NEW_TOKENS
-from tpu_ray.errors import InputError
+from tpu_ray.errors import InputError, newer_format
 
 FORMAT_VERSION = 1
 MANIFEST = "tpu_ray_model.json"
@@ -23,7 +22,7 @@ HUGGING_FACE = "huggingface"
 _LOADER = "pipelines.serving.pyfunc"
 _CONTEXT_IF_UNSTATED = 2048
 _TEXT = [{"type": "string", "required": True}]
-_PARAMS = [{"name": "max_new_tokens", "type": "long", "default": DEFAULT_NEW_TOKENS, "shape": None}]
+_PARAMS = [{"name": "max_new_tokens", "type": "long", "default": 0, "shape": None}]
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,7 @@ class Manifest:
             ) from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"The model's {MANIFEST} is damaged ({type(error).__name__}: {error}).") from None
-        raise InputError(
-            f"The model has format version {version}, and this tpu_ray reads up to {FORMAT_VERSION}. Upgrade tpu_ray."
-        )
+        raise newer_format("The model", version, FORMAT_VERSION)
 
     @classmethod
     def of_hugging_face(cls, folder: Path) -> "Manifest | None":

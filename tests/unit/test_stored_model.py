@@ -106,8 +106,24 @@ def test_format_1_loads_in_mlflow(tmp_path):
         assert signed.predict(prompts) == ["c"]
     assert signed.predict(["xa", "q"], {"max_new_tokens": 3}) == ["bc", "zzz"]
     assert signed.predict(["q", "q" * 35]) == ["z" * 32, "z" * 5]
+    with pytest.raises(TooLarge, match="at most 5"):
+        signed.predict(["q" * 35], {"max_new_tokens": 32})
     with pytest.raises(mlflow.MlflowException, match="schema"):
         signed.predict([1.5])
+
+
+@pytest.mark.slow
+def test_mlflows_own_server_takes_the_model_in_the_local_environment(tmp_path):
+    from mlflow.models.flavor_backend_registry import get_flavor_backend
+    from mlflow.pyfunc import load_model, scoring_server
+
+    write_version_1(tmp_path)
+    Manifest.read(tmp_path).write(tmp_path)
+    assert get_flavor_backend(str(tmp_path), env_manager="local").can_score_model()
+    model = load_model(str(tmp_path))
+    schema = model.metadata.get_input_schema()
+    answer = scoring_server.invocations('{"inputs": ["xa"]}', "application/json", model, schema)
+    assert json.loads(answer.response) == {"predictions": ["bc"]}
 
 
 @pytest.mark.slow
@@ -135,16 +151,18 @@ def test_a_hugging_face_export_is_recognized_and_continues_as_its_own_logits_say
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
     own = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=1.0, bos_token_id=None, eos_token_id=None)).eval()
+    own.generation_config.update(repetition_penalty=50.0, no_repeat_ngram_size=1)
     own.save_pretrained(tmp_path)
     assert Manifest.of_hugging_face(tmp_path) is None
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     Manifest.of_hugging_face(tmp_path).write(tmp_path)
 
     tokens = [3, 4]
-    for _ in range(5):
+    for _ in range(14):
         tokens.append(int(own(torch.tensor([tokens])).logits[0, -1].argmax()))
+    assert len(set(tokens)) < len(tokens), "without a repeat, the stored penalties would not show"
     model = load(tmp_path)
-    assert model.generate(Request("w3 w4", 5)) == Completion("".join(f" w{own}" for own in tokens[2:]), 5, "length")
+    assert model.generate(Request("w3 w4", 14)) == Completion("".join(f" w{own}" for own in tokens[2:]), 14, "length")
     with pytest.raises(TooLarge, match="at most 14"):
         model.generate(Request("w3 w4", 15))
 

@@ -111,6 +111,22 @@ def serve_http_options() -> Any:
     return ray.get(controller.get_http_config.remote(), timeout=_GCS_TIMEOUT_S)
 
 
+def serve_only_listens_at() -> str | None:
+    """The head's address, if the running Serve has its one proxy there and that is another machine."""
+    from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+
+    controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+    if hasattr(controller, "get_proxy_location"):
+        location = ray.get(controller.get_proxy_location.remote(), timeout=_GCS_TIMEOUT_S)
+    else:  # Older releases.
+        location = serve_http_options().location
+    if location != "HeadOnly":
+        return None
+    nodes, here = [node for node in ray.nodes() if node["Alive"]], ray.get_runtime_context().get_node_id()
+    heads = {node["NodeManagerAddress"] for node in nodes if "node:__internal_head__" in node["Resources"]}
+    return min(heads - {node["NodeManagerAddress"] for node in nodes if node["NodeID"] == here}, default=None)
+
+
 def resource_of_this_node() -> dict[str, float]:
     """What to ask for, to run on this node. Serve takes no label selector in older releases."""
     here = ray.get_runtime_context().get_node_id()
