@@ -1,5 +1,6 @@
 """What a stage is given."""
 
+import os
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +9,10 @@ import ray
 
 from pipelines.config import Config
 from pipelines.preparation import Prepared
-from tpu_ray.cluster.ray_internals import dashboard_url
+from tpu_ray.cluster.ray_internals import HAS_TOKEN_AUTHENTICATION, dashboard_url
 from tpu_ray.emulator.choice import cluster_for
 from tpu_ray.emulator.pod import Pod, lose_and_replace
-from tpu_ray.emulator.registry import token_file
+from tpu_ray.emulator.registry import pods, token_file
 from tpu_ray.gang.crew import Crew
 from tpu_ray.gang.gang import Gang
 from tpu_ray.reporting.observer import TerminalObserver
@@ -33,6 +34,7 @@ class Job:
         self.training: Training | None = None
         self.dashboard: str | None = None
         self.pod: Pod | None = None
+        self.started_ray = False
         self._resources = ExitStack()
 
     @property
@@ -59,7 +61,9 @@ class Job:
         """The cluster is reached, and the slice taken, when a stage first needs them."""
         spec = self.prepared.spec
         cluster = cluster_for(self.config.cluster, spec.shape, self.say, num_slices=spec.num_slices, dashboard=True)
+        earlier = pods()
         self.pod = self._resources.enter_context(cluster)
+        self.started_ray = os.environ.get("RAY_ADDRESS") in pods().keys() - earlier.keys()
         self.dashboard = dashboard_url()
         crew = self._resources.enter_context(closing(Crew(spec, self.observer)))
         crew.reserve()
@@ -67,9 +71,8 @@ class Job:
         self.record.placed(live.shape, live.emulated)
         self.say(f"Reserved {', '.join(live.name for live in crew.slices)}")
         if self.dashboard:
-            self.say(
-                f"Dashboard: {self.dashboard}" + (f" (token: cat {token_file(self.pod.address)})" if self.pod else "")
-            )
+            token = f" (token: cat {token_file(self.pod.address)})" if self.pod and HAS_TOKEN_AUTHENTICATION else ""
+            self.say(f"Dashboard: {self.dashboard}{token}")
         return crew
 
     @property

@@ -81,7 +81,7 @@ def _conclude(job: Job, outcome: Outcome) -> None:
     job.record.end(outcome, job.interrupts.received)
     if "model_uri" in summary:
         _show_model(job)
-    if job.dashboard:
+    if job.dashboard and (job.pod or not job.started_ray):  # A single host's own Ray ends with the run.
         kept_up = " (gone with the emulated pod; `tpu-ray emulate` keeps one up)" if job.pod else ""
         terminal.say(f"Dashboard: {job.dashboard}{kept_up}")
     terminal.say(f"Run folder: {job.folder}")

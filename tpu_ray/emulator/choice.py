@@ -59,7 +59,7 @@ def cluster_for(
             raise GangError(obstacle)
         status(f"No Ray cluster here, so starting one on this {shape.name} until the command ends")
         with ray_kept_quiet(), single_host_ray(vm.shape or shape, vm.variables, dashboard) as token_file:
-            if dashboard:
+            if dashboard and ray_internals.HAS_TOKEN_AUTHENTICATION:
                 status(f"Ray's token is in {token_file}")
             yield None
         return

@@ -2,9 +2,6 @@
 
 import atexit
 import os
-import secrets
-import shutil
-import tempfile
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +16,7 @@ from tpu_ray.cluster.connection import connected
 from tpu_ray.cluster.releases import require_supported_ray
 from tpu_ray.diagnosis.finding import GangError
 from tpu_ray.emulator import registry
+from tpu_ray.emulator.enrolment import enrolled
 from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.emulator.machine import Machine
 from tpu_ray.errors import InputError
@@ -38,8 +36,10 @@ _BYTES_FOR_HEAD = 1200 * 2**20
 class Pod:
     """What `emulate` gives. Hosts are named by rank: the worker id, counted on across slices."""
 
-    def __init__(self, folder: Path, shape: SliceShape, host_env: Mapping[int, Mapping[str, str]]) -> None:
-        self.address = f"{registry.LOOPBACK}:{free_port(registry.LOOPBACK)}"
+    def __init__(
+        self, folder: Path, address: str, shape: SliceShape, host_env: Mapping[int, Mapping[str, str]]
+    ) -> None:
+        self.address = address
         self._folder = folder
         self._shape = shape
         self._host_env = host_env
@@ -69,7 +69,9 @@ class Pod:
             return table(f"Emulated {self._shape.name}: closed", [])
         rows = [("Hosts", str(len(self._hosts))), ("Address", self.address)]
         if self._dashboard_url:
-            rows += [("Dashboard", self._dashboard_url), ("Its token is in", str(self._folder / "token"))]
+            rows += [("Dashboard", self._dashboard_url)]
+            if ray_internals.HAS_TOKEN_AUTHENTICATION:
+                rows += [("Its token is in", str(self._folder / "token"))]
         return table(f"Emulated {self._shape.name}", rows)
 
     def kill_host(self, rank: int) -> None:
@@ -180,12 +182,8 @@ def emulate(
     require_supported_ray(shape)
     check_memory(shape, num_slices)
     with ExitStack() as undo:
-        folder = Path(tempfile.mkdtemp(prefix="", dir=registry.root()))
-        undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        (folder / "token").write_text(secrets.token_hex(32))
-        pod = Pod(folder, shape, host_env or {})
-        registry.register(folder, pod.address)
-        undo.enter_context(ray_internals.ray_settings(registry.client_variables(folder, pod.address)))
+        folder, address = undo.enter_context(enrolled())
+        pod = Pod(folder, address, shape, host_env or {})
         undo.callback(pod._stop)
         pod._start(num_hosts, dashboard)
         undo.enter_context(connected(pod.address))

@@ -1,16 +1,13 @@
 """A Ray of our own on a single-host TPU. The chips are real; from the emulator come nodes that end with their owner."""
 
 import os
-import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import connected
 from tpu_ray.emulator import registry
+from tpu_ray.emulator.enrolment import enrolled
 from tpu_ray.emulator.machine import Machine
 from tpu_ray.host.probes.network import free_port
 from tpu_ray.slices.shape import SliceShape
@@ -20,18 +17,12 @@ from tpu_ray.slices.shape import SliceShape
 def single_host_ray(shape: SliceShape, variables: Mapping[str, str], dashboard: bool) -> Iterator[Path]:
     """Starts Ray on loopback and connects to it. Gives the token's file."""
     with ExitStack() as undo:
-        folder = Path(tempfile.mkdtemp(prefix="", dir=registry.root()))
-        undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        (folder / "token").write_text(secrets.token_hex(32))
-        port = free_port(registry.LOOPBACK)
-        address = f"{registry.LOOPBACK}:{port}"
-        registry.register(folder, address)
-        undo.enter_context(ray_internals.ray_settings(registry.client_variables(folder, address)))
+        folder, address = undo.enter_context(enrolled())
         head, host = Machine(folder, "head"), Machine(folder, "host0")
         head.boot(
             {},
             head=True,
-            gcs_server_port=port,
+            gcs_server_port=int(address.rpartition(":")[2]),
             include_dashboard=dashboard,
             dashboard_port=free_port(registry.LOOPBACK),
             no_monitor=True,
