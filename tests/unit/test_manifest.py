@@ -134,6 +134,7 @@ def test_a_group_takes_a_name_and_an_unusual_topology():
         (["v4-33"], "nearest valid names"),
         (["v4-32", "--topology", "4x4"], "no topology of a v4-32"),
         (["v4-32", "--topology", "2x2x2"], "no topology of a v4-32"),
+        (["v4-32", "--topology", "1x1x16"], "divide by a host's 2x2x1"),
         (["v4-32", "--name", "My_Cluster"], "can't be the name"),
         (["v4-32", "--image", "a\nkind: Pod"], "not the name of a container image"),
     ],

@@ -30,6 +30,10 @@ def shape_for_gke(slice_name: str, topology: str | None) -> SliceShape:
     shape = usual.as_seen(topology, usual.chips_per_host)
     if topology and (shape.topology_name != topology or len(shape.topology) != len(usual.topology)):
         raise InputError(f"{topology!r} is no topology of a {usual.name}, whose usual one is {usual.topology_name}.")
+    bounds = shape.chips_per_host_bounds[: len(shape.topology)]
+    if topology and any(side % per_host for side, per_host in zip(shape.topology, bounds, strict=True)):
+        host = "x".join(map(str, bounds))
+        raise InputError(f"{topology!r} is no topology of a {usual.name}: each side must divide by a host's {host}.")
     return shape
 
 
