@@ -30,6 +30,8 @@ def main():
     parser.add_argument("--quiet", action="store_true")
     for option in ("--project", "--format", "--command", "--worker"):
         parser.add_argument(option)
+    for option in ("--ssh-flag", "--scp-flag"):
+        parser.add_argument(option, action="append", default=[])
     given = parser.parse_args(sys.argv[4:])
     name, _, path = given.operands[-1].partition(":")
     if name != "my-pod":
@@ -42,9 +44,9 @@ def main():
     # As with the real one, all workers run at once and share this process's input and output.
     workers = [
         subprocess.Popen(
-            ["scp", given.operands[0], f"{address}:{path}"]
+            ["scp", *given.scp_flag, given.operands[0], f"{address}:{path}"]
             if given.verb == "scp"
-            else ["ssh", "-T", address, *filter(None, [given.command])]
+            else ["ssh", "-T", *given.ssh_flag, address, *filter(None, [given.command])]
         )
         for address in (addresses if given.worker == "all" else [addresses[int(given.worker or 0)]])
     ]

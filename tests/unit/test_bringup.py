@@ -21,6 +21,7 @@ from tpu_ray.cluster.bringup.wheel import own_wheel
 from tpu_ray.cluster.this_vm import ThisVm
 from tpu_ray.emulator.hardware import host_variables
 from tpu_ray.errors import InputError
+from tpu_ray.redaction import redact
 from tpu_ray.slices.shape import resolve_slice
 
 REPOSITORY = Path(__file__).parents[2]
@@ -107,7 +108,7 @@ def test_the_hosts_side_suits_an_old_python_with_no_packages():
         nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))))
         imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-        assert set(imported) <= sys.stdlib_module_names
+        assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names
 
 
 def test_the_wheel_is_the_same_from_a_checkout_and_from_an_installed_copy(tmp_path):
@@ -184,3 +185,14 @@ def test_without_metadata_the_variables_decide_what_to_say(changes, summary, fix
     variables = host_variables(V4_32, "pod", 1) | {"TPU_WORKER_HOSTNAMES": "a,b,c,d"} | changes
     found = ThisVm.find(4, variables).why_not(V4_32, 1)
     assert (summary in found.summary, fix in found.fix) == (True, True), found
+
+
+def test_pips_options_variables_and_this_checkout_are_taken(tmp_path, monkeypatch):
+    monkeypatch.setenv("INDEX_TOKEN", "very-secret")
+    index = "-i https://${INDEX_TOKEN}@example.com/${NOT_SET_HERE} --trusted-host example.com"
+    (tmp_path / "r.txt").write_text(f"{index}\n--pre\n-e {REPOSITORY}\n-e /elsewhere/tpu_ray")
+    found = Requirements()
+    found.read(tmp_path / "r.txt")
+    options = ["-i https://very-secret@example.com/${NOT_SET_HERE}", "--trusted-host example.com", "--pre"]
+    assert found == Requirements(options=options)
+    assert "very-secret" not in redact(options[0])

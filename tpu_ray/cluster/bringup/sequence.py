@@ -52,16 +52,36 @@ def _changed(replies: dict[str, Reply]) -> list[str]:
     return [name for name, reply in replies.items() if reply["changed"]]
 
 
+def _refuse_other_clusters(prepared: dict[str, Reply]) -> None:
+    """The first host can only ask its own cluster about jobs."""
+    own = next(iter(prepared.values()))["cluster"]
+    if others := [name for name, reply in prepared.items() if reply["cluster"] not in (None, own)]:
+        head = prepared[others[0]]["cluster"]
+        summary = f"{list_names(others)}: in another running cluster (at {head}), which may have a job"
+        fix = "Name that cluster's head first, or take those hosts `down`. --force ends their Ray now."
+        raise GangError(Diagnosis(Cause.SLICE_BUSY, summary, fix))
+
+
+def _refuse_to_end(holders: list[str] | None) -> None:
+    if holders is None:
+        summary = "the update must restart Ray, which is running but does not say whether it has a job"
+        raise GangError(Diagnosis(Cause.SLICE_BUSY, summary, "Run this again later. --force restarts it now."))
+    if holders:
+        summary = f"the update must restart Ray, and the slice is held by {list_names(holders)}"
+        raise GangError(Diagnosis(Cause.SLICE_BUSY, summary, "Run this again after that job. --force ends it now."))
+
+
 def bring_up(hosts: Transport, payload: Payload, force: bool, say: Say) -> str:
     """Gives the slice's type."""
     hosts.connect()
     say(f"Preparing {list_names(hosts.names)}")
-    hosts.ask(_PREPARE, bytes(payload))
+    prepared = hosts.ask(_PREPARE, bytes(payload))
+    if not force:
+        _refuse_other_clusters(prepared)
     decided = _ask_head(hosts, _PLAN)
     remember(decided["token"])
-    if decided["would_end"] and not force:
-        summary = f"the update must restart Ray, and the slice is held by {list_names(decided['would_end'])}"
-        raise GangError(Diagnosis(Cause.SLICE_BUSY, summary, "Run this again after that job. --force ends it now."))
+    if not force:
+        _refuse_to_end(decided["would_end"])
     plan, versions = decided["plan"], versions_in(decided["plan"]["lock"])
     main = [
         f"{name} {versions[name]}"

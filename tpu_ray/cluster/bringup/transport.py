@@ -26,7 +26,8 @@ Reply = dict[str, Any]
 _ARRIVAL = f"{FOLDER}.zip"
 _MOST_AT_ONCE = 64
 _MOST_NAMED = 8
-_SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=15")
+_DEADLINES = ("-oConnectTimeout=20", "-oServerAliveInterval=15")
+_SSH_OPTIONS = ("-T", "-oBatchMode=yes", *_DEADLINES)
 # ssh and gcloud hand names on to shells of their own, and take a leading dash for an option.
 _HOST = re.compile(r"\w[\w.@:-]*", re.ASCII)
 _TPU = re.compile(r"\w[\w.@-]*", re.ASCII)
@@ -158,6 +159,18 @@ class Ssh(Transport):
             pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _repeatable(step: Step) -> str:
+    """gcloud runs a command again if its connection drops. By then the step has moved its payload, or removed it."""
+    if not step.sends_payload:
+        return step.command
+    again = Step(step.words).command
+    if step.words == ("down",):
+        reply = shlex.quote(f'\\n{REPLY_MARK}{{"changed": true, "reached_at": "%s"}}\\n')
+        done = f'printf {reply} "$(echo $SSH_CONNECTION | cut -d" " -f3)"'
+        again = f"if [ -e ~/{FOLDER} ]; then {again}; else {done}; fi"
+    return f"if [ -e ~/{_ARRIVAL} ]; then {step.command}; else {again}; fi"
+
+
 class Gcloud(Transport):
     program = "gcloud"
 
@@ -168,6 +181,7 @@ class Gcloud(Transport):
         self._where += [f"--project={_checked(project, _HOST, 'project')}"] if project else []
         self.names = []
         self._addresses: list[str] = []
+        self._external_addresses: list[str | None] = []
 
     def _gcloud(self, verb: str, *arguments: str) -> list[str]:
         return ["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, *self._where]
@@ -182,16 +196,19 @@ class Gcloud(Transport):
         if (state := found.get("state")) != "READY":
             cause = Cause.PREEMPTED if state == "PREEMPTED" else Cause.HOST_MISSING
             raise GangError(Diagnosis(cause, f"the TPU {tpu} is {state}", "Wait until it is READY, or make a new one."))
-        # A worker has an endpoint on each of its networks.
+        # A worker has an endpoint on each of its networks. gcloud's ParseWorkerFlag takes the same stride.
         endpoints = found["networkEndpoints"][:: max(1, len(found.get("networkConfigs", ())))]
         self._addresses = [endpoint["ipAddress"] for endpoint in endpoints]
+        self._external_addresses = [endpoint.get("accessConfig", {}).get("externalIp") for endpoint in endpoints]
         self.names = [f"worker {worker} ({address})" for worker, address in enumerate(self._addresses)]
 
     def commands(self, step: Step) -> list[list[str]]:
         workers = ["--worker=0" if step.head_only else "--worker=all", "--quiet"]
         # The workers would share one standard input, so the payload can't go that way.
         copy = [*self._gcloud("scp", KEPT_PAYLOAD, f"{self._name}:{_ARRIVAL}"), *workers]
-        run = [*self._gcloud("ssh", self._name), *workers, f"--command={step.command}"]
+        copy += [f"--scp-flag={option}" for option in _DEADLINES]
+        run = [*self._gcloud("ssh", self._name), *workers, *(f"--ssh-flag={option}" for option in _DEADLINES)]
+        run += [f"--command={_repeatable(step)}"]
         return [copy, run] if step.sends_payload else [run]
 
     def login(self, *ssh_options: str, command: str = "") -> str:
@@ -200,15 +217,22 @@ class Gcloud(Transport):
 
     def _ask(self, step: Step, payload: bytes) -> dict[str, Reply]:
         *copies, run = self.commands(step)
+        fix = "`gcloud compute tpus tpu-vm ssh` and `scp` must work for it. Try `ssh-add ~/.ssh/google_compute_engine`."
         with tempfile.TemporaryDirectory() as folder:
             # scp gives the copy the same mode.
             Path(folder, KEPT_PAYLOAD).touch(mode=0o600)
             Path(folder, KEPT_PAYLOAD).write_bytes(payload)
-            # If a copy fails, the step runs all the same: only that tells which workers are at fault.
-            copy_errors = [err for status, _, err in (self._run(copy, cwd=folder) for copy in copies) if status != 0]
+            for copy in copies:
+                status, _, err = self._run(copy, cwd=folder)
+                if status != 0:
+                    return dict.fromkeys(self._named_in(err) or self.names, self._no_reply(step, status, err, fix))
         status, out, err = self._run(run)
         replies = {reply["reached_at"]: reply for reply in _replies_in(out)}
-        fix = "`gcloud compute tpus tpu-vm ssh` and `scp` must work for it. Try `ssh-add ~/.ssh/google_compute_engine`."
-        silent = self._no_reply(step, status, "\n".join([*copy_errors, err]), fix)
+        silent = self._no_reply(step, status, err, fix)
         addresses = self._addresses[:1] if step.head_only else self._addresses
         return {name: replies.get(address, silent) for name, address in zip(self.names, addresses, strict=False)}
+
+    def _named_in(self, errors: str) -> list[str]:
+        mentioned = set(re.findall(r"\d+(?:\.\d+){3}", errors))
+        workers = zip(self.names, self._addresses, self._external_addresses, strict=True)
+        return [name for name, *addresses in workers if mentioned.intersection(addresses)]

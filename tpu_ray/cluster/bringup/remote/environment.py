@@ -62,14 +62,25 @@ def versions_in(lock: str) -> dict[str, str]:
     return dict(re.findall(r"^([\w.-]+)==(\S+)", lock, re.MULTILINE))
 
 
+def _trusted_hosts(text: str) -> list[str]:
+    return [f"--allow-insecure-host={host}" for host in re.findall(r"^--trusted-host[ \t=]+(\S+)", text, re.MULTILINE)]
+
+
+def _for_uv(text: str) -> str:
+    """uv takes these two options only on its command line."""
+    return re.sub(r"^(--pre|--trusted-host.*)$", "", text, flags=re.MULTILINE)
+
+
 def resolve(request: dict[str, Any], earlier_lock: str) -> str:
     """Call `choose_python` first. uv keeps the versions that it finds in its output file wherever they fit."""
     preferred = {**versions_in(earlier_lock), **request["versions"]}
     wanted, lock = _SCRATCH / "requirements.in", _SCRATCH / "lock.txt"
-    wanted.write_text("\n".join([*request["options"], *request["requirements"]]), "utf-8")
+    text = "\n".join([*request["options"], *request["requirements"]])
+    wanted.write_text(_for_uv(text), "utf-8")
+    flags = _trusted_hosts(text) + ["--prerelease=allow"] * ("--pre" in request["options"])
     lock.write_text("".join(f"{name}=={version}\n" for name, version in preferred.items()))
     (_SCRATCH / "constraints.txt").write_text("\n".join(request["constraints"]), "utf-8")
-    files = [wanted, "--constraint", _SCRATCH / "constraints.txt", "--output-file", lock]
+    files = [wanted, "--constraint", _SCRATCH / "constraints.txt", "--output-file", lock, *flags]
     _uv(
         ["pip", "compile", "--python", _SCRATCH / "bin" / "python", "--no-header", "--no-annotate", *files],
         "could not resolve the requirements",
@@ -88,11 +99,19 @@ def install(plan: dict[str, Any]) -> None:
     (folder / "fingerprint").unlink(missing_ok=True)
     if not (folder / "bin" / "python").exists() or _version_in(folder) != plan["python"]:
         _make_venv(folder, plan["python"])
-    (folder / "lock.txt").write_text(plan["lock"], "utf-8")
+    (folder / "lock.txt").write_text(_for_uv(plan["lock"]), "utf-8")
     # A wheel's content may change while its version stays.
     renewed = [f"--reinstall-package={wheel.name.partition('-')[0]}" for wheel in (ROOT / "wheels").iterdir()]
     _uv(
-        ["pip", "sync", "--python", folder / "bin" / "python", *renewed, folder / "lock.txt"],
+        [
+            "pip",
+            "sync",
+            "--python",
+            folder / "bin" / "python",
+            *renewed,
+            *_trusted_hosts(plan["lock"]),
+            folder / "lock.txt",
+        ],
         "could not install the packages",
         f"Check the host's free disk and its network, and run this again. {_MIRRORS}",
     )

@@ -44,10 +44,25 @@ def _processes() -> dict[int, Process]:
 
 def _ours(processes: dict[int, Process]) -> set[int]:
     """With their descendants, since a Ray worker writes its title over its variables."""
-    ours = {pid for pid, process in processes.items() if process.cluster}
-    while children := {pid for pid, process in processes.items() if process.parent in ours} - ours:
-        ours |= children
-    return ours
+    return _with_descendants({pid for pid, process in processes.items() if process.cluster}, processes)
+
+
+def _with_descendants(pids: set[int], processes: dict[int, Process]) -> set[int]:
+    while children := {pid for pid, process in processes.items() if process.parent in pids} - pids:
+        pids = pids | children
+    return pids
+
+
+def _kill(pids: set[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def end_tree(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal.SIGSTOP)  # So that it starts nothing more.
+    _kill(_with_descendants({pid}, _processes()))
 
 
 def is_running(name: str, cluster: str | None) -> bool:
@@ -66,9 +81,7 @@ def stop() -> bool:
     while left:
         if time.monotonic() > deadline:
             raise Failure(f"Ray's processes {sorted(left)[:8]} do not end", "Reboot the host.", cause="host_stalled")
-        for pid in left:
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        _kill(left)
         time.sleep(0.05)
         processes = _processes()
         left = (left & processes.keys()) | _ours(processes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
@@ -17,6 +16,7 @@ from typing import Any
 
 from . import environment, node, processes
 from .home import PLAN, PLAN_VERSION, ROOT, TOKEN, Failure, cluster_address, saved_plan
+from .lock import locked
 
 REPLY_MARK = "tpu-ray-reply "
 KEPT_PAYLOAD = "up.zip"
@@ -32,6 +32,16 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def _live_cluster() -> str | None:
+    """The address of the cluster that this host is in, unless its head is dead."""
+    earlier = saved_plan()
+    if any(processes.is_running(name, earlier.get("cluster")) for name in ("gcs_server", "raylet")):
+        with suppress(Failure):
+            node.own_address(earlier)
+            return cluster_address()
+    return None
+
+
 def prepare() -> dict[str, Any]:
     """Changes nothing that a running job uses."""
     if foreign := processes.foreign_raylets():
@@ -45,7 +55,7 @@ def prepare() -> dict[str, Any]:
     shutil.rmtree(ROOT / "wheels", ignore_errors=True)
     with zipfile.ZipFile(_PAYLOAD) as payload:
         payload.extractall(ROOT, [name for name in payload.namelist() if name.startswith("wheels/")])
-    return {}
+    return {"cluster": _live_cluster()}
 
 
 def plan() -> dict[str, Any]:
@@ -57,14 +67,15 @@ def plan() -> dict[str, Any]:
     new = {"version": PLAN_VERSION, "framework": request["framework"], "python": python, "asked": asked, "lock": lock}
     new["fingerprint"] = _digest([python, lock, request["wheels"]])
     leads, joined = (processes.is_running(name, earlier.get("cluster")) for name in ("gcs_server", "raylet"))
-    holders = []
+    holders: list[str] | None = []
     if leads and joined and TOKEN.exists() and environment.is_installed(new) and _same_environment(new, earlier):
         new.update(cluster=earlier["cluster"], head=earlier["head"])
     else:
         if not leads:
             node.require_free_ports()
-        if joined:
-            with suppress(Failure):  # A Ray that does not answer runs no job.
+        if _live_cluster():
+            holders = None  # Unknown: a Ray that is slow to answer may well run a job.
+            with suppress(Failure):
                 holders = [holder for live in node.roll_call(earlier, 0)["slices"] for holder in live["held_by"]]
         new.update(cluster=secrets.token_hex(6), head=node.address_for_peers())
     token = TOKEN.read_text() if TOKEN.exists() else ""
@@ -134,11 +145,9 @@ _STEPS: dict[str, Any] = {step.__name__: step for step in (prepare, plan, instal
 
 def main() -> None:
     try:
-        ROOT.mkdir(mode=0o700, exist_ok=True)
-        with open(ROOT / "lock", "w") as lock:
-            # A step of an `up` that was interrupted may still be at work.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            os.replace(sys.argv[0], _PAYLOAD)
+        with locked(end_holder=sys.argv[1] == "down"):
+            with suppress(FileNotFoundError):  # An earlier try at this step has moved it.
+                os.replace(sys.argv[0], _PAYLOAD)
             reply = _STEPS[sys.argv[1]](*sys.argv[2:])
     except Failure as failure:
         reply = {"failure": failure.fields}
