@@ -162,6 +162,9 @@ def test_a_script_that_reports_has_metrics(pod, user):
     job_id = live_actors()[0].job_id
     found = scrape_when(job_id, "step_time_seconds", step=7, restarts=1)
     assert found["step_time_seconds"][0].value > 0.05
+    holding = {("0", "cpu:0"), ("1", "cpu:1")}
+    expected = {device: 2**20 * (device in holding) for device in DEVICES}
+    wait_until(lambda: by_device(scrape_when(job_id, USED)[USED]) == expected, 30)
     marker.unlink()
     run.finish()
 

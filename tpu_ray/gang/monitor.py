@@ -29,7 +29,7 @@ from tpu_ray.gang.watchdog import Alarm, Watchdog
 from tpu_ray.host.news import News
 from tpu_ray.runtime import pickling
 from tpu_ray.runtime.context import wait_for_devices
-from tpu_ray.runtime.messages import GaveUp, Notice, Reply, Reported, Started, Warned
+from tpu_ray.runtime.messages import GaveUp, MemoryRead, Notice, Reply, Reported, Started, Warned
 from tpu_ray.timeouts import Timeouts
 
 _TICK_S = 0.1
@@ -124,6 +124,8 @@ class Monitor:
                     self._observer.event("runtime_started", rank=rank, pid=pid)
                 case Reported(step, metrics):
                     self._observer.event("report", rank=rank, step=step, metrics=metrics)
+                case MemoryRead(readings):
+                    self._observer.memory(readings)
                 case Warned(diagnosis) if len(self._warnings) < _MOST_WARNINGS and diagnosis not in self._warnings:
                     self._warnings.append(diagnosis)
                     self._observer.warning(diagnosis)
