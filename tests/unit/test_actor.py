@@ -19,7 +19,7 @@ LAUNCH = Launch(0, 1, resolve_slice("v4-8"), None, True, "127.0.0.1", 0, ("127.0
 
 @pytest.fixture
 def actor():
-    actor = HostActor("test", None, {})
+    actor = HostActor("test", None, {}, {})
     actor.start(1, LAUNCH, [])
     yield actor
     actor.close()

@@ -16,7 +16,7 @@ def keep_pod_up(slice_name: str, num_slices: int) -> int:
         shape = resolve_slice(slice_name)
 
         from tpu_ray.cluster.connection import ray_kept_quiet
-        from tpu_ray.cluster.ray_internals import dashboard_url
+        from tpu_ray.cluster.ray_internals import HAS_TOKEN_AUTHENTICATION, dashboard_url
         from tpu_ray.emulator import registry
         from tpu_ray.emulator.pod import emulate
 
@@ -29,7 +29,7 @@ def keep_pod_up(slice_name: str, num_slices: int) -> int:
                 f"An emulated {shape.name} is up at {pod.address}, until Ctrl-C.\n"
                 f"tpu-ray and the pipeline find it by themselves: tpu-ray doctor --slice {shape.name}\n"
                 f"For ray.init() and Ray's own commands: export {exports}\n"
-                f"Dashboard: {dashboard_url()} (its token is in {folder / 'token'})"
+                f"Dashboard: {dashboard_url()}" + f" (its token is in {folder / 'token'})" * HAS_TOKEN_AUTHENTICATION
             )
             while True:
                 signal.pause()

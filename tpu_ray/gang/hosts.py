@@ -17,12 +17,11 @@ from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.actor import THREADS, HostActor
+from tpu_ray.host.masks import REWRITTEN_BY_RAY
 
 # One a second from every host, they would bury the calls in the dashboard's list of tasks.
 ray.method(enable_task_events=False)(HostActor.poll)
 _Actor = ray.remote(HostActor)
-# Ray would narrow the chips that it shows an actor, which on tpu7x cuts the host out of its slice.
-_LEAVE_CHIPS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1"}}
 _CLOSE_TIMEOUT_S = 5
 _MOST_DIALS = 256
 # A message to a host and its answer cost the driver under a millisecond.
@@ -127,6 +126,8 @@ class Hosts:
         node = self.nodes[rank]
         slice_name = self.reservation.slices[rank * len(self.reservation.slices) // len(self.nodes)].name
         title = f"{slice_name} worker {node.worker_id}"
+        job_variables = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        job_masks = {name: job_variables[name] for name in REWRITTEN_BY_RAY if name in job_variables}
         return _Actor.options(
             name=title,
             # A name is unique in its namespace, and Ray may not have buried this host's last actor yet.
@@ -134,6 +135,5 @@ class Hosts:
             num_cpus=0,
             max_concurrency=THREADS,
             resources={"TPU": node.resources["TPU"]},
-            runtime_env=_LEAVE_CHIPS_VISIBLE,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.reservation.group, rank),
-        ).remote(title, self._spec.python, dict(self._spec.env))
+        ).remote(title, self._spec.python, dict(self._spec.env), job_masks)

@@ -8,12 +8,23 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from tpu_ray.gang.calls import GangCall
 from tpu_ray.gang.hosts import Hosts
 from tpu_ray.host.actor import MOST_CALLS
 from tpu_ray.host.news import News
 from tpu_ray.runtime.messages import Call
+
+_QUICK_S = 0.02
+
+
+def _if_quick(refs: list[Any]) -> list[bytes] | None:
+    """One wait for all hosts costs much less than a callback from each, but nothing else is heard meanwhile."""
+    try:
+        return list(ray.get(refs, timeout=_QUICK_S))
+    except RayError:
+        return None
 
 
 class Newswire:
@@ -53,9 +64,17 @@ class Newswire:
         inline, stored = ([packed.function], []) if isinstance(packed.function, bytes) else ([], [packed.function])
         request = pickle.dumps((self._generation, Call(call.number, inline, call.code, call.released)))
         shared = ray.put(request) if call.code else request
-        for rank, actor in enumerate(self._actors):
-            ref = actor.call.options(name=call.name).remote(shared, *stored, *packed.attachments[rank])
-            self._expect(rank, ref, partial(self._count_answer, call.number))
+        refs = [
+            actor.call.options(name=call.name).remote(shared, *stored, *attachments)
+            for actor, attachments in zip(self._actors, packed.attachments, strict=True)
+        ]
+        count = partial(self._count_answer, call.number)
+        if len(self._answers_due) == 1 and (answers := _if_quick(refs)):
+            for rank, answer in enumerate(answers):
+                self._schedule(partial(self._receive, rank, answer, count))
+        else:
+            for rank, ref in enumerate(refs):
+                self._expect(rank, ref, count)
 
     def _count_answer(self, number: int) -> None:
         self._answers_due[number] -= 1
@@ -69,16 +88,19 @@ class Newswire:
             self._expect(rank, ref, partial(self._poll, rank))
 
     def _expect(self, rank: int, ref: Any, then: Callable[[], None]) -> None:
-        ref.future().add_done_callback(lambda future: self._schedule(partial(self._receive, rank, future, then)))
+        def arrived(future: Future[bytes]) -> None:
+            self._schedule(partial(self._receive, rank, future.exception() or future.result(), then))
 
-    def _receive(self, rank: int, answer: Future[bytes], then: Callable[[], None]) -> None:
-        if isinstance(error := answer.exception(), Exception):
-            self._lose(rank, error)
+        ref.future().add_done_callback(arrived)
+
+    def _receive(self, rank: int, answer: bytes | BaseException, then: Callable[[], None]) -> None:
+        if not isinstance(answer, bytes):
+            self._lose(rank, answer if isinstance(answer, Exception) else RuntimeError(repr(answer)))
             return
         then()
-        if not answer.result():
+        if not answer:
             return
-        news: News = pickle.loads(answer.result())
+        news: News = pickle.loads(answer)
         self._early[rank][news.number] = news
         while self._next[rank] in self._early[rank]:
             self._read(rank, self._early[rank].pop(self._next[rank]))

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from tpu_ray import redaction
 from tpu_ray.diagnosis.evidence import Progress, Stack
 from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.host.masks import restore_chip_variables
 from tpu_ray.host.news import Outbox
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.host.probes.network import Listeners
@@ -40,7 +41,8 @@ _CLEANER = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf -- "$1") >/dev/null 2>&1 &'
 
 
 class HostActor:
-    def __init__(self, title: str, python: str | None, env: Mapping[str, str]) -> None:
+    def __init__(self, title: str, python: str | None, env: Mapping[str, str], job_masks: Mapping[str, str]) -> None:
+        restore_chip_variables(job_masks)
         self._title = title
         self._python = python or sys.executable
         self._env = env
