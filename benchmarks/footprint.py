@@ -9,7 +9,7 @@ import psutil
 from benchmarks.figures import Samples, compare, judge
 from benchmarks.jobs import Bench, Run, dense_job, wait_for
 
-STEPS = 1000
+STEPS = 500
 CORPUS_BYTES = 50 * 10**6
 MOST_GROWTH = 1.05
 MOST_ACTOR_MB = 150

@@ -10,6 +10,7 @@ import pytest
 from tpu_ray.diagnosis.evidence import Exited
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.host.actor import MOST_CALLS, HostActor
+from tpu_ray.host.news import News
 from tpu_ray.runtime import pickling
 from tpu_ray.runtime.messages import Call, Reply
 from tpu_ray.slices.shape import resolve_slice
@@ -26,8 +27,8 @@ def actor():
 
 
 def call(actor, number, function, *args, generation=1):
-    answer = actor.call(pickle.dumps((generation, Call(number, [pickling.dumps((function, args, {}))]))))
-    return pickle.loads(answer) if answer else None
+    answer = actor.call(pickle.dumps((generation, *Call(number, [pickling.dumps((function, args, {}))], {}, []))))
+    return News(*pickle.loads(answer)) if answer else None
 
 
 def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
@@ -42,7 +43,7 @@ def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
 def test_an_exit_answers_every_call_even_one_that_is_half_sent(actor):
     pid = pickle.loads(call(actor, 0, os.getpid).messages[-1].outcome)
     os.kill(pid, signal.SIGSTOP)
-    assert any(pickle.loads(actor.poll(1, 0)).stopped for _ in range(5))
+    assert any(News(*pickle.loads(actor.poll(1, 0))).stopped for _ in range(5))
     with ThreadPoolExecutor(3) as pool:
         pending = [pool.submit(call, actor, number, len, bytes(2**23)) for number in (1, 2, 4)]
         os.kill(pid, signal.SIGKILL)

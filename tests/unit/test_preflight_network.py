@@ -216,3 +216,8 @@ def test_a_port_blocked_between_namespaces():
             [finding] = findings()
         assert finding.hosts == [2]
         assert "Host 2 can't reach host 0 on port 8482" in finding.summary
+
+
+def test_free_ports_that_nobody_has_bound_yet_differ():
+    for _ in range(50):
+        assert len({free_port("127.0.0.1") for _ in range(60)}) == 60

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -59,7 +59,7 @@ class PendingCall:
 
     def result(self) -> list[Any]:
         """Waits for every host, and gives their results in rank order. Raises GangError if any host failed."""
-        wait([self._future])
+        self._future.exception()
         self._after()
         return self._results
 

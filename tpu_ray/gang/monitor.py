@@ -108,7 +108,8 @@ class Monitor:
         if self.failure or rank in self.unreachable:
             return
         self._heard_at[rank] = self._now
-        self._watchdog.observe(rank, news.progress, self._now)
+        if news.progress:
+            self._watchdog.observe(rank, news.progress, self._now)
         self._watchdog.observe_process(rank, news.stopped)
         for message in news.messages:
             match message:

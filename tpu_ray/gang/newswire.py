@@ -62,7 +62,7 @@ class Newswire:
         assert packed is not None
         self._answers_due[call.number] = len(self._actors)
         inline, stored = ([packed.function], []) if isinstance(packed.function, bytes) else ([], [packed.function])
-        request = pickle.dumps((self._generation, Call(call.number, inline, call.code, call.released)))
+        request = pickle.dumps((self._generation, *Call(call.number, inline, call.code, call.released)))
         shared = ray.put(request) if call.code else request
         refs = [
             actor.call.options(name=call.name).remote(shared, *stored, *attachments)
@@ -100,7 +100,7 @@ class Newswire:
         then()
         if not answer:
             return
-        news: News = pickle.loads(answer)
+        news = News(*pickle.loads(answer))
         self._early[rank][news.number] = news
         while self._next[rank] in self._early[rank]:
             self._read(rank, self._early[rank].pop(self._next[rank]))

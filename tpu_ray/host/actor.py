@@ -24,7 +24,7 @@ from tpu_ray.host.probes.network import Listeners
 from tpu_ray.host.probes.notice import preemption_notice
 from tpu_ray.host.probes.stack import is_stopped, read_stack
 from tpu_ray.host.processes import ForkServer, RuntimeProcess, in_background
-from tpu_ray.runtime.messages import Notice
+from tpu_ray.runtime.messages import Call, Notice
 
 T = TypeVar("T")
 
@@ -96,14 +96,15 @@ class HostActor:
 
     def call(self, request: bytes, *parcels: bytes) -> bytes:
         """Parcels that are large or this host's own come as arguments, which Ray fetches from its object store."""
-        generation, call = pickle.loads(request)
+        generation, *fields = pickle.loads(request)
         if not (current := self._by_generation.get(generation)):
             return b""
         runtime, outbox = current
+        call = Call(*fields)
         call.parcels.extend(parcels)
         answered = outbox.expect_reply(call.number)
         runtime.send(call)
-        answered.wait()
+        answered.get()
         return outbox.take(self._take_output) if generation in self._by_generation else b""
 
     def poll(self, generation: int, round_s: float) -> bytes:

@@ -3,8 +3,8 @@
 import pickle
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from tpu_ray.diagnosis.evidence import Exited, Phase, Progress
 from tpu_ray.runtime.messages import Notice, Reply, Reported
@@ -12,15 +12,15 @@ from tpu_ray.runtime.messages import Notice, Reply, Reported
 _MOST_REPORTS = 50_000
 
 
-@dataclass(frozen=True)
-class News:
+class News(NamedTuple):
     """Every answer to a call or a poll carries all that has happened since the last one."""
 
     number: int
     """Answers may overtake each other, and the driver puts them back in order."""
     messages: list[Any]
     output: str
-    progress: Progress
+    progress: Progress | None
+    """None if it has not changed."""
     stopped: bool
 
 
@@ -35,14 +35,15 @@ class Outbox:
         self._lock = threading.Lock()
         self._messages: list[Any] = []
         self._number = 0
-        self._unanswered: dict[int, threading.Event] = {}
+        self._unanswered: dict[int, SimpleQueue[None]] = {}
+        self._progress_taken: Progress | None = None
 
-    def expect_reply(self, number: int) -> threading.Event:
-        """The event is set by the reply, or by the runtime's exit."""
-        answered = threading.Event()
+    def expect_reply(self, number: int) -> SimpleQueue[None]:
+        """The queue gets an item with the reply, or with the runtime's exit."""
+        answered: SimpleQueue[None] = SimpleQueue()
         with self._lock:
             if self.exited:
-                answered.set()
+                answered.put(None)
             self._unanswered[number] = answered
         return answered
 
@@ -55,7 +56,7 @@ class Outbox:
                 return
             self._messages.append(message)
             if isinstance(message, Reply):
-                self._unanswered.pop(message.number).set()
+                self._unanswered.pop(message.number).put(None)
                 return
             self.has_news.set()
             if isinstance(message, Exited | Notice):
@@ -63,7 +64,7 @@ class Outbox:
             if isinstance(message, Exited):
                 self.exited = True
                 while self._unanswered:
-                    self._unanswered.popitem()[1].set()
+                    self._unanswered.popitem()[1].put(None)
 
     def take(self, take_output: Callable[[], str], stopped: bool = False) -> bytes:
         """Pickled, since Ray passes bytes on at a fraction of an object's cost."""
@@ -71,6 +72,8 @@ class Outbox:
             self.has_news.clear()
             self.urgent.clear()
             self._number += 1
-            news = News(self._number, self._messages, take_output(), self.progress, stopped)
-            self._messages = []
-        return pickle.dumps(news)
+            progress = self.progress
+            changed = None if progress is self._progress_taken else progress
+            news = News(self._number, self._messages, take_output(), changed, stopped)
+            self._messages, self._progress_taken = [], progress
+        return pickle.dumps(tuple(news))

@@ -124,7 +124,7 @@ class RuntimeProcess:
         with self._turn:
             self._turn.wait_for(lambda: self._next_call == call.number or self._ended)
             with suppress(OSError):  # The runtime has gone, and its exit will say why.
-                self._channel.send(call)
+                self._channel.send(tuple(call))
             self._next_call += 1
             self._turn.notify_all()
 

@@ -1,20 +1,22 @@
 """What a runtime, its actor and the driver say to each other. Users' objects travel only as opaque bytes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tpu_ray.diagnosis.evidence import Raised
 from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.diagnosis.memory import DeviceMemory
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
+    """It travels as a plain tuple, as pickle is slow to look a class up."""
+
     number: int
-    parcels: list[bytes] = field(default_factory=list)
+    parcels: list[bytes]
     """First the function with the arguments that all hosts share; then this host's own, and ObjectRefs' values."""
-    code: dict[str, bytes] = field(default_factory=dict)
+    code: dict[str, bytes]
     """The user's local files that the host does not have yet."""
-    released: list[int] = field(default_factory=list)
+    released: list[int]
     """Spawned objects that the driver has let go of."""
 
 

@@ -62,7 +62,8 @@ def serve(launch: Launch, channel_descriptor: int, lifeline: int) -> None:
     context.activate(runtime)
     progress.announce()
     try:
-        while call := channel.receive():
+        while fields := channel.receive():
+            call = Call(*fields)
             channel.send(Reply(call.number, _run(runtime, call)))
     except Finished:
         return

@@ -6,6 +6,7 @@ import socket
 import struct
 import threading
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Self
@@ -21,6 +22,8 @@ _BACKLOG = 4096
 _MOST_PORT_TRIES = 200
 _PAUSE_BEFORE_RETRY_S = 0.1
 _LOOKUP_GRACE_S = 0.5
+# The kernel may offer a port again before whoever was given it has bound it.
+_promised: deque[int] = deque(maxlen=64)
 
 
 class Listeners:
@@ -68,7 +71,8 @@ def free_port(address: str, preferred: int | None = None) -> int:
         if server := _listen(address, wanted):
             with server:
                 port: int = server.getsockname()[1]
-            if port not in RAY_WORKER_PORTS:
+            if port not in RAY_WORKER_PORTS and (wanted or port not in _promised):
+                _promised.append(port)
                 return port
     raise OSError(errno.EADDRINUSE, f"{address} has no free port outside the range of Ray's workers")
 
