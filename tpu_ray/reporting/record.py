@@ -66,7 +66,7 @@ class RunRecord:
         findings = list(outcome.findings)
         if outcome.exit_code == INTERRUPTED and stopped_by in (signal.SIGTERM, signal.SIGHUP):
             summary = f"the driver received {stopped_by.name}"
-            findings.append(Diagnosis(Cause.PREEMPTED, summary, "Run the same command again, with resume=auto."))
+            findings.append(Diagnosis(Cause.PREEMPTED, summary, "Run the command again, with resume=RUN_FOLDER."))
         findings += [warning for warning in self._observer.warnings if warning not in findings]
         self.summary |= {"status": outcome.status, **findings_json(findings)}
         if outcome.message and not outcome.findings:

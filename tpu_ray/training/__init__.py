@@ -1,4 +1,4 @@
 """The step loop, checkpoints and recovery.
 
-Start at `loop.py`, on the driver. Each step is a call to `trainer.py`, on the hosts.
+Start at `loop.py`, on the driver. Steps are calls to `trainer.py`, on the hosts.
 """

@@ -207,7 +207,9 @@ class Training:
             self._notices_polled_at = time.monotonic()
             if notices := self._crew.notices():
                 summary = f"a preemption was announced: {notices[min(notices)].reason}"
-                fix = "Run the same command with resume=auto once there is a slice again."
+                fix = (
+                    "Once there is a slice again, run the command with resume=RUN_FOLDER, or auto with checkpoint.dir."
+                )
                 self._notice = Diagnosis(Cause.PREEMPTED, summary, fix, sorted(notices))
         return bool(self._notice or self._interrupts.received)
 

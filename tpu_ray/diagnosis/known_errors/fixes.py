@@ -4,7 +4,7 @@ from tpu_ray.diagnosis.finding import Cause
 
 _DOCTOR = "`tpu-ray doctor --slice S`"
 _EXEC = "`tpu-ray exec --slice S script.py`"
-_RESUME = "`python -m pipelines.run +slice=S resume=auto`"
+_RESUME = "`python -m pipelines.run +slice=S checkpoint.dir=DIR resume=auto`"
 
 FIXES = {
     Cause.HOST_MISSING: f"Run `tpu-ray status` to see which host is absent. Start the job on all hosts with {_EXEC}.",
