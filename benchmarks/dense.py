@@ -10,8 +10,8 @@ from tpu_ray import Rows
 
 
 class Dense:
-    def __init__(self, width: int, repeats: int, linked: bool) -> None:
-        """A `linked` step sums its gradient over all devices. Otherwise each device works alone."""
+    def __init__(self, width: int, repeats: int, linked: bool, corpus: object = None) -> None:
+        """A `linked` step sums its gradient over all devices. A corpus is only there to be prepared and shipped."""
         self._width, self._repeats, self._linked = width, repeats, linked
 
     def init(self, seed: int) -> Any:

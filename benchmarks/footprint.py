@@ -1,5 +1,6 @@
 """Peak memory of the driver, its MLflow courier and the largest actor, at ten times the steps and the corpus."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import psutil
 from benchmarks.figures import Samples, compare, judge
 from benchmarks.jobs import Bench, Run, dense_job, wait_for
 
-STEPS = 500
+STEPS = 1000
 CORPUS_BYTES = 50 * 10**6
 MOST_GROWTH = 1.05
 MOST_ACTOR_MB = 150
@@ -23,6 +24,8 @@ def _peak_mb(process: psutil.Process) -> float:
 def _resident_mb(run: Run, step: int) -> dict[str, float]:
     """Up to that step. Pages of Ray's object store count once a process has touched them."""
     wait_for(lambda: len(run.events.named("step")) >= step)
+    # The courier has done its imports once it has a run.
+    wait_for(lambda: json.loads((run.folder / "launches/1/mlflow.json").read_text())["run_id"])
     # An actor is the parent of its runtime's fork server.
     actors = [psutil.Process(event["pid"]).parents()[1] for event in run.events.named("runtime_started")]
     driver = psutil.Process(run.process.pid)
@@ -31,7 +34,8 @@ def _resident_mb(run: Run, step: int) -> dict[str, float]:
 
 
 def _write_corpus(path: Path, num_bytes: int) -> Path:
-    rng = np.random.default_rng(0)
+    """New text each time, so that no run finds it prepared."""
+    rng = np.random.default_rng()
     with path.open("wb") as file:
         for _ in range(num_bytes // 10**6):
             file.write(rng.integers(ord("a"), ord("z"), 10**6, np.uint8).tobytes())
@@ -45,17 +49,22 @@ def measure(bench: Bench) -> list[bool]:
         for who, megabytes in by_process.items():
             samples[who, what][how_much].append(megabytes)
 
+    def train(corpus_bytes: int, steps: int) -> Run:
+        corpus = _write_corpus(bench.scratch / "corpus.txt", corpus_bytes)
+        job = (*dense_job({"width": 64, "repeats": 1, "linked": False}), "+workload._corpus_.seq_len=64")
+        return bench.pipeline(*job, f"data.path={corpus}", f"train.steps={steps}", f"checkpoint.every={STEPS // 2}")
+
+    more_steps, more_text = f"{STEPS} steps", f"a corpus of {CORPUS_BYTES // 10**6} MB"
     for _ in range(bench.rounds):
-        job = dense_job({"width": 64, "repeats": 1, "linked": False})
-        run = bench.pipeline(*job, f"train.steps={11 * STEPS}", f"checkpoint.every={STEPS // 2}")
-        add(f"{STEPS} steps", "once", _resident_mb(run, STEPS))
-        add(f"{STEPS} steps", "ten times", _resident_mb(run, 10 * STEPS))
+        run = train(CORPUS_BYTES, 11 * STEPS)
+        once = _resident_mb(run, STEPS)
+        add(more_steps, "once", once)
+        add(more_text, "once", once)
+        add(more_steps, "ten times", _resident_mb(run, 10 * STEPS))
         run.finish()
-        for how_much, factor in (("once", 1), ("ten times", 10)):
-            corpus = _write_corpus(bench.scratch / "corpus.txt", factor * CORPUS_BYTES)
-            run = bench.pipeline(f"data.path={corpus}", "train.steps=5")
-            add(f"a corpus of {CORPUS_BYTES // 10**6} MB", how_much, _resident_mb(run, 1))
-            run.finish()
+        run = train(10 * CORPUS_BYTES, 2 * STEPS)
+        add(more_text, "ten times", _resident_mb(run, STEPS))
+        run.finish()
     met = [
         compare(f"Memory of {who} with {what}, MB", own, at_most=MOST_GROWTH) for (who, what), own in samples.items()
     ]

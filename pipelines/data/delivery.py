@@ -15,7 +15,8 @@ from tpu_ray.text import name_hosts, size
 
 # Every host gets the whole file, in its temporary folder, and again after each move to other hosts.
 MOST_SHIPPED_BYTES = 2 * 2**30
-CHUNK_BYTES = 32 * 2**20
+# An actor holds a few copies of a chunk while it relays it.
+CHUNK_BYTES = 2 * 2**20
 
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096

@@ -28,9 +28,9 @@ from tpu_ray.runtime.messages import Call, Notice
 
 T = TypeVar("T")
 
-MOST_CALLS = 8
+MOST_CALLS = 4
 """A call keeps its thread until the runtime has replied, so the driver sends no more than these ahead."""
-THREADS = MOST_CALLS + 8
+THREADS = MOST_CALLS + 6
 
 _HEARTBEAT_S = 1
 _GATHER_S = 0.1
