@@ -11,13 +11,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from pipelines.data.delivery import CHUNK_BYTES
 from pipelines.data.storage import Progress
 from tpu_ray.errors import InputError
 from tpu_ray.text import name_hosts, size
 
 INSTALL = 'pip install ".[torch]"'
 
+_CHUNK_BYTES = 32 * 2**20
 # Pickled weights are left out, since loading them can run code.
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _UNWANTED = ["*/*", "consolidated*"]
@@ -67,7 +67,7 @@ class Pretrained:
             raise InputError(f"{self.name} takes {size(total)}, more than TMPDIR has free on {name_hosts(full)}.")
         for name in self.files:
             with open(Path(self.folder, name), "rb") as file:
-                while chunk := file.read(CHUNK_BYTES):
+                while chunk := file.read(_CHUNK_BYTES):
                     run(_append, copy, name, chunk)
                     done += len(chunk)
                     progress(done, total)

@@ -26,7 +26,6 @@ START_TIMEOUT_S = 180  # for importing MLflow and creating a SQLite store, on a 
 BATCH_INTERVAL_S = 1.0
 LONGEST_RETRY_PAUSE_S = 5.0
 _LONGEST_PROBLEM = 500
-_NICENESS = 10
 
 
 def main() -> None:
@@ -35,7 +34,7 @@ def main() -> None:
     remember_credentials(orders["uri"])
     # A preempted VM signals every process, and this one has the driver's last events to deliver.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _give_way()
+    os.nice(5)
     log = _Log(launch.folder / LOG)
     sys.stdout = sys.stderr = log
     watch = Watch(orders["driver_pid"], orders["timeout_s"], cursor_file(launch))
@@ -48,15 +47,6 @@ def main() -> None:
             log.note(traceback.format_exc())
             os._exit(2)
     os._exit(0)  # MLflow's exit handlers have nothing of ours to do, and the driver is waiting
-
-
-def _give_way() -> None:
-    """The driver often shares a host with a runtime, whose input pipeline needs the CPU more."""
-    os.nice(_NICENESS)
-    # Where Linux shares the CPU out by session, a process's own niceness counts only within its session.
-    if os.getsid(0) == os.getpid():
-        with suppress(OSError):
-            Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 def _lock_files(launch: Launch, *, live: bool) -> list[Path]:

@@ -94,6 +94,7 @@ class Tracker:
         try:
             self._cursor.save(self._folder.launch)
             self._courier = _start_courier(self._folder.launch, self._uri, self._flush_timeout_s, live=True)
+            self._hurry(False)
         except OSError as error:
             logger.warning("Can't start sending to MLflow (%s). The run goes on.", error.strerror)
 
@@ -108,6 +109,7 @@ class Tracker:
         return self._latest().run_id
 
     def wait_for_run_id(self, timeout_s: float) -> str | None:
+        self._hurry(True)
         deadline = time.monotonic() + timeout_s
         while not self.run_id and time.monotonic() < deadline and self._courier and self._courier.poll() is None:
             time.sleep(_POLL_S)
@@ -133,6 +135,7 @@ class Tracker:
 
     def wait_for_registration(self, num_bytes: int) -> None:
         """Gives up early on a store that is failing. The courier goes on trying."""
+        self._hurry(True)
         sound_at = time.monotonic()
         deadline = sound_at + REGISTRATION_TIMEOUT_S + num_bytes / SLOWEST_UPLOAD_BYTES_PER_S
         while not self.model_uri and self._courier and self._courier.poll() is None:
@@ -162,7 +165,17 @@ class Tracker:
             self._outcome = not self._started or self._finish()
         return self._outcome
 
+    def _hurry(self, awaited: bool) -> None:
+        """Until it is waited for, the courier leaves the CPU to the runtime that often shares the driver's host.
+
+        Where Linux shares the CPU out by session, a process's own niceness counts only within its session.
+        """
+        if self._courier and self._courier.poll() is None:
+            with suppress(OSError):
+                Path(f"/proc/{self._courier.pid}/autogroup").write_text("0" if awaited else "10")
+
     def _finish(self) -> bool:
+        self._hurry(True)
         launch, all_on_disk = self._folder.launch, self._folder.flush()
         status = MLFLOW_STATUS.get(self._folder.status or "", "")
         delivered = self._courier is not None and _wait_for(self._courier, launch, status)
