@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from pipelines.data.pretrained import folder_on_this_host
+from pipelines.data.shipping import folder_on_this_host
 from tpu_ray.errors import InputError
 from tpu_ray.workload import Workload
 

@@ -1,13 +1,13 @@
 """A prepared corpus: small enough to send to every host, where it reads just the rows that the host owns."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipelines.data import storage
+from pipelines.data.shipping import folder_on_this_host
 
 if TYPE_CHECKING:
     from tpu_ray.workload import Rows, Split
@@ -34,15 +34,17 @@ class Corpus:
     """In nats: the loss of the best model that ignores context."""
     min_tokens: int
     """The longest window that both splits are sure to hold."""
-    shipped: bool = False
-    """Whether each host reads a copy in its own temporary folder, and not `location`."""
+    copy: str | None = None
+    """Once it is shipped, the folder in which each host finds the token file, and not at `location`."""
 
     @property
     def num_bytes(self) -> int:
         return self.num_tokens * token_dtype(self.vocab_size).itemsize
 
     def file_on_this_host(self) -> str:
-        return os.path.join(tempfile.gettempdir(), f"corpus-{self.digest}.tokens") if self.shipped else self.location
+        if self.copy:
+            return os.path.join(folder_on_this_host(self.copy), os.path.basename(self.location))
+        return self.location
 
     def spans(self, split: "Split") -> list[range]:
         """The split's token positions.

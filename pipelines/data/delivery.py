@@ -1,22 +1,17 @@
-"""Gets a token file to hosts that share no disk with the driver."""
+"""Lets every host read the token file: in place where they can, and else by shipping it."""
 
 import hashlib
-import os
-import shutil
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
-from pipelines.data import storage
+from pipelines.data import shipping, storage
 from pipelines.data.corpus import Corpus
 from pipelines.data.storage import Progress
 from tpu_ray.errors import InputError
-from tpu_ray.text import name_hosts, size
+from tpu_ray.text import size
 
 # Every host gets the whole file, in its temporary folder, and again after each move to other hosts.
 MOST_SHIPPED_BYTES = 2 * 2**30
-# An actor holds a few copies of a chunk while it relays it.
-CHUNK_BYTES = 2 * 2**20
 
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096
@@ -31,25 +26,23 @@ def check_deliverable(corpus: Corpus, *, ship: bool = False) -> None:
         raise InputError(f"{_over_limit(corpus)} Set data.cache_dir to a gs:// URL, or use less data.")
 
 
-def deliver(
-    corpus: Corpus, run: Callable[..., list[Any]], progress: Progress | None = None, *, ship: bool = False
-) -> Corpus:
-    """The corpus in a form that works on every host. `run` is `Gang.run`; call this again after a move to other hosts.
+def deliver(corpus: Corpus, run: shipping.Run, progress: Progress | None = None, *, ship: bool = False) -> Corpus:
+    """The corpus in a form that works on every host. Call this again after a move to other hosts.
 
     The token file is used in place if every host can read it, and shipped otherwise. `ship` ships a local file even
     then. `progress` gets the bytes shipped and their total.
     """
     check_deliverable(corpus, ship=ship)
-    in_place, remote = replace(corpus, shipped=False), storage.is_remote(corpus.location)
+    in_place, remote = replace(corpus, copy=None), storage.is_remote(corpus.location)
     if remote or not ship:
         try:
             expected = _fingerprint(in_place)
         except OSError as error:
             raise _lost(corpus, storage.reason(error)) from error
-        problems = _by_rank(run(_why_unreadable, in_place, expected))
-        if not problems:
+        problem = shipping.first_problem(run(_why_unreadable, in_place, expected))
+        if not problem:
             return in_place
-        cause = f"{storage.shown(corpus.location)} can't be read on {_first_problem(problems)}"
+        cause = f"{storage.shown(corpus.location)} can't be read on {problem}"
         if remote:
             raise InputError(f"{cause}. Give the hosts access, or set data.cache_dir to a local folder to ship it.")
         if corpus.num_bytes > MOST_SHIPPED_BYTES:
@@ -57,39 +50,19 @@ def deliver(
                 f"{_over_limit(corpus)} {cause}. "
                 "Set data.cache_dir to a gs:// URL, or to a folder that every host mounts at the same path."
             )
-    return _ship(replace(corpus, shipped=True), run, progress or (lambda done, total: None))
+    return _ship(corpus, run, progress)
 
 
-def _ship(corpus: Corpus, run: Callable[..., list[Any]], progress: Progress) -> Corpus:
-    if all(run(_has_copy, corpus)):
-        return corpus
-    _check_hosts(run(_start_copy, corpus))
-    for offset in range(0, corpus.num_bytes, CHUNK_BYTES):
-        try:
-            [chunk] = storage.read_ranges(corpus.location, [offset], min(CHUNK_BYTES, corpus.num_bytes - offset))
-        except OSError as error:
-            raise _lost(corpus, storage.reason(error)) from error
-        run(_append, corpus, chunk)
-        progress(offset + len(chunk), corpus.num_bytes)
-    if damaged := [rank for rank, intact in enumerate(run(_finish_copy, corpus)) if not intact]:
-        raise _lost(corpus, f"the copy on {name_hosts(damaged)} does not match its hash")
-    return corpus
-
-
-def _check_hosts(answers: list[str | None]) -> None:
-    if problems := _by_rank(answers):
-        raise InputError(
-            f"The token file can't be shipped to {_first_problem(problems)}. "
-            "Make room there, or set data.cache_dir to a gs:// URL or a shared mount."
-        )
-
-
-def _by_rank(answers: list[str | None]) -> dict[int, str]:
-    return {rank: problem for rank, problem in enumerate(answers) if problem}
-
-
-def _first_problem(problems: dict[int, str]) -> str:
-    return f"{name_hosts(problems)}: {problems[min(problems)]}"
+def _ship(corpus: Corpus, run: shipping.Run, progress: Progress | None) -> Corpus:
+    file = shipping.File(Path(corpus.location), corpus.num_bytes, corpus.digest)
+    copy = f"corpus-{corpus.digest}"
+    try:
+        shipping.ship("The token file", [file], copy, run, progress)
+    except shipping.NoRoom as error:
+        raise InputError(f"{error} Make room there, or set data.cache_dir to a gs:// URL or a shared mount.") from None
+    except OSError as error:
+        raise _lost(corpus, storage.reason(error)) from error
+    return replace(corpus, copy=copy)
 
 
 def _over_limit(corpus: Corpus) -> str:
@@ -111,47 +84,11 @@ def _fingerprint(corpus: Corpus) -> str:
     return hashlib.sha256(b"".join(storage.read_ranges(corpus.location, starts, length))).hexdigest()
 
 
-# The rest runs on the hosts.
-
-
 def _why_unreadable(corpus: Corpus, fingerprint: str) -> str | None:
+    """Runs on the hosts."""
     try:
         return None if _fingerprint(corpus) == fingerprint else "the file there has other content"
     except OSError as error:
         return storage.reason(error)
     except InputError as missing_extra:
         return str(missing_extra)
-
-
-def _has_copy(corpus: Corpus) -> bool:
-    copy = corpus.file_on_this_host()
-    return os.path.exists(copy) and storage.sha256(copy) == corpus.digest
-
-
-def _partial(corpus: Corpus) -> str:
-    return corpus.file_on_this_host() + ".partial"
-
-
-def _start_copy(corpus: Corpus) -> str | None:
-    folder = os.path.dirname(_partial(corpus))
-    try:
-        open(_partial(corpus), "wb").close()
-        free = shutil.disk_usage(folder).free
-    except OSError as error:
-        return f"{folder}: {storage.reason(error)}"
-    return (
-        None if free >= corpus.num_bytes else f"it needs {size(corpus.num_bytes)}, and {folder} has {size(free)} free"
-    )
-
-
-def _append(corpus: Corpus, chunk: bytes) -> None:
-    with open(_partial(corpus), "ab") as file:
-        file.write(chunk)
-
-
-def _finish_copy(corpus: Corpus) -> bool:
-    if storage.sha256(_partial(corpus)) != corpus.digest:
-        os.remove(_partial(corpus))
-        return False
-    os.replace(_partial(corpus), corpus.file_on_this_host())
-    return True

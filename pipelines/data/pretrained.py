@@ -2,22 +2,17 @@
 
 import hashlib
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from pipelines.data.shipping import File, Run, ship
 from pipelines.data.storage import Progress
 from tpu_ray.errors import InputError
-from tpu_ray.text import name_hosts, size
 
 INSTALL = 'pip install ".[torch]"'
 
-_CHUNK_BYTES = 32 * 2**20
 # Pickled weights are left out, since loading them can run code.
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _UNWANTED = ["*/*", "consolidated*"]
@@ -58,20 +53,11 @@ class Pretrained:
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"The {file} of {self.name} can't be read: {error}") from None
 
-    def deliver(self, run: Callable[..., list[Any]], progress: Progress) -> str:
-        """Copies the files to each host's temporary folder. Returns the copy's name there. `run` is `Gang.run`."""
-        copy, total, done = f"model-{self.stamp}", sum(self.files.values()), 0
-        if all(run(_has_copy, copy)):
-            return copy
-        if full := [rank for rank, free in enumerate(run(_start_copy, copy)) if free < total]:
-            raise InputError(f"{self.name} takes {size(total)}, more than TMPDIR has free on {name_hosts(full)}.")
-        for name in self.files:
-            with open(Path(self.folder, name), "rb") as file:
-                while chunk := file.read(_CHUNK_BYTES):
-                    run(_append, copy, name, chunk)
-                    done += len(chunk)
-                    progress(done, total)
-        run(_finish_copy, copy)
+    def deliver(self, run: Run, progress: Progress) -> str:
+        """Ships the files. Returns the name of the hosts' copy."""
+        copy = f"model-{self.stamp}"
+        files = [File(Path(self.folder, name), num_bytes) for name, num_bytes in self.files.items()]
+        ship(f"The model {self.name}", files, copy, run, progress)
         return copy
 
 
@@ -92,35 +78,3 @@ def _download(name: str) -> Path:
             f"The model {name!r} is no folder, and can't be fetched from the Hugging Face hub ({reason}). "
             "Check its name, and set HF_TOKEN if it is private or gated."
         ) from None
-
-
-# The rest runs on the hosts.
-
-
-def folder_on_this_host(copy: str) -> str:
-    """An absolute path stays as it is."""
-    return os.path.join(tempfile.gettempdir(), copy)
-
-
-def _partial(copy: str) -> Path:
-    return Path(folder_on_this_host(f"{copy}.partial"))
-
-
-def _has_copy(copy: str) -> bool:
-    return os.path.isdir(folder_on_this_host(copy))
-
-
-def _start_copy(copy: str) -> int:
-    for old in (folder_on_this_host(copy), _partial(copy)):
-        shutil.rmtree(old, ignore_errors=True)
-    _partial(copy).mkdir()
-    return shutil.disk_usage(_partial(copy)).free
-
-
-def _append(copy: str, name: str, chunk: bytes) -> None:
-    with open(_partial(copy) / name, "ab") as file:
-        file.write(chunk)
-
-
-def _finish_copy(copy: str) -> None:
-    _partial(copy).rename(folder_on_this_host(copy))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tpu_ray
-from pipelines.data.pretrained import Pretrained, folder_on_this_host
+from pipelines.data.shipping import File, folder_on_this_host, ship
 from pipelines.serving.pyfunc import LanguageModel, load
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import MANIFEST, WEIGHTS, Manifest
@@ -44,9 +44,9 @@ class OnSlice:
         self._calls: set[asyncio.Task[Completion]] = set()  # The loop holds its tasks only weakly.
         self._gang = tpu_ray.reserve(slice_name, **options)
         try:
-            sizes = {name: (folder / name).stat().st_size for name in (MANIFEST, WEIGHTS)}
-            files = Pretrained("The model", str(folder), sizes, uuid.uuid4().hex)
-            copy = files.deliver(partial(self._gang.run, timeout_s=self._timeouts.slow_phase_s), lambda *_: None)
+            files = [File(path, path.stat().st_size) for path in (folder / MANIFEST, folder / WEIGHTS)]
+            copy = f"model-{uuid.uuid4().hex}"
+            ship("The model", files, copy, partial(self._gang.run, timeout_s=self._timeouts.slow_phase_s))
             self._model = self._gang.spawn(_load_shards, copy, timeout_s=self._timeouts.slow_phase_s)
             # The first collective connects the hosts, and no client should wait for that.
             self._gang.run(_generate, self._model, Request(" ", 1), timeout_s=self._timeouts.slow_phase_s)

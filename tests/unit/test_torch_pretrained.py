@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from pipelines.data.pretrained import Pretrained, folder_on_this_host
+from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
+from pipelines.data.shipping import folder_on_this_host
 from pipelines.workloads.hf_config import check_arguments
 from tpu_ray.errors import InputError
 
@@ -87,6 +88,8 @@ def test_files_are_shipped_once_and_again_after_a_change(folder, tmp_path, monke
     assert deliver() == (files, 0)
     (folder / "model.safetensors").write_bytes(b"other weights")
     assert deliver()[0]["model.safetensors"] == b"other weights"
+    (folder / "merges.txt").touch()
+    assert deliver()[0]["merges.txt"] == b""
 
 
 @pytest.mark.parametrize(("name", "value"), [("seq_len", 1.5), ("learning_rate", 0), ("weight_decay", -1)])
