@@ -27,7 +27,7 @@ def greedy(losses, prompt, count, length):
 def jax_losses(config, params):
     import jax
 
-    from pipelines.workloads.transformer import Transformer
+    from pipelines.workloads.jax_transformer import Transformer
 
     model = Transformer(config, config.vocab_size_for(256))
     return partial(jax.jit(model.apply), {"params": params})

@@ -1,7 +1,7 @@
 """The reference workload: a transformer that learns to predict a corpus's next token."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,12 @@ import numpy as np
 import optax
 from numpy.typing import NDArray
 
+from pipelines.data.corpus import Corpus
+from pipelines.workloads.jax_transformer import Transformer
 from pipelines.workloads.lm_config import ModelConfig
-from pipelines.workloads.transformer import Transformer
 from tpu_ray.workload import Rows
 
 State = dict[str, Any]
-
-
-class Corpus(Protocol):
-    @property
-    def vocab_size(self) -> int: ...
-
-    def windows(self, rows: Rows, length: int, /) -> NDArray[np.int32]: ...
 
 
 def learning_rate(config: ModelConfig) -> optax.Schedule:

@@ -112,7 +112,7 @@ def random_params(lm):
 def test_a_position_sees_only_the_tokens_before_it():
     import jax
 
-    from pipelines.workloads.transformer import Transformer
+    from pipelines.workloads.jax_transformer import Transformer
 
     lm = workload(attention_block=16)
     batch = lm.batch(rows(1, count=1)).repeat(2, axis=0)
@@ -142,7 +142,7 @@ def test_saving_memory_changes_neither_loss_nor_gradients():
 def test_attention_in_blocks_agrees_with_jax_own():
     import jax
 
-    from pipelines.workloads.attention import causal_attention
+    from pipelines.workloads.jax_attention import causal_attention
 
     rng = np.random.default_rng(0)
     queries, keys, values = (rng.normal(size=(2, 12, heads, 8)).astype(np.float32) for heads in (6, 2, 2))
@@ -156,7 +156,7 @@ def test_attention_in_blocks_agrees_with_jax_own():
 def test_rotated_heads_score_by_distance_alone():
     import jax
 
-    from pipelines.workloads.attention import rotate
+    from pipelines.workloads.jax_attention import rotate
 
     same_everywhere = np.random.default_rng(0).normal(size=(2, 1, 1, 8)).astype(np.float32).repeat(6, axis=1)
     queries, keys = np.asarray(jax.jit(rotate, static_argnums=1)(same_everywhere, 100.0))[:, :, 0]

@@ -1,11 +1,11 @@
-"""A decoder-only transformer: RMSNorm, rotary positions, grouped-query attention and a gated MLP."""
+"""The reference transformer in Flax: RMSNorm, rotary positions, grouped-query attention and a gated MLP."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from pipelines.workloads.attention import causal_attention, in_blocks, rotate
+from pipelines.workloads.jax_attention import causal_attention, in_blocks, rotate
 from pipelines.workloads.lm_config import ModelConfig
 from tpu_ray.frameworks.jax.programs import DATA_AXIS
 
