@@ -12,11 +12,12 @@ import pytest
 
 from tests.standins.gcloud import install_gcloud
 from tests.waiting import wait_until
+from tpu_ray.cluster.bringup.gcloud import Gcloud
 from tpu_ray.cluster.bringup.payload import Payload
 from tpu_ray.cluster.bringup.remote import lock, node, steps
 from tpu_ray.cluster.bringup.remote.home import Failure
 from tpu_ray.cluster.bringup.sequence import bring_up, take_down
-from tpu_ray.cluster.bringup.transport import Gcloud, Step
+from tpu_ray.cluster.bringup.transport import Step
 from tpu_ray.diagnosis.finding import GangError
 
 HOLD_THE_LOCK = """

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_ray.cluster.bringup import sequence
+from tpu_ray.cluster.bringup.gcloud import Gcloud
 from tpu_ray.cluster.bringup.payload import Payload
 from tpu_ray.cluster.bringup.remote.home import FOLDER
 from tpu_ray.cluster.bringup.remote.node import DASHBOARD_PORT
-from tpu_ray.cluster.bringup.transport import Gcloud, Ssh, Transport
+from tpu_ray.cluster.bringup.ssh import Ssh
+from tpu_ray.cluster.bringup.transport import Transport
 from tpu_ray.errors import InputError
 from tpu_ray.reporting.outcome import caught
 from tpu_ray.reporting.terminal import Terminal
