@@ -1,4 +1,4 @@
 """What tpu_ray assumes about real TPUs, tried on a slice. docs/assumptions.md has the sources.
 
-Start at `trials.py`, which collects what `judgements.py` judges.
+Start at `trials.py`, which collects what `judgements/` judges.
 """

@@ -51,6 +51,14 @@ def on_every_host(values: Sequence[T], holds: Callable[[int, T], object], show: 
     return show(values[0])
 
 
-def unless(condition: object, reason: str) -> None:
+def not_checked_if(condition: object, reason: str) -> None:
     if condition:
         raise NotChecked(reason)
+
+
+def needs_libtpu(seen: Seen) -> None:
+    not_checked_if(seen.emulated, "emulated: there is no libtpu")
+
+
+def needs_jax(seen: Seen) -> None:
+    not_checked_if(seen.framework != "jax", "another framework: use a JAX workload")
