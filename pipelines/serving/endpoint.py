@@ -81,7 +81,7 @@ def serve(
     """Returns once the model answers. The arguments are the command's options, and docs/serving.md explains them."""
     say = partial(print, flush=True)
     shape = None if slice is None else resolve_slice(slice)
-    if shape:
+    if shape:  # Bad options are refused here, before there is a cluster.
         GangSpec(shape, env=env or {}, skip_checks=skip_checks or (), timeouts=Timeouts.of(timeouts))
     elif env or skip_checks or timeouts:
         raise InputError("--env, --skip-check and --timeout are for a slice's runtimes, so they need --slice.")

@@ -3,15 +3,13 @@
 import sys
 from contextlib import nullcontext
 
-from tpu_ray.cli.report import Report
+from tpu_ray.cli.report import reported
 from tpu_ray.diagnosis.explain import explain
 from tpu_ray.errors import InputError
 
 
 def explain_log(file: str, as_json: bool) -> int:
-    report = Report(as_json)
-
-    def work() -> None:
+    with reported(as_json) as report:
         if file == "-" and sys.stdin.isatty():
             report.terminal.say("Paste the log, then press Ctrl-D.")
         try:
@@ -20,5 +18,4 @@ def explain_log(file: str, as_json: bool) -> int:
         except OSError as error:
             raise InputError(f"Can't read {file}: {error.strerror}.") from None
         report.show("\n\n".join(map(str, report.findings)))
-
-    return report.make(work)
+    return report.exit_code

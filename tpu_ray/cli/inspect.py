@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from tpu_ray.cli.options import SliceOptions
-from tpu_ray.cli.report import Report
+from tpu_ray.cli.report import Report, reported
 from tpu_ray.cluster.survey import survey
 from tpu_ray.diagnosis.availability import diagnose_slice, slices_table
 from tpu_ray.emulator.choice import cluster_for, find_cluster, joined
@@ -21,9 +21,7 @@ _NO_QUEUEING = {"slice_busy_s": 0, "slice_join_s": 0}
 
 
 def show_status(cluster: str, as_json: bool) -> int:
-    report = Report(as_json)
-
-    def work() -> None:
+    with reported(as_json) as report:
         if not (address := find_cluster(cluster)):
             raise InputError(
                 "No Ray cluster is running here. Give --cluster ADDRESS, or start one: `tpu-ray up` on a pod, "
@@ -47,8 +45,7 @@ def show_status(cluster: str, as_json: bool) -> int:
         ]
         report.findings = [finding for live in slices if (finding := diagnose_slice(live))]
         report.show(slices_table(slices) if slices else f"{address} has no TPU slice.")
-
-    return report.make(work)
+    return report.exit_code
 
 
 @contextmanager
@@ -65,13 +62,12 @@ def _reserved(cluster: str, spec: GangSpec, report: Report, **listeners: Callabl
 
 
 def run_doctor(options: SliceOptions, as_json: bool) -> int:
-    report = Report(as_json)
+    with reported(as_json) as report:
 
-    def show_variables(variables: str, all_variables: str) -> None:
-        report.fields["variables"] = all_variables
-        report.show(variables)
+        def show_variables(variables: str, all_variables: str) -> None:
+            report.fields["variables"] = all_variables
+            report.show(variables)
 
-    def work() -> None:
         with _reserved(options.cluster, options.spec(**_NO_QUEUEING), report, preflight=show_variables) as crew:
             began = time.monotonic()
             crew.check()
@@ -79,14 +75,11 @@ def run_doctor(options: SliceOptions, as_json: bool) -> int:
             report.show(f"Preflight passed on {crew.slices[0].name} in {seconds:.1f} s.")
             crew.start()
             report.show(f"Healthy: {prove_collective(crew)}.")
-
-    return report.make(work)
+    return report.exit_code
 
 
 def show_memory(options: SliceOptions, probe: str, as_json: bool) -> int:
-    report = Report(as_json)
-
-    def work() -> None:
+    with reported(as_json) as report:
         spec = options.spec(**_NO_QUEUEING)
         probe_bytes = parse_probe(probe, spec.shape)
         with _reserved(options.cluster, spec, report) as crew:
@@ -94,5 +87,4 @@ def show_memory(options: SliceOptions, probe: str, as_json: bool) -> int:
             memory = measure(crew, probe_bytes)
         report.fields = {"slice": spec.shape.name, **memory.to_json()}
         report.show(memory.table())
-
-    return report.make(work)
+    return report.exit_code

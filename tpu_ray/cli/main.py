@@ -62,9 +62,8 @@ def doctor(
     """Preflight, init and one collective on every host."""
     from tpu_ray.cli.inspect import run_doctor
 
-    raise typer.Exit(
-        run_doctor(SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout), as_json)
-    )
+    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout)
+    raise typer.Exit(run_doctor(options, as_json))
 
 
 @app.command()

@@ -2,12 +2,13 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tpu_ray.diagnosis.finding import Diagnosis, findings_json
 from tpu_ray.redaction import redact_tree
-from tpu_ray.reporting.outcome import BAD_INPUT, caught
+from tpu_ray.reporting.outcome import BAD_INPUT, FINE, caught
 from tpu_ray.reporting.terminal import Terminal
 
 
@@ -17,16 +18,21 @@ class Report:
         self.terminal = Terminal(sys.stderr if as_json else sys.stdout)
         self.fields: dict[str, Any] = {}
         self.findings: list[Diagnosis] = []
+        self.exit_code = FINE
         self._as_json = as_json
 
     def show(self, text: str) -> None:
         if not self._as_json:
             self.terminal.say(text)
 
-    def make(self, work: Callable[[], None]) -> int:
-        with caught(self.terminal) as outcome:
-            work()
-        if self._as_json and outcome.exit_code != BAD_INPUT:
-            findings = [*outcome.findings, *(found for found in self.findings if found not in outcome.findings)]
-            print(json.dumps({**redact_tree(self.fields), **findings_json(findings)}, indent=2))
-        return outcome.exit_code
+
+@contextmanager
+def reported(as_json: bool) -> Iterator[Report]:
+    """However the block ends, the report has its exit code afterwards, and its JSON is printed."""
+    report = Report(as_json)
+    with caught(report.terminal) as outcome:
+        yield report
+    report.exit_code = outcome.exit_code
+    if as_json and outcome.exit_code != BAD_INPUT:
+        findings = [*outcome.findings, *(found for found in report.findings if found not in outcome.findings)]
+        print(json.dumps({**redact_tree(report.fields), **findings_json(findings)}, indent=2))
