@@ -9,6 +9,7 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
+from tpu_ray.cluster.connection import ray_kept_quiet
 from tpu_ray.cluster.ray_internals import serve_http_options, serve_only_listens_at
 from tpu_ray.errors import InputError
 from tpu_ray.frameworks.rendezvous import host_and_port
@@ -51,7 +52,9 @@ def afterwards(clean_up: Callable[[], None]) -> Iterator[None]:
 
 def _stop_if_unused() -> None:
     if not serve.status().applications:
-        serve.shutdown()
+        # Serve's controller kills itself in mid-call, and Ray would report that call as failed.
+        with ray_kept_quiet():
+            serve.shutdown()
 
 
 def _require_match(their_host: str | None, their_port: int, host: str | None, port: int | None) -> None:
