@@ -19,7 +19,7 @@ from tpu_ray.gang.spec import GangSpec
 from tpu_ray.memory.measure import parse_probe
 from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.text import size
-from tpu_ray.tracking.tracker import check_tracking_uri
+from tpu_ray.tracking.uri import check_tracking_uri
 from tpu_ray.training.plan import TrainingPlan
 
 # A corpus smaller than this is ready before a bar could be read.

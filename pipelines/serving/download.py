@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 from tpu_ray.errors import InputError
 from tpu_ray.redaction import redact
-from tpu_ray.tracking.tracker import mlflow_environment, with_password
-from tpu_ray.tracking.uri import hide_password, resolve_tracking_uri, sqlite_file
+from tpu_ray.tracking.courier_process import mlflow_environment
+from tpu_ray.tracking.uri import hide_password, resolve_tracking_uri, sqlite_file, with_password
 
 DOWNLOAD_TIMEOUT_S = 3600
 _REQUEST_TIMEOUT_S = 20

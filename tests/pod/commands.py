@@ -7,8 +7,8 @@ import sys
 from itertools import count
 from pathlib import Path
 
+from tests.records import read_events
 from tests.waiting import wait_until
-from tpu_ray.tracking.run_folder import read_events
 
 REPOSITORY = Path(__file__).parents[2]
 EXAMPLE = REPOSITORY / "docs/examples/jax"

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
+from tests.records import read_events
 from tests.standins.hosts import JAX, healthy_hosts, python_with, with_variables
 from tpu_ray.diagnosis import agreement, memory
 from tpu_ray.diagnosis.availability import slices_table, why_unavailable
@@ -32,7 +33,7 @@ from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.scripts.execution import Execution
 from tpu_ray.slices.inventory import POD_TYPE_LABEL, SLICE_LABEL, WORKER_LABEL, TpuNode, group_into_slices
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.tracking.run_folder import RunFolder, read_events
+from tpu_ray.tracking.run_folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

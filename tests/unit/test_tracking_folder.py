@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.records import read_events
 from tpu_ray import redaction
 from tpu_ray.errors import InputError
 from tpu_ray.tracking.batch import Batch, StepSet
-from tpu_ray.tracking.run_folder import RunFolder, events_from, read_events
+from tpu_ray.tracking.run_folder import RunFolder, events_from
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,13 @@ from uuid import uuid4
 import psutil
 import pytest
 
+from tests.records import recorded_run_id
 from tests.standins.mlflow_server import OutageProxy, mlflow_server
 from tests.waiting import wait_until
 from tpu_ray.errors import InputError
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.tracker import Tracker, deliver, recorded_run_id
+from tpu_ray.tracking.sync import deliver
+from tpu_ray.tracking.tracker import Tracker
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("clean_surroundings")]
 

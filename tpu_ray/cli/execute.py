@@ -22,7 +22,8 @@ from tpu_ray.scripts.bundle import bundle_program
 from tpu_ray.scripts.execution import Execution
 from tpu_ray.tracking.home import records_folder
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.tracker import Tracker, check_tracking_uri
+from tpu_ray.tracking.tracker import Tracker
+from tpu_ray.tracking.uri import check_tracking_uri
 from tpu_ray.training.interrupts import Interrupts
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tpu_ray.reporting.outcome import DIAGNOSED, caught, warnings_shown
 from tpu_ray.reporting.terminal import Terminal
-from tpu_ray.tracking.tracker import deliver, registered_models
+from tpu_ray.tracking.sync import deliver, registered_models
 
 
 def sync_run(folder: Path, tracking_uri: str | None) -> int:

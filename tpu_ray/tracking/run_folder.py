@@ -122,15 +122,8 @@ def is_inside(name: str) -> bool:
     return bool(Path(name).parts) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
-def read_events(path: Path) -> Iterator[dict[str, Any]]:
-    """The events of every launch in a run folder, or in its events.jsonl. Torn lines are skipped."""
-    path = Path(path)
-    for event, _ in events_from(path / EVENTS if path.is_dir() else path, 0):
-        yield event
-
-
 def events_from(path: Path, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each event from a byte offset on, with the offset just after it."""
+    """Each event from a byte offset on, with the offset just after it. Torn lines are skipped."""
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -46,6 +46,16 @@ def hide_password(uri: str) -> str:
     return _QUERY_SECRET.sub(rf"\1{MASK}", _PASSWORD.sub(rf"\1{MASK}\3", uri))
 
 
+def with_password(store: str) -> str:
+    """The whole URI for one that `hide_password` has been through."""
+    if MASK not in store:
+        return resolve_tracking_uri(store)
+    from_environment = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
+    if hide_password(from_environment) == store:
+        return resolve_tracking_uri(from_environment)
+    raise InputError(f"The password for {store} is not kept on disk. Give the whole URI with --tracking-uri.")
+
+
 def is_http(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
