@@ -24,8 +24,8 @@ from tpu_ray.diagnosis.finding import Diagnosis, GangError, findings_json
 from tpu_ray.diagnosis.memory_report import MemoryReport, memory_metrics
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
+from tpu_ray.gang.folding import fold
 from tpu_ray.gang.observer import worth_showing
-from tpu_ray.gang.output import fold
 from tpu_ray.host.probes.long_values import complete, hand_over, hold_back
 from tpu_ray.memory.picture import draw_memory
 from tpu_ray.reporting.observer import TerminalObserver

@@ -8,7 +8,7 @@ from typing import Any
 from tpu_ray.cluster.ray_internals import ray_prints_actor_output
 from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.diagnosis.memory import DeviceMemory
-from tpu_ray.gang.output import thin
+from tpu_ray.gang.folding import thin
 from tpu_ray.text import name_hosts
 
 _log = logging.getLogger("tpu_ray")
