@@ -13,6 +13,7 @@ from typing import Any
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.emulator.node import kill_tree
 from tpu_ray.emulator.registry import LOOPBACK
+from tpu_ray.host.probes.network import free_port
 
 _START_TIMEOUT_S = 180
 _OBJECT_STORE_BYTES = 2**30
@@ -85,6 +86,19 @@ class Machine:
                 bufsize=0,
                 start_new_session=True,
             )
+
+    def boot_head(self, address: str, dashboard: bool, **ray_parameters: Any) -> None:
+        self.boot(
+            {},
+            head=True,
+            gcs_server_port=int(address.rpartition(":")[2]),
+            include_dashboard=dashboard,
+            dashboard_port=free_port(LOOPBACK),
+            no_monitor=True,
+            # Declared, so that Ray looks for no TPU even on a machine that has one.
+            resources={"TPU": 0},
+            **ray_parameters,
+        )
 
     def start_ray(self) -> None:
         assert self._process.stdin is not None

@@ -43,7 +43,3 @@ def main() -> None:
     Path("ready.tmp").write_text(node.node_id)
     Path("ready.tmp").rename("ready")
     watcher.join()
-
-
-if __name__ == "__main__":
-    main()

@@ -15,16 +15,15 @@ from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import connected
 from tpu_ray.cluster.releases import require_supported_ray
 from tpu_ray.diagnosis.finding import GangError
-from tpu_ray.emulator import registry
 from tpu_ray.emulator.enrolment import enrolled
 from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.emulator.machine import Machine
 from tpu_ray.errors import InputError
 from tpu_ray.gang.gang import close_gangs
 from tpu_ray.host.probes.memory import host_memory
-from tpu_ray.host.probes.network import free_port
 from tpu_ray.markup import table
 from tpu_ray.slices.inventory import EMULATED_LABEL
+from tpu_ray.slices.pci import HOST_ROOT_VARIABLE
 from tpu_ray.slices.shape import SliceShape, resolve_slice
 from tpu_ray.text import size
 
@@ -90,17 +89,8 @@ class Pod:
 
     def _start(self, num_hosts: int, dashboard: bool) -> None:
         head = Machine(self._folder, "head")
-        head.boot(
-            {},
-            head=True,
-            gcs_server_port=int(self.address.rpartition(":")[2]),
-            include_dashboard=dashboard,
-            dashboard_port=free_port(registry.LOOPBACK),
-            no_monitor=True,
-            _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
-            # Declared, so that Ray looks for no TPU even on a machine that has one.
-            resources={"TPU": 0},
-        )
+        no_idle_workers = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
+        head.boot_head(self.address, dashboard, _system_config=no_idle_workers)
         self._head.append(head)
         for rank in range(num_hosts):
             self._boot_host(rank)
@@ -122,7 +112,7 @@ class Pod:
             name: value for name, value in self._host_env.get(rank, {}).items() if value or name not in variables
         }
         host.boot(
-            {**variables, "TPU_RAY_HOST_ROOT": str(host.folder / "root"), **changes},
+            {**variables, HOST_ROOT_VARIABLE: str(host.folder / "root"), **changes},
             head=False,
             gcs_address=self.address,
             num_cpus=2,
@@ -149,7 +139,7 @@ def lose_and_replace(pod: Pod, node_id: str) -> None:
     threading.Thread(target=start, daemon=True).start()
 
 
-def check_memory(shape: SliceShape, num_slices: int) -> None:
+def _require_memory(shape: SliceShape, num_slices: int) -> None:
     hosts = shape.hosts * num_slices
     available = host_memory().bytes_available
     needed = _BYTES_FOR_HEAD + hosts * _BYTES_PER_HOST
@@ -180,7 +170,7 @@ def emulate(
             "This process is already connected to Ray. Call pod.close() on an earlier pod, or else ray.shutdown()."
         )
     require_supported_ray(shape)
-    check_memory(shape, num_slices)
+    _require_memory(shape, num_slices)
     with ExitStack() as undo:
         folder, address = undo.enter_context(enrolled())
         pod = Pod(folder, address, shape, host_env or {})

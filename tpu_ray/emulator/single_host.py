@@ -6,10 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tpu_ray.cluster.connection import connected
-from tpu_ray.emulator import registry
 from tpu_ray.emulator.enrolment import enrolled
 from tpu_ray.emulator.machine import Machine
-from tpu_ray.host.probes.network import free_port
 from tpu_ray.slices.shape import SliceShape
 
 
@@ -19,16 +17,7 @@ def single_host_ray(shape: SliceShape, variables: Mapping[str, str], dashboard: 
     with ExitStack() as undo:
         folder, address = undo.enter_context(enrolled())
         head, host = Machine(folder, "head"), Machine(folder, "host0")
-        head.boot(
-            {},
-            head=True,
-            gcs_server_port=int(address.rpartition(":")[2]),
-            include_dashboard=dashboard,
-            dashboard_port=free_port(registry.LOOPBACK),
-            no_monitor=True,
-            num_cpus=0,
-            resources={"TPU": 0},
-        )
+        head.boot_head(address, dashboard, num_cpus=0)
         undo.callback(head.kill)
         # With all four, Ray has no need of the metadata server, for which it has no time-out.
         identity = {
