@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from tpu_ray.errors import InputError
+from tpu_ray.errors import InputError, newer_format
 from tpu_ray.frameworks.checkpoint_folder import Folder
 
 FORMAT_VERSION = 1
@@ -97,7 +97,7 @@ class CheckpointStore:
         if not files:
             raise FileNotFoundError(f"Nothing was saved in {self.state_location(step)}")
         self._folder.sync(_state_folder(step))
-        self._folder.write(f"{_HISTORY}/{step:08d}.json", _encode(written_ns=time.time_ns(), entries=history))
+        self._folder.write(_history_file(step), _encode(written_ns=time.time_ns(), entries=history))
         self._folder.write(_commit_file(step), _encode(step=step, record=record, files=files))
         self._prune(below=step, keep=keep - 1)
 
@@ -135,13 +135,13 @@ class CheckpointStore:
 
     def leave_mark(self, token: str, rank: int) -> None:
         """If every host sees one host's mark, they share the folder."""
-        self._folder.write(f"{_mark_prefix(token)}{rank}", b"")
+        self._folder.write(_mark_file(token, rank), b"")
 
     def has_mark(self, token: str, rank: int) -> bool:
-        return self._folder.exists(f"{_mark_prefix(token)}{rank}")
+        return self._folder.exists(_mark_file(token, rank))
 
     def clear_mark(self, token: str, rank: int) -> None:
-        self._folder.remove(f"{_mark_prefix(token)}{rank}")
+        self._folder.remove(_mark_file(token, rank))
 
     def _prune(self, below: int, keep: int) -> None:
         for step in self._started():
@@ -171,7 +171,7 @@ class CheckpointStore:
         return self._numbers(_STEP_NAME)[::-1]
 
     def _history_files(self) -> list[str]:
-        return [f"{_HISTORY}/{step:08d}.json" for step in self._numbers(_HISTORY_NAME, _HISTORY)]
+        return [_history_file(step) for step in self._numbers(_HISTORY_NAME, _HISTORY)]
 
     def _history_part(self, name: str) -> tuple[int, list[dict[str, Any]]] | None:
         try:
@@ -189,10 +189,7 @@ class CheckpointStore:
             content = None
         if isinstance(content, dict) and content.get("format") == _FORMAT and isinstance(content.get("version"), int):
             if content["version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {content['version']}, and this tpu_ray reads up to "
-                    f"{FORMAT_VERSION}. Upgrade tpu_ray."
-                )
+                raise newer_format(path, content["version"], FORMAT_VERSION)
             if all(isinstance(content.get(field), kind) for field, kind in fields.items()):
                 return content
         raise DamagedCheckpoint(f"{path} is damaged, or was not written by tpu_ray")
@@ -226,7 +223,11 @@ def _commit_file(step: int) -> str:
     return f"{_step_folder(step)}/commit.json"
 
 
-def _mark_prefix(token: str) -> str:
+def _history_file(step: int) -> str:
+    return f"{_HISTORY}/{step:08d}.json"
+
+
+def _mark_file(token: str, rank: int) -> str:
     if not re.fullmatch(r"[\w-]+", token):
         raise ValueError(f"A token has only letters, digits, '_' and '-', unlike {token!r}")
-    return f"mark-{token}@"
+    return f"mark-{token}@{rank}"

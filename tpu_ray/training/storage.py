@@ -61,6 +61,7 @@ def prove_shared(crew: Crew, location: str) -> None:
     else:
         seen = _on_hosts(crew, _sees_mark, location, token, 0)
         apart = [rank for rank, sees in enumerate(seen) if not sees]
+        # If all the others share a folder, the odd one out is host 0.
         if (
             len(apart) > 1
             and sum(_on_hosts(crew, _sees_mark, location, token, apart[0])) == len(apart) == len(seen) - 1
