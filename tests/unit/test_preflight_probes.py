@@ -45,7 +45,7 @@ def become(tmp_path, monkeypatch):
 
 
 def gather(rank=0, **changes):
-    defaults = {"user_env": {}, "python": None, "framework": "jax", "advertised_tpus": 4, "driver_pid": None}
+    defaults = {"user_env": {}, "python": None, "advertised_tpus": 4, "driver_pid": None}
     return gather_facts(rank, "127.0.0.1", **defaults | changes)
 
 

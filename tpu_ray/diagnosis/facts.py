@@ -66,7 +66,6 @@ class HostFacts:
     python: PythonFacts
     actor_python_version: str
     """Ray makes sure that the driver has the same minor version."""
-    framework: str | None = None
     variables: dict[str, Variable] = field(default_factory=dict)
     forbidden_files: tuple[str, ...] = ()
     """Device files that this user may not open."""

@@ -88,7 +88,6 @@ def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:
             hosts.nodes[rank].address,
             user_env=dict(spec.env),
             python=spec.python,
-            framework=spec.framework,
             advertised_tpus=hosts.nodes[rank].resources["TPU"],
             driver_pid=os.getpid() if hosts.nodes[rank].address == own_address else None,
         )

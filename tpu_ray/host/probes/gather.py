@@ -18,7 +18,6 @@ def gather_facts(
     *,
     user_env: Mapping[str, str],
     python: str | None,
-    framework: str | None,
     advertised_tpus: float,
     driver_pid: int | None,
 ) -> HostFacts:
@@ -36,7 +35,6 @@ def gather_facts(
         driver_pid=driver_pid,
         python=inspect_python(os.path.expanduser(python or sys.executable), env),
         actor_python_version=platform.python_version(),
-        framework=framework,
         variables=variables,
         metadata_error=metadata_error,
     )
