@@ -175,6 +175,7 @@ def test_the_probes_read_ports_and_notice_keys(monkeypatch):
     assert port not in listening_ports(os.getpid())
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
     assert notice_values() is None
+    monkeypatch.setattr("tpu_ray.host.probes.notice.NOTICE_TIMEOUT_S", 30)
     with fake_metadata() as metadata:
         monkeypatch.setenv("GCE_METADATA_IP", metadata.address)
         assert notice_values() == CALM

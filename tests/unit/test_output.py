@@ -48,7 +48,7 @@ def test_a_scripts_own_absl_log_is_not_chatter():
 def test_closing_twice_waits_for_nothing():
     shown, others = [], set(threading.enumerate())
     output = HostOutput(shown.extend)
-    [thread] = set(threading.enumerate()) - others
+    [thread] = [new for new in set(threading.enumerate()) - others if new.name == "tpu-ray-output"]
     output.add(0, "last\n")
     output.close()
     thread.join()

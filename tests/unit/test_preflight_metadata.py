@@ -16,6 +16,8 @@ hosts = st.lists(hostnames | st.ip_addresses().map(str), min_size=1, max_size=5)
 @pytest.fixture
 def server(monkeypatch):
     """Takes the real server's place too, so that even a broken gate could reach nothing else."""
+    # A full garbage collection in a process that has run other tests can outlast the usual half second.
+    monkeypatch.setattr("tpu_ray.host.probes.notice.NOTICE_TIMEOUT_S", 30)
     with fake_metadata() as server:
         monkeypatch.setattr(metadata, "GCE_ADDRESS", server.address)
         monkeypatch.setenv("GCE_METADATA_IP", server.address)

@@ -19,18 +19,12 @@ from tests.pod.commands import REPOSITORY
 from tests.standins.mlflow_server import OutageProxy, mlflow_server
 from tests.unit.test_stored_model import write_version_1
 from tests.unit.test_tracking_mlflow import connect, end
-from tpu_ray import redaction
 from tpu_ray.cli.sync import sync_run
 from tpu_ray.errors import InputError
 from tpu_ray.tracking import tracker
 from tpu_ray.tracking.run_folder import RunFolder
 
-
-@pytest.fixture(autouse=True)
-def _clean_surroundings(monkeypatch, tmp_path):
-    monkeypatch.setattr(redaction, "_known", set())
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("clean_surroundings")
 
 
 def launch(path, uri, digest, write, **options):

@@ -23,7 +23,7 @@ def test_readings_are_those_that_tpu_info_shows(monkeypatch):
 def test_what_the_service_does_not_tell_is_unknown(monkeypatch, used):
     with metrics_service({USED: used, TOTAL: TOTALS}) as port:
         monkeypatch.setenv("TPU_RUNTIME_METRICS_PORTS", str(port))
-        assert read_hbm(2, timeout_s=0.8) == [(None, 100), (None, 200)]
+        assert read_hbm(2, timeout_s=3) == [(None, 100), (None, 200)]
 
 
 def test_all_is_unknown_once_the_service_has_gone(monkeypatch):

@@ -16,11 +16,6 @@ from tpu_ray.tracking.batch import Batch, StepSet
 from tpu_ray.tracking.run_folder import RunFolder, events_from
 
 
-@pytest.fixture(autouse=True)
-def _no_known_secrets(monkeypatch):
-    monkeypatch.setattr(redaction, "_known", set())
-
-
 def strict_json(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
