@@ -8,6 +8,7 @@ import ray
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.errors import InputError
+from tpu_ray.host import parcels
 from tpu_ray.runtime import pickling
 
 Parcel = Any
@@ -49,7 +50,7 @@ class _Packer:
 
     def parcel(self, value: Any) -> Parcel:
         data = pickling.dumps(value, self._reduce)
-        return ray.put(data) if len(data) > _LARGEST_INLINE else data
+        return parcels.store(data) if len(data) > _LARGEST_INLINE else data
 
     def _reduce(self, value: Any) -> Any:
         if isinstance(value, ray.ObjectRef):
@@ -70,13 +71,13 @@ class _Packer:
             raise InputError("per_host can't be used inside another per_host.")
         if len(items) != len(self.attachments):
             raise InputError(f"per_host has {len(items)} items, but the gang has {len(self.attachments)} hosts.")
-        parcels = []
+        packed = []
         for self._rank, item in enumerate(items):
-            parcels.append(self.parcel(item))
+            packed.append(self.parcel(item))
         self._rank = None
         # Items may have brought attachments of their own, and all hosts must find theirs at one index.
         index = max(map(len, self.attachments))
-        for own, parcel in zip(self.attachments, parcels, strict=True):
+        for own, parcel in zip(self.attachments, packed, strict=True):
             own += [b""] * (index - len(own)) + [parcel]
 
 

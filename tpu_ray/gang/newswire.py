@@ -16,13 +16,14 @@ from tpu_ray.host.actor import MOST_CALLS
 from tpu_ray.host.news import News
 from tpu_ray.runtime.messages import Call
 
-_QUICK_S = 0.02
+_SHORTEST_WAIT_S = 0.02
+_LONGEST_WAIT_S = 0.25
 
 
-def _if_quick(refs: list[Any]) -> list[bytes] | None:
+def _if_quick(refs: list[Any], round_s: float) -> list[bytes] | None:
     """One wait for all hosts costs much less than a callback from each, but nothing else is heard meanwhile."""
     try:
-        return list(ray.get(refs, timeout=_QUICK_S))
+        return list(ray.get(refs, timeout=min(max(_SHORTEST_WAIT_S, round_s), _LONGEST_WAIT_S)))
     except RayError:
         return None
 
@@ -69,7 +70,7 @@ class Newswire:
             for actor, attachments in zip(self._actors, packed.attachments, strict=True)
         ]
         count = partial(self._count_answer, call.number)
-        if len(self._answers_due) == 1 and (answers := _if_quick(refs)):
+        if len(self._answers_due) == 1 and (answers := _if_quick(refs, self._round_s)):
             for rank, answer in enumerate(answers):
                 self._schedule(partial(self._receive, rank, answer, count))
         else:

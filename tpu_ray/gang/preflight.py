@@ -111,5 +111,5 @@ def _check_network(hosts: Hosts, spec: GangSpec, facts: list[HostFacts]) -> list
     )
     taken = hosts.ask_all(lambda rank, actor: actor.listen.remote(hosts.nodes[rank].address, plan.ports_of(rank)))
     failed = hosts.ask_all(lambda rank, actor: probe(actor, dial, plan.targets_of(rank)))
-    hosts.ask_all(lambda rank, actor: actor.listen.remote("", []))
+    hosts.ask_all(lambda _, actor: actor.stop_listening.remote())
     return check_links(plan, dict(enumerate(failed)), dict(enumerate(taken)))

@@ -14,12 +14,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tpu_ray import redaction
 from tpu_ray.diagnosis.evidence import Progress, Stack
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.host.masks import restore_chip_variables
 from tpu_ray.host.news import Outbox
 from tpu_ray.host.output import OutputBuffer
+from tpu_ray.host.parcels import unmap
 from tpu_ray.host.probes.network import Listeners
 from tpu_ray.host.probes.notice import preemption_notice
 from tpu_ray.host.probes.stack import is_stopped, read_stack
@@ -69,12 +72,16 @@ class HostActor:
         """Runs one of our own probes on this host."""
         return function(*args, **kwargs)
 
-    def listen(self, address: str, ports: list[int]) -> list[int]:
-        """Answers on these ports, and no longer on those given before. Returns the ones that are taken."""
+    def stop_listening(self) -> None:
         if self._listeners:
             self._listeners.close()
-        self._listeners = Listeners(address, ports) if ports else None
-        return self._listeners.taken if self._listeners else []
+        self._listeners = None
+
+    def listen(self, address: str, ports: list[int]) -> list[int]:
+        """Answers on these ports, and no longer on those given before. Returns the ones that are taken."""
+        self.stop_listening()
+        self._listeners = Listeners(address, ports)
+        return self._listeners.taken
 
     def start(self, generation: int, launch: Launch, stale_variables: list[str]) -> None:
         """Returns at once; calls queue up until the runtime is there."""
@@ -88,22 +95,26 @@ class HostActor:
             env = {**inherited, "PYTHONUNBUFFERED": "1", **self._env, "TMPDIR": str(self._folder)}
             python = os.path.expanduser(self._python)
             self._server = ForkServer(python, env, self._output, lambda: self._outbox.has_news.set())
+        self._outbox.close()
         self._outbox = Outbox()
-        self._runtime = RuntimeProcess(self._server, launch, self._output, self._outbox.post)
+        self._runtime = RuntimeProcess(self._server, launch, self._output, self._outbox)
         self._by_generation = {generation: (self._runtime, self._outbox)}
         if is_first:
             in_background(self._watch_for_notice)
 
-    def call(self, request: bytes, *parcels: bytes) -> bytes:
+    def call(self, request: bytes, *parcels: bytes | np.ndarray) -> bytes:
         """Parcels that are large or this host's own come as arguments, which Ray fetches from its object store."""
         generation, *fields = pickle.loads(request)
         if not (current := self._by_generation.get(generation)):
             return b""
         runtime, outbox = current
         call = Call(*fields)
-        call.parcels.extend(parcels)
+        call.parcels.extend(map(pickle.PickleBuffer, parcels))  # type: ignore[arg-type]  # They arrive as bytes.
         answered = outbox.expect_reply(call.number)
         runtime.send(call)
+        for parcel in parcels:
+            if isinstance(parcel, np.ndarray):
+                unmap(parcel)
         answered.get()
         return outbox.take(self._take_output) if generation in self._by_generation else b""
 
@@ -112,7 +123,7 @@ class HostActor:
         if not (current := self._by_generation.get(generation)):
             return b""
         runtime, outbox = current
-        if outbox.has_news.wait(max(_HEARTBEAT_S, round_s)):
+        if outbox.await_news(max(_HEARTBEAT_S, round_s)):
             outbox.urgent.wait(max(_GATHER_S, round_s))
         stopped = bool(runtime.pid and not outbox.exited and is_stopped(runtime.pid))
         return outbox.take(self._take_output, stopped) if generation in self._by_generation else b""
@@ -121,7 +132,7 @@ class HostActor:
         stack = Stack()
         if self._runtime and self._server and not self._outbox.exited:
             stack = read_stack(self._runtime.pid or self._server.process.pid, self._folder)
-        return self._outbox.progress, stack
+        return self._outbox.progress(), stack
 
     def stop(self) -> str:
         """Returns the runtime's last output."""
@@ -132,6 +143,7 @@ class HostActor:
         self._end_runtime()
         if self._server:
             self._server.end()
+        self._outbox.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _end_runtime(self) -> None:

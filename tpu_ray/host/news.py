@@ -2,11 +2,13 @@
 
 import pickle
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from tpu_ray.diagnosis.evidence import Exited, Phase, Progress
+from tpu_ray.runtime.mailbox import Mailbox
 from tpu_ray.runtime.messages import Notice, Reply, Reported
 
 _MOST_REPORTS = 50_000
@@ -28,15 +30,26 @@ class Outbox:
     """The news of one runtime. Any thread may post to it."""
 
     def __init__(self) -> None:
-        self.progress = Progress(phase=Phase.IMPORTING)
+        self.mailbox = Mailbox.create()
         self.exited = False
         self.has_news = threading.Event()
         self.urgent = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._messages: list[Any] = []
         self._number = 0
+        self._taken_at = time.monotonic()
         self._unanswered: dict[int, SimpleQueue[None]] = {}
+        self._progress = Progress(phase=Phase.IMPORTING)
         self._progress_taken: Progress | None = None
+
+    def progress(self) -> Progress:
+        with self._lock:
+            self._progress = self.mailbox.take() or self._progress
+            return self._progress
+
+    def close(self) -> None:
+        with self._lock:
+            self.mailbox.close()
 
     def expect_reply(self, number: int) -> SimpleQueue[None]:
         """The queue gets an item with the reply, or with the runtime's exit."""
@@ -48,9 +61,6 @@ class Outbox:
         return answered
 
     def post(self, message: Any) -> None:
-        if isinstance(message, Progress):
-            self.progress = message
-            return
         with self._lock:
             if isinstance(message, Reported) and len(self._messages) > _MOST_REPORTS:
                 return
@@ -66,13 +76,21 @@ class Outbox:
                 while self._unanswered:
                     self._unanswered.popitem()[1].put(None)
 
+    def await_news(self, quiet_s: float) -> bool:
+        """False once nothing has been taken for this long. While calls are answered, they are the heartbeat."""
+        while not self.has_news.wait(max(0, self._taken_at + quiet_s - time.monotonic())):
+            if time.monotonic() - self._taken_at >= quiet_s:
+                return False
+        return True
+
     def take(self, take_output: Callable[[], str], stopped: bool = False) -> bytes:
         """Pickled, since Ray passes bytes on at a fraction of an object's cost."""
         with self._lock:
             self.has_news.clear()
             self.urgent.clear()
             self._number += 1
-            progress = self.progress
+            self._taken_at = time.monotonic()
+            progress = self.progress()
             changed = None if progress is self._progress_taken else progress
             news = News(self._number, self._messages, take_output(), changed, stopped)
             self._messages, self._progress_taken = [], progress

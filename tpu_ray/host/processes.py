@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 import psutil
@@ -19,6 +18,7 @@ import psutil
 import tpu_ray
 from tpu_ray.diagnosis.evidence import Exited
 from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.host.news import Outbox
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.host.probes.memory import out_of_memory_kills
 from tpu_ray.runtime.channel import Channel
@@ -102,19 +102,19 @@ class ForkServer:
 
 
 class RuntimeProcess:
-    def __init__(self, server: ForkServer, launch: Launch, output: OutputBuffer, post: Callable[[Any], None]) -> None:
-        """`post` gets the runtime's messages, and last of all its exit."""
+    def __init__(self, server: ForkServer, launch: Launch, output: OutputBuffer, outbox: Outbox) -> None:
+        """The outbox gets the runtime's messages, and last of all its exit."""
         self.pid: int | None = None
         self._server = server
         self._output = output
-        self._post = post
+        self._post = outbox.post
         self._next_call = 0
         self._ended = False
         self._turn = threading.Condition()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
         watched, self._lifeline = os.pipe()
-        server.fork(launch, [theirs.fileno(), watched])
+        server.fork(launch, [theirs.fileno(), watched, *outbox.mailbox.descriptors])
         theirs.close()
         os.close(watched)
         self._life = in_background(self._live)

@@ -3,12 +3,10 @@
 import os
 import pickle
 import socket
-import struct
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, Protocol
-
-_LENGTH = struct.Struct("!Q")
 
 
 class Sender(Protocol):
@@ -21,23 +19,21 @@ class Channel:
         self._socket.setblocking(True)
         self._socket.set_inheritable(False)
         self._reader = self._socket.makefile("rb")
+        # Through files, pickle makes no copy of large bytes.
+        self._writer = SimpleNamespace(write=self._socket.sendall)
         self._sending = threading.Lock()
         self._owner = os.getpid()
 
     def send(self, message: Any) -> None:
         # A forked data worker shares the socket but not the lock.
         if os.getpid() == self._owner:
-            body = pickle.dumps(message, protocol=5)
             with self._sending:
-                self._socket.sendall(_LENGTH.pack(len(body)) + body)
+                pickle.dump(message, self._writer, protocol=5)
 
     def receive(self) -> Any:
         """None once the other end is gone, even in the middle of a message."""
-        with suppress(ConnectionError):
-            if len(header := self._reader.read(_LENGTH.size)) == _LENGTH.size:
-                (length,) = _LENGTH.unpack(header)
-                if len(body := self._reader.read(length)) == length:
-                    return pickle.loads(body)
+        with suppress(ConnectionError, EOFError, pickle.UnpicklingError):
+            return pickle.load(self._reader)
         return None
 
     def hang_up(self) -> None:

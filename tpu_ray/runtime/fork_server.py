@@ -14,6 +14,7 @@ from tpu_ray.runtime.libraries import load_libpython
 from tpu_ray.runtime.serve import serve, show_stack_on_signal
 
 _LONGEST_REQUEST = 2**20
+_DESCRIPTORS = 4
 
 
 def _prepare(launch: Launch) -> None:
@@ -35,7 +36,7 @@ def main(control_descriptor: int) -> None:
     control = socket.socket(fileno=control_descriptor)
     prepared = False
     while True:
-        request, descriptors, _, _ = socket.recv_fds(control, _LONGEST_REQUEST, 2)
+        request, descriptors, _, _ = socket.recv_fds(control, _LONGEST_REQUEST, _DESCRIPTORS)
         if not request:
             os._exit(0)
         launch: Launch = pickle.loads(request)

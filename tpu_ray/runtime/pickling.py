@@ -1,5 +1,6 @@
 """Pickles so that unpickling starts no backend: a framework's arrays travel as NumPy."""
 
+import builtins
 import io
 import linecache
 import marshal
@@ -44,6 +45,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             return _code_with_source, (marshal.dumps(value), _source_of(value))
+        if value is print:  # Ray replaces it in a driver, with a function that would import Ray on the host.
+            return getattr, (builtins, "print")
         if self._special and (reduced := self._special(value)):
             return reduced
         for convert in self._converters:

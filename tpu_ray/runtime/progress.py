@@ -12,12 +12,15 @@ from tpu_ray.diagnosis.evidence import NewInputs, Phase, Progress, Raised
 from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.runtime.messages import GaveUp, Warned
 
+Send = Callable[[Progress | Warned | GaveUp], None]
+
 _STEPS_REMEMBERED = 20
 
 
 class ProgressReporter:
-    def __init__(self, send: Callable[[Progress | Warned | GaveUp], None], *, isolated: bool = False) -> None:
-        self._send = send
+    def __init__(self, send: Send, show: Send | None = None, *, isolated: bool = False) -> None:
+        """`show` gets the progress, of which only the latest matters. By default that is sent like the rest."""
+        self._send, self._show = send, show or send
         self._lock = threading.RLock()
         self._progress = Progress(isolated=isolated)
         self._phases: list[Phase] = []
@@ -74,7 +77,7 @@ class ProgressReporter:
         self._send(GaveUp(raised))
 
     def announce(self) -> None:
-        self._send(self._progress)
+        self._show(self._progress)
 
     def _show_phase(self) -> None:
         if (phase := next(iter(self._phases), None)) != self._progress.phase:

@@ -22,6 +22,7 @@ from tpu_ray.runtime import context, pickling
 from tpu_ray.runtime.channel import Channel
 from tpu_ray.runtime.children import adopt_children
 from tpu_ray.runtime.imports import when_imported
+from tpu_ray.runtime.mailbox import Mailbox
 from tpu_ray.runtime.messages import Call, Reply
 from tpu_ray.runtime.progress import ProgressReporter
 
@@ -45,7 +46,7 @@ def show_stack_on_signal() -> None:
     faulthandler.enable(all_threads=False)
 
 
-def serve(launch: Launch, channel_descriptor: int, lifeline: int) -> None:
+def serve(launch: Launch, channel_descriptor: int, lifeline: int, *mailbox_descriptors: int) -> None:
     os.setsid()
     subprocess.run(["/bin/sh", "-c", _GUARDIAN], stdin=lifeline, check=True)
     os.close(lifeline)
@@ -53,7 +54,7 @@ def serve(launch: Launch, channel_descriptor: int, lifeline: int) -> None:
     when_imported("ray", _forbid_ray_init)
 
     channel = Channel(channel_descriptor)
-    progress = ProgressReporter(channel.send, isolated=launch.isolated)
+    progress = ProgressReporter(channel.send, Mailbox(*mailbox_descriptors).put, isolated=launch.isolated)
     framework = frameworks.framework_class(launch.framework)(launch, progress) if launch.framework else None
     code_folder = Path(tempfile.gettempdir(), "code")
     code_folder.mkdir(exist_ok=True)

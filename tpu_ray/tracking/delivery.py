@@ -15,6 +15,8 @@ from tpu_ray.tracking.watch import Watch
 
 EVENTS_PER_BATCH = 200
 STATUS_CHECK_INTERVAL_S = 30
+# A write costs about the same however few points it has.
+STEPS_GATHER_S = 5
 
 
 class Delivery:
@@ -24,7 +26,7 @@ class Delivery:
         self._writer: RunWriter | None = None
         self._newest = False
         self._status: str | None = None
-        self._status_due = 0.0
+        self._status_due = self._steps_due = 0.0
 
     def catch_up(self, *, ended: bool) -> None:
         """Sends all that is on disk now. `ended` promises that no more will come. After an error, call it again."""
@@ -64,6 +66,10 @@ class Delivery:
 
     def _send_events(self, writer: RunWriter, launch: Launch, cursor: Cursor, *, ended: bool) -> None:
         while events := list(islice(events_from(launch.folder / EVENTS, cursor.offset), EVENTS_PER_BATCH)):
+            only_steps = len(events) < EVENTS_PER_BATCH and all(event["event"] == "step" for event, _ in events)
+            if only_steps and not ended and time.monotonic() < self._steps_due:
+                return
+            self._steps_due = time.monotonic() + STEPS_GATHER_S
             batch = Batch(last_event_ms=cursor.last_event_ms or cursor.started_ms)
             for event, _ in events:
                 if event.get("launch") == launch.number:

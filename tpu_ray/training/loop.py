@@ -23,8 +23,9 @@ from tpu_ray.training.trainer import StepReport, Trainer
 from tpu_ray.workload import Workload
 
 _NOTICE_POLL_S = 0.5
-# Short steps share a call of about this length, and so its cost. A longer one would delay the save after a notice.
-_CALL_S = 0.5
+# Short steps share a call of up to this length, and so its cost. Under a second, its answer is also the heartbeat.
+# A longer one would delay the save after a notice.
+_CALL_S = 0.9
 _MOST_STEPS_PER_CALL = 100
 # One runs while the next waits on the hosts, so the devices never wait for the driver.
 _CALLS_IN_FLIGHT = 2

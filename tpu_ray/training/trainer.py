@@ -26,7 +26,9 @@ from tpu_ray.training.faults import Fault
 from tpu_ray.training.plan import TrainingPlan
 from tpu_ray.workload import Rows, Workload
 
-_EXPORT_CHUNK_BYTES = 32 * 2**20
+_EXPORT_CHUNK_BYTES = 8 * 2**20
+# Progress has to fit in one datagram.
+_LONGEST_INPUTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class Trainer:
                 self._in_flight.append((step, self._engine.dispatch("step", batch), self._load_s))
             else:
                 self._held = True
-                self._progress.hold(NewInputs(step, self._inputs, inputs))
+                self._progress.hold(NewInputs(step, self._inputs[:_LONGEST_INPUTS], inputs[:_LONGEST_INPUTS]))
             finished += self._finish_steps(leave=0 if self._held else 1)
         return self._report(finished, memory)
 
