@@ -15,27 +15,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def v4_32():
     """The address of a cluster with one v4-32."""
     with pod_in_background("v4-32") as address:
         yield address
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def two_v4_16():
     """The address of a cluster with two v4-16 slices."""
     with pod_in_background("v4-16", 2) as address:
         yield address
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def v4_8():
     with pod_in_background("v4-8") as address:
         yield address
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def new_user(tmp_path_factory):
     """Makes users who share a corpus cache and an MLflow store, since both are slow to create."""
     shared, users = tmp_path_factory.mktemp("shared"), []

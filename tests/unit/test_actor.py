@@ -3,15 +3,18 @@
 import os
 import pickle
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from ray.experimental.tqdm_ray import safe_print
 
 from tpu_ray.diagnosis.evidence import Exited
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.host.actor import MOST_CALLS, HostActor
 from tpu_ray.host.news import News
 from tpu_ray.runtime import pickling
+from tpu_ray.runtime.context import this_runtime
 from tpu_ray.runtime.messages import Call, Reply
 from tpu_ray.slices.shape import resolve_slice
 
@@ -38,6 +41,21 @@ def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
     replied = [message.number for each in news for message in each.messages if isinstance(message, Reply)]
     assert replied == list(range(MOST_CALLS))
     assert "".join(each.output for each in news).split() == [str(number) for number in replied]
+
+
+def test_a_print_that_ray_has_replaced_on_the_driver_is_the_plain_one_on_the_host(actor, monkeypatch):
+    monkeypatch.setattr("builtins.print", safe_print)
+    assert call(actor, 0, print, "hello").output == "hello\n"
+    assert pickle.loads(call(actor, 1, lambda: "ray" in sys.modules).messages[-1].outcome) is False
+
+
+def test_only_the_latest_progress_is_kept_however_much_goes_unread(actor):
+    def run_steps():
+        for step in range(5000):
+            this_runtime().progress.dispatched(step)
+
+    assert call(actor, 0, run_steps).progress.dispatched == 4999
+    assert call(actor, 1, int).progress is None
 
 
 def test_an_exit_answers_every_call_even_one_that_is_half_sent(actor):

@@ -1,5 +1,6 @@
 """The child process that talks to MLflow. It exits with 0 once everything has arrived, and with 1 if it gives up."""
 
+import gc
 import hashlib
 import io
 import json
@@ -35,6 +36,8 @@ def main() -> None:
     # A preempted VM signals every process, and this one has the driver's last events to deliver.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.nice(5)
+    # At the usual rate, collecting garbage slows MLflow's imports down.
+    gc.set_threshold(20_000)
     log = _Log(launch.folder / LOG)
     sys.stdout = sys.stderr = log
     watch = Watch(orders["driver_pid"], orders["timeout_s"], cursor_file(launch))

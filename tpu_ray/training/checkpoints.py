@@ -4,47 +4,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.errors import InputError
 from tpu_ray.gang.crew import Crew
-from tpu_ray.runtime.context import this_runtime
-from tpu_ray.training.checkpoint_store import CheckpointStore, DamagedCheckpoint
+from tpu_ray.training import store_calls
+from tpu_ray.training.checkpoint_store import DamagedCheckpoint
 from tpu_ray.training.identity import Claim, adopt
 from tpu_ray.training.remote import Trainers
 from tpu_ray.training.trainer import Trainer
 
 T = TypeVar("T")
-
-
-def _if_lead(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return function(*args) if this_runtime().launch.rank == 0 else None
-    except (InputError, DamagedCheckpoint) as refusal:
-        return refusal
-    except Exception as error:  # The errors of gcsfs share no base class.
-        raise _unreadable(f"{type(error).__name__}: {error}") from error
-
-
-def _unreadable(problem: str) -> GangError:
-    """Storage that is out of reach for a moment is worth another try."""
-    fix = "Check that every host can reach checkpoint.dir, and resume the run."
-    return GangError(Diagnosis(Cause.UNKNOWN, "the checkpoints could not be read", fix, evidence=problem))
-
-
-def _steps(location: str, unfinished: int | None) -> list[int]:
-    store = CheckpointStore(location)
-    if unfinished is not None:
-        store.discard(unfinished)
-    return store.steps()
-
-
-def _read(location: str, step: int) -> tuple[dict[str, Any], str]:
-    store = CheckpointStore(location)
-    return store.read(step), store.state_location(step)
-
-
-def _history(location: str, up_to: int) -> list[dict[str, Any]]:
-    return CheckpointStore(location).history(up_to)
 
 
 class Checkpoints:
@@ -64,7 +33,7 @@ class Checkpoints:
         return self._on_lead(adopt, self.location, claim, self._writer)
 
     def history(self, up_to: int) -> list[dict[str, Any]]:
-        return self._on_lead(_history, self.location, up_to)
+        return self._on_lead(store_calls.history, self.location, up_to)
 
     def record(self, entry: dict[str, Any]) -> None:
         """A step's metrics go into the folder too, so that it alone can rebuild the MLflow run."""
@@ -72,16 +41,16 @@ class Checkpoints:
 
     def restore(self, trainers: Trainers, checksums: Callable[[], dict[str, int]], *, must: bool) -> int:
         """Loads the newest whole checkpoint and gives its step, or else 0. `must` refuses if all are damaged."""
-        steps = self._on_lead(_steps, self.location, self.step)
+        steps = self._on_lead(store_calls.steps, self.location, self.step)
         self.step, self._history, self._uncommitted, self._unconfirmed = None, [], None, False
         for step in steps:
             try:
-                record, state = self._on_lead(_read, self.location, step)
+                record, state = self._on_lead(store_calls.read, self.location, step)
                 if problem := next(filter(None, trainers.run(Trainer.restore, state)), None):
                     # A read that fails once may be the network's fault.
                     if step not in self._doubted:
                         self._doubted.add(step)
-                        raise _unreadable(problem)
+                        raise store_calls.unreadable(problem)
                     raise DamagedCheckpoint(problem)
                 if checksums() != record["checksums"]:
                     raise DamagedCheckpoint("its arrays do not match the checksums that were saved with them")
@@ -122,7 +91,7 @@ class Checkpoints:
         self._uncommitted, self._unconfirmed = None, True
 
     def _on_lead(self, function: Callable[..., T], *args: Any) -> T:
-        result: T = self._crew.run(_if_lead, function, *args, name=f"checkpoints: {function.__name__.strip('_')}")[0]
+        result: T = self._crew.run(store_calls.if_lead, function, *args, name=f"checkpoints: {function.__name__}")[0]
         if isinstance(result, Exception):
             raise result
         return result

@@ -5,33 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
-from tpu_ray.errors import InputError
 from tpu_ray.gang.arguments import per_host
 from tpu_ray.gang.crew import Crew
 from tpu_ray.gang.hosts import probe
 from tpu_ray.text import name_hosts
+from tpu_ray.training import store_calls
 from tpu_ray.training.checkpoint_store import CheckpointStore
 
 _FIX = "Set checkpoint.dir to a gs:// URL, or to a folder that every host mounts at the same path and may write to."
-
-
-def _leave_mark(location: str, token: str, rank: int) -> str | None:
-    try:
-        CheckpointStore(location).leave_mark(token, rank)
-    except Exception as error:  # The errors of gcsfs share no base class.
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
-def _sees_mark(location: str, token: str, rank: int, of: int) -> bool:
-    try:
-        return CheckpointStore(location).has_mark(token, of)
-    except (OSError, InputError):
-        return False
-
-
-def _clear_mark(location: str, token: str, rank: int) -> None:
-    CheckpointStore(location).clear_mark(token, rank)
 
 
 def _on_hosts(crew: Crew, function: Callable[..., Any], location: str, token: str, *args: Any) -> list[Any]:
@@ -46,7 +27,7 @@ def hosts_see_drivers_folder(crew: Crew, location: str) -> bool:
     store, token = CheckpointStore(location), uuid.uuid4().hex
     store.leave_mark(token, 0)
     try:
-        return all(_on_hosts(crew, _sees_mark, location, token, 0))
+        return all(_on_hosts(crew, store_calls.sees_mark, location, token, 0))
     finally:
         store.clear_mark(token, 0)
 
@@ -55,20 +36,22 @@ def prove_shared(crew: Crew, location: str) -> None:
     if "storage" in crew.spec.skip_checks:
         return
     token = uuid.uuid4().hex
-    errors = {rank: error for rank, error in enumerate(_on_hosts(crew, _leave_mark, location, token)) if error}
+    errors = {
+        rank: error for rank, error in enumerate(_on_hosts(crew, store_calls.leave_mark, location, token)) if error
+    }
     if errors:
         summary, hosts, evidence = f"{location} can't be written", list(errors), errors[min(errors)]
     else:
-        seen = _on_hosts(crew, _sees_mark, location, token, 0)
+        seen = _on_hosts(crew, store_calls.sees_mark, location, token, 0)
         apart = [rank for rank, sees in enumerate(seen) if not sees]
         # If all the others share a folder, the odd one out is host 0.
         if (
             len(apart) > 1
-            and sum(_on_hosts(crew, _sees_mark, location, token, apart[0])) == len(apart) == len(seen) - 1
+            and sum(_on_hosts(crew, store_calls.sees_mark, location, token, apart[0])) == len(apart) == len(seen) - 1
         ):
             apart = [0]
         summary, hosts = f"{location} is not the same folder on every host", apart
         evidence = f"A file written there on one host is not seen on {name_hosts(apart)}." if apart else ""
-        _on_hosts(crew, _clear_mark, location, token)
+        _on_hosts(crew, store_calls.clear_mark, location, token)
     if hosts:
         raise GangError(Diagnosis(Cause.STORAGE_NOT_SHARED, summary, _FIX, hosts, evidence, check="storage"))

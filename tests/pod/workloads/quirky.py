@@ -1,6 +1,7 @@
 """A small workload with random state, which goes wrong in the way that the variable QUIRK names."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class Quirky:
         }
 
     def batch(self, rows):
+        assert "ray" not in sys.modules, "The runtime's Python need not have Ray, and importing it delays each restart."
         if "slow_host" in QUIRK and _on(1):
             time.sleep(0.15)
         if "spin" in QUIRK and _on(1) and rows.step == 6:
