@@ -12,10 +12,11 @@ from benchmarks.jobs import Bench, dense_job
 from tpu_ray.host.probes.network import free_port
 
 # Sized for two cores: the workload, the steps to warm up, the last step, and the target. Both counts are multiples of
-# train.check_every, where the pipeline has nothing in flight.
+# train.check_every, where the pipeline has nothing in flight. The warm-up outlasts MLflow's imports, so that it is
+# being written to while the steps are timed.
 CASES = [
-    ({"width": 128, "repeats": 20, "linked": True}, 100, 400, 0.97),
-    ({"width": 64, "repeats": 1, "linked": False}, 1000, 3000, None),
+    ({"width": 128, "repeats": 26, "linked": True}, 300, 700, 0.97),
+    ({"width": 128, "repeats": 3, "linked": False}, 2500, 5000, None),
 ]
 SHORTEST_JUDGED_MS = 50
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 
 import numpy as np
 import psutil
@@ -97,6 +98,13 @@ def test_calls_keep_their_order_even_when_a_large_one_goes_first(gang):
     ]
     assert seen.copy() == [list(range(40))] * 4
     assert all(call.done() for call in pending)
+
+
+def test_an_actor_keeps_none_of_a_large_argument_that_it_has_relayed(gang):
+    actor = psutil.Process(gang.run(os.getpid)[1]).parents()[1]
+    before, payload = actor.memory_info().rss, os.urandom(40 * 2**20)
+    assert gang.run(zlib.crc32, payload) == [zlib.crc32(payload)] * 4
+    assert actor.memory_info().rss - before < len(payload) / 4
 
 
 def test_a_typo_keeps_spawned_objects_and_a_restart_does_not(gang):

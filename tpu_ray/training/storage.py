@@ -36,22 +36,20 @@ def prove_shared(crew: Crew, location: str) -> None:
     if "storage" in crew.spec.skip_checks:
         return
     token = uuid.uuid4().hex
-    errors = {
-        rank: error for rank, error in enumerate(_on_hosts(crew, store_calls.leave_mark, location, token)) if error
-    }
-    if errors:
+
+    def on_hosts(function: Callable[..., Any], *args: Any) -> list[Any]:
+        return _on_hosts(crew, function, location, token, *args)
+
+    if errors := {rank: error for rank, error in enumerate(on_hosts(store_calls.leave_mark)) if error}:
         summary, hosts, evidence = f"{location} can't be written", list(errors), errors[min(errors)]
     else:
-        seen = _on_hosts(crew, store_calls.sees_mark, location, token, 0)
+        seen = on_hosts(store_calls.sees_mark, 0)
         apart = [rank for rank, sees in enumerate(seen) if not sees]
         # If all the others share a folder, the odd one out is host 0.
-        if (
-            len(apart) > 1
-            and sum(_on_hosts(crew, store_calls.sees_mark, location, token, apart[0])) == len(apart) == len(seen) - 1
-        ):
+        if len(apart) > 1 and sum(on_hosts(store_calls.sees_mark, apart[0])) == len(apart) == len(seen) - 1:
             apart = [0]
         summary, hosts = f"{location} is not the same folder on every host", apart
         evidence = f"A file written there on one host is not seen on {name_hosts(apart)}." if apart else ""
-        _on_hosts(crew, store_calls.clear_mark, location, token)
+    on_hosts(store_calls.clear_mark, list(errors))
     if hosts:
         raise GangError(Diagnosis(Cause.STORAGE_NOT_SHARED, summary, _FIX, hosts, evidence, check="storage"))

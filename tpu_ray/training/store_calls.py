@@ -55,5 +55,6 @@ def sees_mark(location: str, token: str, rank: int, of: int) -> bool:
         return False
 
 
-def clear_mark(location: str, token: str, rank: int) -> None:
-    CheckpointStore(location).clear_mark(token, rank)
+def clear_mark(location: str, token: str, rank: int, unmarked: list[int]) -> None:
+    if rank not in unmarked:
+        CheckpointStore(location).clear_mark(token, rank)
