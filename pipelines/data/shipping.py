@@ -15,8 +15,8 @@ from tpu_ray.text import name_hosts, size
 Run = Callable[..., list[Any]]
 """`Gang.run`."""
 
-# An actor holds a few copies of a chunk while it relays it.
-CHUNK_BYTES = 2 * 2**20
+# A chunk counts as an actor's memory while it is relayed. Larger ones are not much faster.
+CHUNK_BYTES = 4 * 2**20
 
 
 class NoRoom(InputError):
