@@ -28,6 +28,11 @@ def test_a_scripts_folder_travels_without_hidden_files_environments_or_results(t
     assert (bundle.program.target, bundle.imports) == ("job/train.py", {"lib", "torch_xla"})
 
 
+def test_a_script_in_a_clone_is_not_taken_to_import_what_tpu_ray_does(tmp_path):
+    write(tmp_path, {"train.py": "import jax, tpu_ray", "tpu_ray/frameworks/link.py": "import torch_xla"})
+    assert bundle_program(Program("file", str(tmp_path / "train.py"), ())).imports == {"jax", "tpu_ray"}
+
+
 def test_a_folder_past_the_limit_is_refused_naming_its_largest_file(tmp_path):
     write(tmp_path, {"train.py": ""})
     with (tmp_path / "weights.bin").open("wb") as file:

@@ -99,6 +99,8 @@ def _imports(tree: ast.AST, folder: Path) -> set[str]:
                 names = [node.module]
             for top in {name.partition(".")[0] for name in names} - found:
                 found.add(top)
+                if top == "tpu_ray":
+                    continue  # In a clone it lies beside the script, and it imports every framework.
                 for own in (folder / f"{top}.py", *(folder / top).rglob("*.py")):
                     with suppress(OSError, SyntaxError, ValueError):
                         trees.append(ast.parse(own.read_bytes()))
