@@ -6,6 +6,7 @@ _TEXT_KEYS = re.compile(
     r"\+{0,2}(data\.(path|cache_dir|text_field)|checkpoint\.dir|resume|mlflow\.\w+|runtime\.python|hydra\.run\.dir|cluster)"
 )
 _OPEN_KEYS = re.compile(r"\+{0,2}((?:runtime\.env|timeouts|extra)\.[\w.]+)")
+_SWEEP_FLAGS = {"-m", "--multirun"}
 
 
 def _quoted(value: str) -> str:
@@ -14,7 +15,7 @@ def _quoted(value: str) -> str:
 
 
 def as_hydra_takes_them(arguments: list[str]) -> list[str]:
-    sweeping = bool({"-m", "--multirun"} & set(arguments))
+    sweeping = bool(_SWEEP_FLAGS & set(arguments))
     rewritten = []
     for argument in arguments:
         key, equals, value = argument.partition("=")
@@ -24,4 +25,5 @@ def as_hydra_takes_them(arguments: list[str]) -> list[str]:
         if equals and is_text and not left_to_hydra:
             value = _quoted(value)
         rewritten.append(f"{'++' + is_open[1] if is_open else key}{equals}{value}")
-    return rewritten
+    # Hydra refuses the overrides that follow a flag, if others came before it.
+    return sorted(rewritten, key=lambda argument: argument not in _SWEEP_FLAGS)

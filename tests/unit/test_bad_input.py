@@ -107,3 +107,8 @@ def test_explain_and_help_load_neither_ray_nor_a_framework():
     log = "\x1b[36m(Worker pid=7)\x1b[0m open(/dev/vfio/0): Device or resource busy"
     done = subprocess.run([sys.executable, "-c", code], input=log, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout.partition("---\n")[2])["diagnosis"]["cause"] == "device_busy"
+
+
+@pytest.mark.parametrize("flag", ["-m", "--multirun"])
+def test_the_flag_of_a_sweep_may_stand_between_overrides(flag):
+    assert as_hydra_takes_them(["+slice=v4-32", flag, "train.seed=1,2"]) == [flag, "+slice=v4-32", "train.seed=1,2"]
