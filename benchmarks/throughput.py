@@ -16,7 +16,7 @@ from tpu_ray.host.probes.network import free_port
 # being written to while the steps are timed.
 CASES = [
     ({"width": 128, "repeats": 26, "linked": True}, 300, 700, 0.97),
-    ({"width": 128, "repeats": 3, "linked": False}, 2500, 5000, None),
+    ({"width": 128, "repeats": 5, "linked": False}, 2000, 4500, None),
 ]
 SHORTEST_JUDGED_MS = 50
 
