@@ -31,7 +31,7 @@ def _costs(shape: SliceShape, rounds: int) -> Samples:
     with closing(Crew(GangSpec(shape, None), Observer())) as crew:
         crew.reserve()
         crew.check()
-        preflights = [_cpu_ms(lambda: run_preflight(crew.hosts, crew.spec), 2) for _ in range(rounds)]
+        preflights = [_cpu_ms(lambda: run_preflight(crew.hosts, crew.spec), 8) for _ in range(rounds)]
         crew.start()
         return {
             "a preflight": preflights,
