@@ -185,6 +185,7 @@ def test_outages_lose_and_double_nothing_and_the_password_stays_secret(launch, p
     train(folder, 11, 20)
     folder.emit("step", step=21, metrics={"train/loss": math.nan})
     wait_until(lambda: proxy.faults >= 2)
+    assert (folder.path / "run.log").read_text().count("Delivering again") <= 1, "It must not say so between failures."
     proxy.mode = "up"
     end(folder)
     assert tracker.close()

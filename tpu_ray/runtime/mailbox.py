@@ -37,10 +37,11 @@ class Mailbox:
 
     def take(self) -> Any:
         """None if nothing has been put since the last time."""
-        try:
-            return pickle.loads(self._outlet.recv(_LONGEST_MESSAGE))
-        except OSError:
-            return None
+        body = b""
+        with suppress(OSError):
+            while later := self._outlet.recv(_LONGEST_MESSAGE):  # A signal handler's `put` may leave two.
+                body = later
+        return pickle.loads(body) if body else None
 
     def close(self) -> None:
         self._inlet.close()

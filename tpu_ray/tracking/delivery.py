@@ -69,12 +69,12 @@ class Delivery:
             only_steps = len(events) < EVENTS_PER_BATCH and all(event["event"] == "step" for event, _ in events)
             if only_steps and not ended and time.monotonic() < self._steps_due:
                 return
-            self._steps_due = time.monotonic() + STEPS_GATHER_S
             batch = Batch(last_event_ms=cursor.last_event_ms or cursor.started_ms)
             for event, _ in events:
                 if event.get("launch") == launch.number:
                     batch.add(event)
             writer.write(batch, replace_tags=self._newest)
+            self._steps_due = time.monotonic() + STEPS_GATHER_S
             cursor.offset, cursor.last_event_ms = events[-1][1], batch.last_event_ms
             cursor.status = batch.status or cursor.status
             cursor.model = batch.model or cursor.model
