@@ -51,12 +51,12 @@ class Run:
             command = [sys.executable, "-m", module, *map(str, arguments)]
             self.process = subprocess.Popen(command, cwd=folder.parent, stdout=log, stderr=log)
 
-    def finish(self) -> None:
-        if self.process.wait(_PATIENCE_S):
+    def finish(self, exit_code: int = 0) -> None:
+        if self.process.wait(_PATIENCE_S) != exit_code:
             raise RuntimeError(f"The run failed:\n{self._log.read_text()[-4000:]}")
 
-    def summary(self) -> dict[str, Any]:
-        self.finish()
+    def summary(self, exit_code: int = 0) -> dict[str, Any]:
+        self.finish(exit_code)
         return json.loads((self.folder / "summary.json").read_text())
 
 

@@ -19,6 +19,7 @@ from benchmarks.jobs import Bench, Run, wait_for
 from tpu_ray.cluster.ray_internals import drain_node
 from tpu_ray.cluster.survey import survey
 from tpu_ray.emulator.pod import Pod
+from tpu_ray.reporting.outcome import DIAGNOSED, INTERRUPTED
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/jax"
 JOB = (
@@ -61,7 +62,7 @@ def disturb(run: Run, pod: Pod, faults: int, rng: random.Random) -> tuple[Counte
             expected = len(started) + 2
             wait_for(lambda n=expected: len(run.events.named("runtime_started")) >= n or run.process.poll())
             if run.process.poll() is not None:
-                sys.exit(f"The run ended after {kind} on host {rank}: {run.summary()['diagnosis']}")
+                sys.exit(f"The run ended after {kind} on host {rank}: {run.summary(DIAGNOSED)['diagnosis']}")
             cause = run.events.named("restart")[restarts]["diagnosis"]
             print(f"{struck.total()}: {kind} on host {rank}: {cause['cause']} on {cause['hosts']}", flush=True)
     return struck, resident
@@ -81,7 +82,7 @@ def main() -> None:
             wait_for(lambda: len(run.events.named("step")) > done)
         finally:
             run.process.send_signal(signal.SIGINT)
-        steps = f"train.steps={run.summary()['steps'] + 1}"
+        steps = f"train.steps={run.summary(INTERRUPTED)['steps'] + 1}"
         ended = train(steps, f"resume={run.folder}").summary()
         calm = train(steps, "checkpoint.every=1000000")
         same_weights = ended["state_digest"] == calm.summary()["state_digest"]
