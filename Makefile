@@ -6,7 +6,7 @@ OFFLINE := $(shell unshare --net ip link set lo up 2>/dev/null && echo "unshare 
 OLDEST_RAY := $(shell sed -n 's/.*"ray\[default\]>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 RAY ?= $(OLDEST_RAY)
 GANG_TESTS := tests/unit/test_boundaries.py tests/unit/test_releases.py \
-	$(addprefix tests/pod/test_,gang.py drivers.py isolated.py shared_cluster.py unemulated.py)
+	$(addprefix tests/pod/test_,gang.py drivers.py isolated.py serving.py shared_cluster.py unemulated.py)
 
 # Dozens of processes import the same modules.
 unexport PYTHONDONTWRITEBYTECODE
@@ -62,10 +62,10 @@ $(BIN)/uv:
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.plain
 
-# Without torch_xla and libtpu, which are most of the main environment.
+# Without torch_xla and libtpu, which are most of the main environment. Older releases of Serve fail on protobuf 7.
 .venv-ray-%/.ready: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	grep -v '^ray==' constraints.txt > $(@D)/constraints.txt
+	grep -Ev '^(ray|protobuf)==' constraints.txt > $(@D)/constraints.txt
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --constraint $(@D)/constraints.txt \
-		--editable . ray==$* hypothesis pytest pytest-timeout
+		--editable '.[serve]' ray==$* 'protobuf<7' hypothesis pytest pytest-timeout
 	@touch $@

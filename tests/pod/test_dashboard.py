@@ -18,6 +18,7 @@ from tests.standins.mlflow_server import mlflow_server
 from tests.waiting import wait_until
 from tpu_ray.cluster.ray_internals import dashboard_url
 from tpu_ray.emulator.registry import token_file
+from tpu_ray.gang import gauges
 
 SLICE = "emulated-v4-16-0"
 NAMES = [f"{SLICE} worker 0", f"{SLICE} worker 1"]
@@ -201,3 +202,16 @@ def test_a_gang_through_a_replaced_actor(pod):
         scrape_when(job_id, restarts=1)
         wait_until(lambda: USED not in scrape(job_id))
     wait_until(lambda: not scrape(job_id))
+
+
+def test_where_drivers_stop_exporting_an_actor_does_it_and_ends_with_the_gang(pod, monkeypatch):
+    def exporters():
+        return state.list_actors(filters=[("state", "=", "ALIVE"), ("class_name", "=", "Gauges")])
+
+    monkeypatch.setattr(gauges, "DRIVERS_KEEP_EXPORTING", False)
+    with tpu_ray.reserve("v4-16", framework=None) as gang:
+        gang.run(tpu_ray.report, 5)
+        [step] = scrape_when(ray.get_runtime_context().get_job_id(), step=5)["step"]
+        assert step.labels["WorkerId"] != ray.get_runtime_context().get_worker_id()
+        assert len(exporters()) == 1
+    wait_until(lambda: not exporters())

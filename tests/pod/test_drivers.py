@@ -143,6 +143,17 @@ def test_a_slice_whose_head_or_chips_another_library_holds_is_left_alone():
         ray.util.remove_placement_group(group)
 
 
+def test_every_driver_joins_at_the_head_so_that_it_outlives_any_host(driver, two_v4_16):
+    [head] = [node["NodeID"] for node in ray.nodes() if "node:__internal_head__" in node["Resources"]]
+    code = f"""
+        from tpu_ray.cluster.connection import connected
+        for _ in range(5):
+            with connected({two_v4_16!r}):
+                print(ray.get_runtime_context().get_node_id())
+    """
+    assert driver(code).finish().stdout.split() == [head] * 5
+
+
 def test_two_slices_are_one_gang():
     with tpu_ray.reserve("v4-16", num_slices=2, framework=None) as gang:
         found = gang.run(

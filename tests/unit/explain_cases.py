@@ -32,6 +32,7 @@ ERRORS = {
         "F tpu_executor_init_fns.inc:110] TpuTransferManager_ReadDynamicShapes not available in this library.",
         "ImportError: /env/_XLAC.cpython-312-x86_64-linux-gnu.so: undefined symbol: _ZN5torch4lazy13MetricFnValueEd",
         "RuntimeError: Version mismatch: The cluster was started with:",
+        "AttributeError: 'google._upb._message.FieldDescriptor' object has no attribute 'label'",
     ],
     Cause.BAD_ENVIRONMENT: [
         "RuntimeError: computation_client.cc:273 : Missing XLA configuration",

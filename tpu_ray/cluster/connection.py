@@ -68,9 +68,8 @@ def _own_sigterm_handler_kept() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def _check_cluster(address: str) -> None:
+def _check_cluster(gcs: ray_internals.Gcs, address: str) -> None:
     """Depending on its release, Ray would retry for a minute and then hide the reason, or abort the process."""
-    gcs = ray_internals.Gcs(address)
     require_clusters_versions(gcs)
     if not gcs.has_node_here():
         raise InputError(
@@ -90,8 +89,9 @@ def connected(address: str) -> Iterator[None]:
     if not ray_answers(address):
         raise InputError(f"No Ray cluster answers at {address!r}. Give auto, emulate or a cluster's HOST:PORT.")
     try:
-        _check_cluster(address)
-        with _own_sigterm_handler_kept():
+        gcs = ray_internals.Gcs(address)
+        _check_cluster(gcs, address)
+        with _own_sigterm_handler_kept(), gcs.head_preferred():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except ray_internals.REFUSALS as error:
         raise InputError(f"Could not join the Ray cluster at {address}: {error}") from error

@@ -1,5 +1,6 @@
 """Every use of Ray's private API, and all that differs between its releases. A test fails when Ray moves any of it."""
 
+import inspect
 import json
 import os
 import threading
@@ -29,6 +30,8 @@ def is_at_least(release: str) -> bool:
 
 
 HAS_TOKEN_AUTHENTICATION = is_at_least("2.52")
+DRIVERS_KEEP_EXPORTING: bool = ray_constants.RAY_ENABLE_OPEN_TELEMETRY
+"""With OpenCensus, the older default, a process's metrics freeze for good at its first `ray.shutdown()`."""
 REFUSALS: tuple[type[Exception], ...] = (ConnectionError, ray.exceptions.RpcError)
 """What joining a cluster raises when it can't be reached or won't have us."""
 if HAS_TOKEN_AUTHENTICATION:
@@ -63,9 +66,24 @@ class Gcs:
 
     def has_node_here(self) -> bool:
         """A driver needs a node's socket."""
+        return bool(self._nodes_here())
+
+    @contextmanager
+    def head_preferred(self) -> Iterator[None]:
+        """For `ray.init`. Older releases pick any node of this machine, and a driver is lost with its node."""
+        choose = services.get_node_to_connect_for_driver
+        heads = [node.node_id.hex() for node in self._nodes_here() if node.is_head_node]
+        if heads and "node_name" not in inspect.signature(choose).parameters:
+            services.get_node_to_connect_for_driver = lambda address, *_: services.get_node(address, heads[0])
+        try:
+            yield
+        finally:
+            services.get_node_to_connect_for_driver = choose
+
+    def _nodes_here(self) -> list[Any]:
         alive = gcs_pb2.GcsNodeInfo.ALIVE  # type: ignore[attr-defined]
         nodes = self._client.get_all_node_info(timeout=_GCS_TIMEOUT_S).values()
-        return any(node.state == alive and os.path.exists(node.raylet_socket_name) for node in nodes)
+        return [node for node in nodes if node.state == alive and os.path.exists(node.raylet_socket_name)]
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:

@@ -3,14 +3,14 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ray
-from ray.util.metrics import Gauge
 
 from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.gang.gauges import OF_DEVICE, OF_GANG, Sample, open_gauges
 from tpu_ray.gang.observer import Observer
 from tpu_ray.slices.inventory import LiveSlice
 
@@ -20,20 +20,6 @@ _LONGEST_PAUSE_S = 5
 _PAUSE_PER_WORK = 100
 # Reports arrive in batches, so the time of a step is a mean over this many refreshes.
 _MARKS_KEPT = 6
-
-# These names and labels are public. Ray puts "ray_" before each name.
-_GANG_LABELS = ("slice", "emulated", "job_id")
-_DEVICE_LABELS = (*_GANG_LABELS, "rank", "device")
-_GANG_GAUGES = {
-    "tpu_ray_step": "The last step that has finished.",
-    "tpu_ray_step_time_seconds": "The time that a step takes.",
-    "tpu_ray_restarts": "How often the gang's runtimes have been restarted.",
-}
-_DEVICE_GAUGES = {
-    "tpu_ray_device_memory_used_bytes": "Device memory in use.",
-    "tpu_ray_device_memory_peak_bytes": "The most device memory that has been in use.",
-    "tpu_ray_device_memory_limit_bytes": "The device's usable memory.",
-}
 
 
 class Figures:
@@ -120,26 +106,24 @@ class MeteredObserver(Observer):
             self._thread.join(_LONGEST_PAUSE_S)
 
     def _run(self) -> None:
-        gang = [Gauge(name, meaning, _GANG_LABELS) for name, meaning in _GANG_GAUGES.items()]
-        device = [Gauge(name, meaning, _DEVICE_LABELS) for name, meaning in _DEVICE_GAUGES.items()]
+        publish = open_gauges()
         while ray.is_initialized():
             last, began = self._closed.is_set(), time.monotonic()
-            self._publish(gang, device)
+            publish(self._samples())
             if last:
                 return
             work_s = time.monotonic() - began
             self._closed.wait(min(max(_SHORTEST_PAUSE_S, _PAUSE_PER_WORK * work_s), _LONGEST_PAUSE_S))
 
-    def _publish(self, gang: list[Gauge], device: list[Gauge]) -> None:
+    def _samples(self) -> list[Sample]:
         figures, by_rank = self.figures, self._labels
         figures.time_steps()
-        _set(gang, (figures.step, figures.step_s, figures.restarts), by_rank[0])
+        samples = _known(OF_GANG, (figures.step, figures.step_s, figures.restarts), by_rank[0])
         for reading in list(figures.devices.values()):
             labels = {**by_rank[reading.rank], "rank": str(reading.rank), "device": reading.device}
-            _set(device, (reading.bytes_used, reading.peak_bytes, reading.bytes_limit), labels)
+            samples += _known(OF_DEVICE, (reading.bytes_used, reading.peak_bytes, reading.bytes_limit), labels)
+        return samples
 
 
-def _set(gauges: list[Gauge], values: Sequence[float | None], labels: dict[str, str]) -> None:
-    for gauge, value in zip(gauges, values, strict=True):
-        if value is not None:
-            gauge.set(float(value), labels)
+def _known(names: Iterable[str], values: Sequence[float | None], labels: dict[str, str]) -> list[Sample]:
+    return [(name, float(value), labels) for name, value in zip(names, values, strict=True) if value is not None]

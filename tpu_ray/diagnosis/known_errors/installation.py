@@ -52,6 +52,13 @@ SIGNATURES = (
     ),
     Signature(
         Cause.VERSION_MISMATCH,
+        Role.CAUSE,
+        "A package, such as an older Ray Serve, was written for protobuf 6 or earlier.",
+        ["AttributeError: ... FieldDescriptor' object has no attribute 'label'"],
+        fix="Run `pip install 'protobuf<7'` on every node, and start the cluster again.",
+    ),
+    Signature(
+        Cause.VERSION_MISMATCH,
         Role.SYMPTOM,
         "Code asks for a name that the installed framework doesn't have.",
         [
