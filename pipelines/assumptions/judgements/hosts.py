@@ -5,7 +5,7 @@ from math import prod
 
 from pipelines.assumptions.seen import Seen
 from pipelines.assumptions.verdict import DoesNotHold, not_checked_if, on_every_host
-from tpu_ray.diagnosis.checks.common import Pod
+from tpu_ray.diagnosis.checks.common import PodFacts
 from tpu_ray.diagnosis.checks.formats import misfits
 from tpu_ray.diagnosis.checks.stale import live_variables
 from tpu_ray.diagnosis.facts import HostFacts
@@ -33,7 +33,7 @@ def live_values(host: HostFacts, seen: Seen) -> dict[str, str]:
 
 
 def variables(seen: Seen) -> str:
-    pod = Pod(seen.facts, seen.shape, seen.framework, seen.num_slices, seen.emulated)
+    pod = PodFacts(seen.facts, seen.shape, seen.framework, seen.num_slices, seen.emulated)
 
     def complaints(host: HostFacts) -> str:
         found = misfits(live_values(host, seen), host.rank, pod)

@@ -1,13 +1,13 @@
 """Preflight's checks. An error is something that can't work; whatever a healthy pod might show only warns.
 
-Start here. Each check takes a `common.Pod` and yields findings; `chips.py` has the simplest.
+Start here. Each check takes a `common.PodFacts` and yields findings; `chips.py` has the simplest.
 """
 
 from collections.abc import Collection
 from dataclasses import replace
 
 from tpu_ray.diagnosis.checks.chips import check_chips_free, check_device_files, check_tpu_count
-from tpu_ray.diagnosis.checks.common import Pod, errors_first, merge
+from tpu_ray.diagnosis.checks.common import PodFacts, errors_first, merge
 from tpu_ray.diagnosis.checks.pins import check_pins
 from tpu_ray.diagnosis.checks.stale import stale_variables
 from tpu_ray.diagnosis.checks.table import variables_table
@@ -43,7 +43,7 @@ def run_checks(
     isolated: bool = False,
 ) -> list[Diagnosis]:
     """Every check but the network's, which needs the hosts to dial each other first."""
-    pod = Pod(sorted(facts, key=lambda host: host.rank), shape, framework, num_slices, emulated, isolated)
+    pod = PodFacts(sorted(facts, key=lambda host: host.rank), shape, framework, num_slices, emulated, isolated)
     return errors_first(
         replace(finding, check=name)
         for name, check in _ON_FACTS.items()

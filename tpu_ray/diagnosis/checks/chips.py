@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator
 
-from tpu_ray.diagnosis.checks.common import Pod, error_if
+from tpu_ray.diagnosis.checks.common import PodFacts, error_if
 from tpu_ray.diagnosis.facts import Holder, HostFacts
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.slices.pci import files_per_chip
 
 
-def check_tpu_count(pod: Pod) -> Iterator[Diagnosis]:
+def check_tpu_count(pod: PodFacts) -> Iterator[Diagnosis]:
     shape = pod.shape
     expected = shape.chips_per_host
     for host in pod.hosts:
@@ -47,7 +47,7 @@ def check_tpu_count(pod: Pod) -> Iterator[Diagnosis]:
             )
 
 
-def check_device_files(pod: Pod) -> Iterator[Diagnosis]:
+def check_device_files(pod: PodFacts) -> Iterator[Diagnosis]:
     generation = pod.shape.generation.name
     for host in pod.hosts:
         needed = min(host.chips, pod.shape.chips_per_host) * files_per_chip(generation)
@@ -72,7 +72,7 @@ def check_device_files(pod: Pod) -> Iterator[Diagnosis]:
             )
 
 
-def check_chips_free(pod: Pod) -> Iterator[Diagnosis]:
+def check_chips_free(pod: PodFacts) -> Iterator[Diagnosis]:
     for host in pod.hosts:
         # A container may have more chips than its slice, and the holder may be on the others.
         shared = len(host.device_files) > pod.shape.chips_per_host * files_per_chip(pod.shape.generation.name)

@@ -13,7 +13,7 @@ from tpu_ray.text import name_hosts, plain
 
 
 @dataclass(frozen=True)
-class Pod:
+class PodFacts:
     hosts: list[HostFacts]
     shape: SliceShape
     framework: str | None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
-from tpu_ray.diagnosis.checks.common import Pod
+from tpu_ray.diagnosis.checks.common import PodFacts
 from tpu_ray.diagnosis.checks.stale import bounds_fit
 from tpu_ray.errors import InputError
 from tpu_ray.slices import identity
@@ -21,13 +21,13 @@ class Misfit:
     certain: bool = True
 
 
-def misfits(values: Mapping[str, str], rank: int, pod: Pod) -> Iterator[Misfit]:
+def misfits(values: Mapping[str, str], rank: int, pod: PodFacts) -> Iterator[Misfit]:
     yield from _place(values, rank, pod)
     yield from _peers(values, rank, pod)
     yield from _size(values, pod)
 
 
-def _place(values: Mapping[str, str], rank: int, pod: Pod) -> Iterator[Misfit]:
+def _place(values: Mapping[str, str], rank: int, pod: PodFacts) -> Iterator[Misfit]:
     slice_index, worker_id = divmod(rank, pod.shape.hosts)
     for name, right, meaning in (
         ("TPU_WORKER_ID", worker_id, "the host's place in its slice"),
@@ -39,7 +39,7 @@ def _place(values: Mapping[str, str], rank: int, pod: Pod) -> Iterator[Misfit]:
             yield Misfit(name, f"is not {meaning}", str(right))
 
 
-def _peers(values: Mapping[str, str], rank: int, pod: Pod) -> Iterator[Misfit]:
+def _peers(values: Mapping[str, str], rank: int, pod: PodFacts) -> Iterator[Misfit]:
     hosts = pod.shape.hosts
     for name, parse, form, example in (
         ("TPU_WORKER_HOSTNAMES", identity.parse_hostnames, "host names without ports", "HOST0,HOST1,..."),
@@ -68,7 +68,7 @@ def _peers(values: Mapping[str, str], rank: int, pod: Pod) -> Iterator[Misfit]:
         yield Misfit("TPU_PROCESS_PORT", "is not the host's port in TPU_PROCESS_ADDRESSES", str(own_port))
 
 
-def _size(values: Mapping[str, str], pod: Pod) -> Iterator[Misfit]:
+def _size(values: Mapping[str, str], pod: PodFacts) -> Iterator[Misfit]:
     shape = pod.shape
     for names, right, what in (
         (identity.HOST_BOUNDS, shape.host_bounds, f"the hosts of a {shape.name}"),

@@ -10,7 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from tpu_ray.diagnosis.checks.common import Pod
+from tpu_ray.diagnosis.checks.common import PodFacts
 from tpu_ray.diagnosis.facts import PACKAGES, Package, PythonFacts
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 
@@ -20,7 +20,7 @@ NEEDED_PACKAGES: dict[str | None, tuple[str, ...]] = {
 }
 
 
-def check_pins(pod: Pod) -> Iterator[Diagnosis]:
+def check_pins(pod: PodFacts) -> Iterator[Diagnosis]:
     for host in pod.hosts:
         packages = host.python.packages
         for owner, name, wanted in broken_pins(host.python, pod):
@@ -37,7 +37,7 @@ def check_pins(pod: Pod) -> Iterator[Diagnosis]:
             )
 
 
-def broken_pins(python: PythonFacts, pod: Pod) -> list[tuple[str, str, SpecifierSet]]:
+def broken_pins(python: PythonFacts, pod: PodFacts) -> list[tuple[str, str, SpecifierSet]]:
     """Who wants which package in what version, and does not have it."""
     in_use = [
         name

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
-from tpu_ray.diagnosis.checks.common import Pod, error_if, group_ranks, odd_ranks, shorten, usual_value
+from tpu_ray.diagnosis.checks.common import PodFacts, error_if, group_ranks, odd_ranks, shorten, usual_value
 from tpu_ray.diagnosis.checks.formats import Misfit, misfits
 from tpu_ray.diagnosis.checks.stale import live_variables, stale_variables
 from tpu_ray.diagnosis.facts import HostFacts, Source, Variable
@@ -19,7 +19,7 @@ _WHERE_RAY_STARTS = "where Ray is started (the shell, or the pod's spec), and re
 _NOT_SET = ""
 
 
-def check_variables(pod: Pod) -> Iterator[Diagnosis]:
+def check_variables(pod: PodFacts) -> Iterator[Diagnosis]:
     # For each variable and slice, what the hosts have that were not already faulted for it.
     sound: dict[tuple[str, int], dict[int, Variable | None]] = defaultdict(dict)
     for host in pod.hosts:
@@ -39,7 +39,7 @@ def check_variables(pod: Pod) -> Iterator[Diagnosis]:
         yield from _disagreement(name, variables)
 
 
-def _misfit(misfit: Misfit, variable: Variable, host: HostFacts, pod: Pod) -> Diagnosis:
+def _misfit(misfit: Misfit, variable: Variable, host: HostFacts, pod: PodFacts) -> Diagnosis:
     name = misfit.name
     if variable.source is Source.USER:
         fix = f"Take {name} out of runtime.env (`--env`, `env=`). Each host knows its own."
@@ -59,7 +59,7 @@ def _misfit(misfit: Misfit, variable: Variable, host: HostFacts, pod: Pod) -> Di
     )
 
 
-def _platform(live: Mapping[str, Variable], host: HostFacts, pod: Pod) -> Iterator[Diagnosis]:
+def _platform(live: Mapping[str, Variable], host: HostFacts, pod: PodFacts) -> Iterator[Diagnosis]:
     if pod.emulated or pod.framework not in _PLATFORMS:
         return
     name, tpu = _PLATFORMS[pod.framework]
@@ -74,7 +74,7 @@ def _platform(live: Mapping[str, Variable], host: HostFacts, pod: Pod) -> Iterat
         )
 
 
-def _identity(live: Mapping[str, Variable], host: HostFacts, pod: Pod) -> Iterator[Diagnosis]:
+def _identity(live: Mapping[str, Variable], host: HostFacts, pod: PodFacts) -> Iterator[Diagnosis]:
     """Warnings only: the least that libtpu needs is not documented, and it retries metadata for longer than we do."""
     has_peers = pod.shape.hosts > 1 and not pod.isolated
     if host.metadata_error:

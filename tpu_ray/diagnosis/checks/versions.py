@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from tpu_ray.diagnosis.checks.common import Pod, error_if, group_ranks, odd_ranks, shorten, usual_value
+from tpu_ray.diagnosis.checks.common import PodFacts, error_if, group_ranks, odd_ranks, shorten, usual_value
 from tpu_ray.diagnosis.checks.pins import NEEDED_PACKAGES, broken_pins, pip_install
 from tpu_ray.diagnosis.facts import PACKAGES, HostFacts
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
@@ -11,7 +11,7 @@ from tpu_ray.slices.identity import LIBRARY_PATHS
 from tpu_ray.text import name_hosts
 
 
-def check_packages(pod: Pod) -> Iterator[Diagnosis]:
+def check_packages(pod: PodFacts) -> Iterator[Diagnosis]:
     for host in pod.hosts:
         python = host.python
         if python.error:
@@ -37,7 +37,7 @@ def check_packages(pod: Pod) -> Iterator[Diagnosis]:
             )
 
 
-def check_versions(pod: Pod) -> Iterator[Diagnosis]:
+def check_versions(pod: PodFacts) -> Iterator[Diagnosis]:
     hosts = [host for host in pod.hosts if not host.python.error]
     wrong_python = [host for host in hosts if _minor(host.python.version) != _minor(host.actor_python_version)]
     for host in wrong_python:
@@ -63,7 +63,7 @@ def check_versions(pod: Pod) -> Iterator[Diagnosis]:
         yield from _compare(name, hosts, pod)
 
 
-def _compare(name: str, hosts: list[HostFacts], pod: Pod) -> Iterator[Diagnosis]:
+def _compare(name: str, hosts: list[HostFacts], pod: PodFacts) -> Iterator[Diagnosis]:
     having = {host.rank: host for host in hosts if name in host.python.packages}
     # '2.9.0+cpu' is another build of the same release.
     groups = group_ranks({rank: host.python.packages[name].version.partition("+")[0] for rank, host in having.items()})
@@ -85,7 +85,7 @@ def _compare(name: str, hosts: list[HostFacts], pod: Pod) -> Iterator[Diagnosis]
     )
 
 
-def _missing(pod: Pod, host: HostFacts) -> list[str]:
+def _missing(pod: PodFacts, host: HostFacts) -> list[str]:
     has_no_use_for_libtpu = pod.emulated or any(map(host.value, LIBRARY_PATHS))
     return [
         name
@@ -94,13 +94,13 @@ def _missing(pod: Pod, host: HostFacts) -> list[str]:
     ]
 
 
-def _extra(pod: Pod) -> str:
+def _extra(pod: PodFacts) -> str:
     if pod.framework == "torch_xla":
         return ".[torch]" if pod.emulated else ".[tpu-torch]"
     return ".[tpu-jax]" if pod.framework and not pod.emulated else "."
 
 
-def _new_environment(pod: Pod, host: HostFacts) -> str:
+def _new_environment(pod: PodFacts, host: HostFacts) -> str:
     return (
         f'`python{_minor(host.actor_python_version)} -m venv ENV && ENV/bin/pip install "{_extra(pod)}"` in '
         "tpu-ray's source folder on every host, and set runtime.python to ENV/bin/python."
