@@ -321,8 +321,10 @@ def test_a_late_sync_of_an_older_launch_only_fills_the_gap(launch, proxy, server
 
 
 def test_a_lost_run_a_deleted_experiment_and_a_killed_courier_are_all_replaced(launch, server, client, experiment):
-    lost = uuid4().hex
-    folder, tracker = launch("run", server, run_id=lost)
+    old, tracker = launch("old", "./another-store")
+    lost = tracker.wait_for_run_id(60)
+    assert tracker.close()
+    folder, tracker = launch("run", server, earlier=old.path)
     train(folder, 1, 3)
     first = tracker.wait_for_run_id(60)
     wait_until(lambda: steps(client, first) == up_to(3))

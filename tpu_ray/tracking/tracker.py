@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Tracker:
     """Mirrors a run folder's events into one MLflow run.
 
-    To continue a run, give any of its `run_id`, its `run_key` and the `earlier` folder.
+    To continue a run, give its `run_key`, the `earlier` folder or both.
     """
 
     def __init__(
@@ -38,30 +38,28 @@ class Tracker:
         tracking_uri: str | None,
         experiment: str,
         run_name: str,
-        run_id: str | None = None,
         run_key: str | None = None,
         earlier: Path | None = None,
         flush_timeout_s: float = 30,
     ) -> None:
         if not experiment.strip() or len(experiment) > _LONGEST_NAME:
             raise InputError(f"An MLflow experiment's name takes 1 to {_LONGEST_NAME} characters.")
-        for name in (run_id, run_key):
-            if name and not re.fullmatch(r"[A-Za-z0-9][\w-]{0,127}", name):
-                raise InputError(f"{name!r} can't identify an MLflow run: use letters, digits, '-' and '_'.")
+        if run_key and not re.fullmatch(r"[A-Za-z0-9][\w-]{0,127}", run_key):
+            raise InputError(f"{run_key!r} can't identify an MLflow run: use letters, digits, '-' and '_'.")
         self._folder, self._flush_timeout_s = folder, flush_timeout_s
         self._uri = resolve_tracking_uri(tracking_uri)
         self._courier: CourierProcess | None = None
         self._started = False
         self._outcome: bool | None = None
 
-        resumed = _resumed_launch(folder, earlier, run_id, run_key)
-        key = run_key or (resumed[1].run_key if resumed else run_id or uuid4().hex)
+        resumed = _resumed_launch(folder, earlier, run_key)
+        key = run_key or (resumed[1].run_key if resumed else uuid4().hex)
         started_ms = max(int(time.time() * 1000), resumed[1].started_ms + 1 if resumed else 0)
         # MLflow's column for a run's name holds 250 characters.
-        self._cursor = Cursor(hide_password(self._uri), experiment, redact(run_name)[:250], key, started_ms, run_id)
+        self._cursor = Cursor(hide_password(self._uri), experiment, redact(run_name)[:250], key, started_ms)
         if resumed:
             self._cursor.follow(folder.launch, *resumed)
-            self._cursor.continues = run_id or resumed[1].run_id or resumed[1].continues
+            self._cursor.continues = resumed[1].run_id or resumed[1].continues
 
     def start(self) -> None:
         if self._started:
@@ -166,14 +164,10 @@ class Tracker:
         return self._cursor
 
 
-def _resumed_launch(
-    folder: RunFolder, earlier: Path | None, run_id: str | None, run_key: str | None
-) -> tuple[Launch, Cursor] | None:
+def _resumed_launch(folder: RunFolder, earlier: Path | None, run_key: str | None) -> tuple[Launch, Cursor] | None:
     """The last launch of the same run in `earlier` or in this folder, or failing that, the last in `earlier`."""
     named = tracked_launches(Path(earlier)) if earlier else []
     same_run = [
-        (launch, cursor)
-        for launch, cursor in (*named, *tracked_launches(folder.path))
-        if cursor.run_key == run_key or (run_id and cursor.run_id == run_id)
+        (launch, cursor) for launch, cursor in (*named, *tracked_launches(folder.path)) if cursor.run_key == run_key
     ]
     return next((found for found in (*same_run, *named) if found[0] != folder.launch), None)

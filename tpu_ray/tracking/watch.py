@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _TICK_S = 0.2
+_PARENT_POLL_S = 1
 
 
 class Watch:
@@ -40,7 +41,7 @@ class Watch:
     def _watch(self) -> None:
         # A process that the driver forked keeps the pipe open, so the parent is watched too.
         while os.getppid() == self._driver_pid:
-            if select.select([sys.stdin], [], [], _TICK_S)[0]:
+            if select.select([sys.stdin], [], [], _PARENT_POLL_S)[0]:
                 self.last_words = os.read(sys.stdin.fileno(), 64).decode().strip() or None
                 break
         self.progress()
