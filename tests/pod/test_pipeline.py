@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,14 @@ from pipelines.serving.request import Request
 from tests.greedy import checkpoints_own
 from tests.pod.commands import EXAMPLE
 from tests.standins.mlflow_server import mlflow_server
+from tpu_ray import GangError
+from tpu_ray.emulator.choice import joined
+from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.hosts import probe
+from tpu_ray.gang.observer import Observer
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.training.storage import prove_shared
 
 STEPS = 14
 
@@ -156,6 +165,21 @@ def test_a_checkpoint_folder_that_hosts_do_not_share_is_found_in_preflight(user,
     assert user.mlflow().get_run(run.summary["mlflow_run_id"]).info.status == "FAILED"
 
 
+def test_a_host_that_cannot_write_checkpoints_is_named_and_the_others_leave_no_mark(two_v4_16, tmp_path):
+    with joined(two_v4_16), closing(Crew(GangSpec(resolve_slice("v4-16"), None), Observer())) as crew:
+        crew.reserve()
+        # One path, which leads into another folder on each host.
+        homes = [tmp_path / "0", tmp_path / "1"]
+        for home in homes:
+            home.mkdir()
+        (homes[1] / "saved").write_text("a file is in the way")
+        crew.hosts.ask_all(lambda rank, actor: probe(actor, os.chdir, homes[rank]))
+        with pytest.raises(GangError, match="can't be written") as refusal:
+            prove_shared(crew, "/proc/self/cwd/saved")
+    assert (refusal.value.diagnosis.cause, refusal.value.diagnosis.hosts) == ("storage_not_shared", [1])
+    assert list((homes[0] / "saved").iterdir()) == []
+
+
 def test_fit_needs_no_cluster_and_a_job_that_does_not_fit_exits_1(user):
     shutil.copytree(EXAMPLE, user.folder, dirs_exist_ok=True)
     job = ("--config-dir", "conf", "workload=spirals", "+slice=v5e-16", "pipeline=fit", "cluster=127.0.0.1:9")
@@ -164,6 +188,7 @@ def test_fit_needs_no_cluster_and_a_job_that_does_not_fit_exits_1(user):
     assert fit["fits"]
     assert 0 < fit["bytes_needed"] < fit["bytes_limit"]
     assert "Optimizer state" in small.stdout
+    assert small.stdout.count("fits on v5e-16") == 1
     summary = huge.finish(1).summary
     assert (summary["fit"]["fits"], summary["diagnosis"]["cause"]) == (False, "hbm_exhausted")
     assert summary["fit"]["bytes_needed"] > summary["fit"]["bytes_limit"]

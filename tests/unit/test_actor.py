@@ -34,11 +34,15 @@ def call(actor, number, function, *args, generation=1):
     return News(*pickle.loads(answer)) if answer else None
 
 
+def returned(news):
+    return pickle.loads(Reply(*news.messages[-1]).outcome)
+
+
 def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
     with ThreadPoolExecutor(MOST_CALLS) as pool:
         answers = pool.map(lambda number: call(actor, number, print, number), reversed(range(MOST_CALLS)))
     news = sorted(answers, key=lambda news: news.number)
-    replied = [message.number for each in news for message in each.messages if isinstance(message, Reply)]
+    replied = [Reply(*message).number for each in news for message in each.messages if isinstance(message, tuple)]
     assert replied == list(range(MOST_CALLS))
     assert "".join(each.output for each in news).split() == [str(number) for number in replied]
 
@@ -46,7 +50,7 @@ def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
 def test_a_print_that_ray_has_replaced_on_the_driver_is_the_plain_one_on_the_host(actor, monkeypatch):
     monkeypatch.setattr("builtins.print", safe_print)
     assert call(actor, 0, print, "hello").output == "hello\n"
-    assert pickle.loads(call(actor, 1, lambda: "ray" in sys.modules).messages[-1].outcome) is False
+    assert returned(call(actor, 1, lambda: "ray" in sys.modules)) is False
 
 
 def test_only_the_latest_progress_is_kept_however_much_goes_unread(actor):
@@ -59,7 +63,7 @@ def test_only_the_latest_progress_is_kept_however_much_goes_unread(actor):
 
 
 def test_an_exit_answers_every_call_even_one_that_is_half_sent(actor):
-    pid = pickle.loads(call(actor, 0, os.getpid).messages[-1].outcome)
+    pid = returned(call(actor, 0, os.getpid))
     os.kill(pid, signal.SIGSTOP)
     assert any(News(*pickle.loads(actor.poll(1, 0))).stopped for _ in range(5))
     with ThreadPoolExecutor(3) as pool:
@@ -73,4 +77,4 @@ def test_a_request_for_an_earlier_runtime_never_reaches_the_next(actor):
     for generation in range(2, 12):
         actor.start(generation, LAUNCH, [])
         assert call(actor, 0, os._exit, 1, generation=generation - 1) is None
-        assert pickle.loads(call(actor, 0, abs, -3, generation=generation).messages[-1].outcome) == 3
+        assert returned(call(actor, 0, abs, -3, generation=generation)) == 3

@@ -92,6 +92,19 @@ def test_a_step_that_changes_a_dtype_is_refused_by_name():
         engine_for(Widening()).program("step", BATCH)
 
 
+@pytest.mark.parametrize("kind", ["step", "evaluate"])
+def test_a_metric_of_several_numbers_is_refused_before_the_compile(kind):
+    class PerRow(WithTrainState):
+        def evaluate(self, state, batch):
+            return {"loss": batch.mean(), "by_row": batch.mean(1)}
+
+        def step(self, state, batch):
+            return state, self.evaluate(state, batch)
+
+    with pytest.raises(TypeError, match=r"'by_row' must be one number, but has shape \(8,\)"):
+        engine_for(PerRow()).program(kind, BATCH)
+
+
 @pytest.mark.parametrize("workload", [WithTrainState, WithNnx])
 def test_a_later_run_loads_what_an_earlier_one_compiled(workload):
     first, later, misled = engines = [engine_for(workload()) for _ in range(3)]

@@ -77,7 +77,7 @@ class Fit:
             lines.append(f"FLOPs per step: {count}, or {seconds:.2g} s at the chips' peak rate")
         if self.lower_bound:
             lines.append("This is a lower bound: no step was compiled, so temporaries are not counted.")
-        return "\n".join([*lines, str(self)])
+        return "\n".join(lines)
 
     def diagnosis(self) -> Diagnosis | None:
         if self.fits:

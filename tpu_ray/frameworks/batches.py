@@ -1,6 +1,7 @@
 """Checks what a workload's `batch` gives."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -34,5 +35,10 @@ def load_batch(workload: Workload, rows: Rows) -> Any:
     return map_arrays(checked, workload.batch(rows))
 
 
+@lru_cache  # NumPy is slow to name a dtype, and this runs for every array of every step.
+def _describe_array(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    return f"{dtype}{list(shape)}"
+
+
 def describe_batch(batch: Any) -> str:
-    return str(map_arrays(lambda array: f"{array.dtype}{list(array.shape)}", batch)).replace("'", "")
+    return str(map_arrays(lambda array: _describe_array(array.dtype, array.shape), batch)).replace("'", "")

@@ -29,10 +29,11 @@ from tpu_ray.gang.watchdog import Alarm, Watchdog
 from tpu_ray.host.news import News
 from tpu_ray.runtime import pickling
 from tpu_ray.runtime.context import wait_for_devices
-from tpu_ray.runtime.messages import GaveUp, MemoryRead, Notice, Reply, Reported, Started, Warned
+from tpu_ray.runtime.messages import GaveUp, MemoryRead, Notice, Reported, Started, Warned
 from tpu_ray.timeouts import Timeouts
 
-_TICK_S = 0.1
+_TICK_S = 0.4
+_TROUBLED_TICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5
 _MOST_WARNINGS = 8
 
@@ -75,17 +76,21 @@ class Monitor:
         self._thread.join()
 
     def _run(self) -> None:
-        last_check = time.monotonic()
+        woke_at, checked_at = time.monotonic(), self._now
         try:
             while not self.failure:
+                work, tick_s = None, _TROUBLED_TICK_S if self._troubles else _TICK_S
                 with suppress(Empty):
-                    self._inbox.get(timeout=_TICK_S)()
+                    work = self._inbox.get(timeout=tick_s)
+                # Time in which the driver itself was held up is not the hosts' fault.
+                self._now += min(time.monotonic() - woke_at, 1)
+                woke_at = time.monotonic()
+                if work:
+                    work()
                 if self._troubles and self._inbox.empty():
                     self._settle()
-                if (elapsed_s := time.monotonic() - last_check) >= _TICK_S and not self.failure:
-                    # Time in which the driver itself was held up is not the hosts' fault.
-                    self._now += min(elapsed_s, 1)
-                    last_check = time.monotonic()
+                if self._now - checked_at >= tick_s and not self.failure:
+                    checked_at = self._now
                     self._check()
         except Exception as error:
             summary = f"the driver could not follow its gang: {error!r}"
@@ -113,7 +118,7 @@ class Monitor:
         self._watchdog.observe_process(rank, news.stopped)
         for message in news.messages:
             match message:
-                case Reply(number, outcome):
+                case (number, outcome):
                     self._record(rank, self._calls[number - self._calls[0].number], outcome)
                 case Exited(code=0) if self._calls and self._calls[0].kind is Kind.SCRIPT:
                     if rank not in self._calls[0].replies:

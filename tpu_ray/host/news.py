@@ -44,7 +44,8 @@ class Outbox:
 
     def progress(self) -> Progress:
         with self._lock:
-            self._progress = self.mailbox.take() or self._progress
+            if fields := self.mailbox.take():
+                self._progress = Progress(**fields)
             return self._progress
 
     def close(self) -> None:
@@ -65,8 +66,8 @@ class Outbox:
             if isinstance(message, Reported) and len(self._messages) > _MOST_REPORTS:
                 return
             self._messages.append(message)
-            if isinstance(message, Reply):
-                self._unanswered.pop(message.number).put(None)
+            if isinstance(message, tuple):
+                self._unanswered.pop(Reply(*message).number).put(None)
                 return
             self.has_news.set()
             if isinstance(message, Exited | Notice):

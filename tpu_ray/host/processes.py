@@ -22,7 +22,7 @@ from tpu_ray.host.news import Outbox
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.host.probes.memory import out_of_memory_kills
 from tpu_ray.runtime.channel import Channel
-from tpu_ray.runtime.messages import Call, Reply, Started
+from tpu_ray.runtime.messages import Call, Started
 
 _BOOT = Path(tpu_ray.__file__).parent / "runtime" / "boot.py"
 _BORROWED = {module.__name__: str(Path(module.__file__ or "").parents[1]) for module in (tpu_ray, cloudpickle)}
@@ -173,7 +173,7 @@ class RuntimeProcess:
 
     def _relay_messages(self) -> None:
         while message := self._channel.receive():
-            if isinstance(message, Reply):
+            if isinstance(message, tuple):
                 self._server.flush_output()
             self._post(message)
             del message  # It may be a large result.

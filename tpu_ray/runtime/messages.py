@@ -20,8 +20,9 @@ class Call(NamedTuple):
     """Spawned objects that the driver has let go of."""
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
+    """It travels as a plain tuple too, and is the only message from a runtime that does."""
+
     number: int
     outcome: bytes | Raised
 

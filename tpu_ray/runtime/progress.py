@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from tpu_ray.diagnosis.evidence import NewInputs, Phase, Progress, Raised
@@ -13,16 +12,19 @@ from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.runtime.messages import GaveUp, Warned
 
 Send = Callable[[Progress | Warned | GaveUp], None]
+Show = Callable[[dict[str, Any]], None]
 
 _STEPS_REMEMBERED = 20
 
 
 class ProgressReporter:
-    def __init__(self, send: Send, show: Send | None = None, *, isolated: bool = False) -> None:
-        """`show` gets the progress, of which only the latest matters. By default that is sent like the rest."""
-        self._send, self._show = send, show or send
+    def __init__(self, send: Send, show: Show | None = None, *, isolated: bool = False) -> None:
+        """`show` gets the fields of the latest `Progress`. By default that is sent like the rest."""
+        self._send = send
+        self._show = show or (lambda fields: send(Progress(**fields)))
         self._lock = threading.RLock()
-        self._progress = Progress(isolated=isolated)
+        # They change twice a step, and a dict is much quicker to change and to pickle than a dataclass.
+        self._fields: dict[str, Any] = {"isolated": isolated}
         self._phases: list[Phase] = []
         self._phases_this_step: set[Phase] = set()
         self._last_finish: float | None = None
@@ -77,13 +79,13 @@ class ProgressReporter:
         self._send(GaveUp(raised))
 
     def announce(self) -> None:
-        self._show(self._progress)
+        self._show(self._fields)
 
     def _show_phase(self) -> None:
-        if (phase := next(iter(self._phases), None)) != self._progress.phase:
+        if (phase := next(iter(self._phases), None)) != self._fields.get("phase"):
             self._update(phase=phase)
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
-            self._progress = replace(self._progress, **changes)
+            self._fields = self._fields | changes
             self.announce()

@@ -65,7 +65,7 @@ def serve(launch: Launch, channel_descriptor: int, lifeline: int, *mailbox_descr
     try:
         while fields := channel.receive():
             call = Call(*fields)
-            channel.send(Reply(call.number, _run(runtime, call)))
+            channel.send(tuple(Reply(call.number, _run(runtime, call))))
     except Finished:
         return
     os._exit(0)

@@ -1,7 +1,7 @@
 """What each TPU generation is, and the shapes in which it is rented."""
 
 from dataclasses import dataclass
-from math import prod
+from math import isqrt, prod
 
 Topology = tuple[int, ...]
 
@@ -28,11 +28,9 @@ class Generation:
 
 
 def _squarest_block(cubes: int) -> Topology:
+    sides = [side for side in range(1, isqrt(cubes) + 1) if cubes % side == 0]
     blocks = [
-        (x, y, cubes // (x * y))
-        for x in range(1, cubes + 1)
-        for y in range(x, cubes + 1)
-        if cubes % (x * y) == 0 and cubes // (x * y) >= y
+        (x, y, cubes // (x * y)) for x in sides for y in sides if cubes % (x * y) == 0 and x <= y <= cubes // (x * y)
     ]
     return tuple(side * _CUBE_SIDE for side in min(blocks, key=sum))
 

@@ -1,10 +1,15 @@
 """A number for each array that changes if any bit of it does, however the array is sharded."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from tpu_ray.frameworks.jax.executables import Pending
+from tpu_ray.frameworks.jax.programs import Programs
 
 _ODD = np.uint32(2654435761)
 
@@ -30,3 +35,14 @@ def _checksum(array: jax.Array) -> jax.Array:
 
 def checksums(state: Any) -> jax.Array:
     return jnp.asarray([_checksum(leaf) for leaf in jax.tree.leaves(state)], jnp.uint32)
+
+
+def checksum_program(programs: Programs) -> Pending:
+    """It runs none of the user's code, so this file and the state's layout name it without a trace."""
+    state = programs.state
+    return Pending(
+        f"{jax.tree.leaves(state)}\n{Path(__file__).read_text()}",
+        jax.tree.structure(((state,), {})),
+        jax.tree.structure(0),
+        partial(programs.lower, checksums, state, out_shardings=programs.replicated),
+    )

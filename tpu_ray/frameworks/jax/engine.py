@@ -9,20 +9,20 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from tpu_ray.frameworks.batches import describe_batch
 from tpu_ray.frameworks.jax.cache_key import cache_key
 from tpu_ray.frameworks.jax.checkpoint import StateFiles
-from tpu_ray.frameworks.jax.checksums import checksums
+from tpu_ray.frameworks.jax.checksums import checksum_program
 from tpu_ray.frameworks.jax.executables import Executables, Key
 from tpu_ray.frameworks.jax.programs import Programs, data_mesh
 from tpu_ray.frameworks.protocol import Pieces
 from tpu_ray.workload import Workload
 
+_INIT, _CHECKSUMS = ("init", ""), ("checksums", "")
+
 
 def _key(kind: str, batch: Any) -> Key:
-    return kind, str(jax.tree.map(lambda leaf: f"{leaf.dtype}{leaf.shape}", batch))
-
-
-_INIT, _CHECKSUMS = _key("init", None), _key("checksums", None)
+    return kind, describe_batch(batch)
 
 
 class JaxEngine:
@@ -37,12 +37,15 @@ class JaxEngine:
 
     def program(self, kind: str, batch: Any) -> str:
         self._programs.trace_init()
-        lower = self._programs.lower_step if kind == "step" else self._programs.lower_evaluate
-        return self._executables.add(_key(kind, batch), lower(batch))
+        lowered = self._programs.lower_step(batch) if kind == "step" else self._programs.lower_evaluate(batch)
+        for name, value in (lowered.out_info[1] if kind == "step" else lowered.out_info).items():
+            if value.size != 1:
+                raise TypeError(f"The metric {name!r} must be one number, but has shape {value.shape}.")
+        return self._executables.add(_key(kind, batch), lowered)
 
     def cache_key(self, kind: str, batch: Any) -> str | None:
         self._lower_state_programs()
-        return cache_key(self._executables.pending_texts(), self._programs.mesh)
+        return cache_key(self._executables.describe_pending(), self._programs.mesh)
 
     def compile(self, kind: str, batch: Any, cached: bytes | None = None) -> int | None:
         self._lower_state_programs()
@@ -70,12 +73,9 @@ class JaxEngine:
             self._state, metrics = compiled(self._state, jax.tree.map(self._spread, batch))
         else:
             metrics = compiled(self._state, jax.tree.map(self._spread, batch))
-        own = {name: value.addressable_data(0) for name, value in metrics.items()}
-        for name, value in own.items():
-            if value.size != 1:
-                raise TypeError(f"The metric {name!r} must be one number, but has shape {value.shape}.")
+        for value in metrics.values():
             value.copy_to_host_async()
-        return lambda: {name: float(np.asarray(value).item()) for name, value in own.items()}
+        return lambda: {name: float(np.asarray(value).item()) for name, value in metrics.items()}
 
     def checksums(self) -> dict[str, int]:
         values = np.asarray(self._executables.ready[_CHECKSUMS](self._state).addressable_data(0))
@@ -117,7 +117,7 @@ class JaxEngine:
         programs, executables = self._programs, self._executables
         if not executables.knows(_INIT):
             executables.add(_INIT, programs.lower_init())
-            executables.add(_CHECKSUMS, programs.lower(checksums, programs.state, out_shardings=programs.replicated))
+            executables.add_unlowered(_CHECKSUMS, checksum_program(programs))
 
     def _spread(self, rows: np.ndarray) -> Any:
         """At a third of the cost of `make_array_from_process_local_data`, which finds the rows anew every time."""

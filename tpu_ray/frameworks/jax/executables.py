@@ -2,7 +2,8 @@
 
 import logging
 import pickle
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
@@ -13,11 +14,20 @@ Needs = dict[Key, int | None]
 """Bytes on each device."""
 
 
+class Pending(NamedTuple):
+    description: str
+    """All that decides what it compiles to."""
+    in_tree: Any
+    out_tree: Any
+    lower: Callable[[], jax.stages.Lowered]
+    """Not called if the cache has the executable."""
+
+
 class Executables:
     def __init__(self, devices: list[jax.Device]) -> None:
         self.ready: dict[Key, jax.stages.Compiled] = {}
         self._devices = devices
-        self._pending: dict[Key, tuple[jax.stages.Lowered, str]] = {}
+        self._pending: dict[Key, Pending] = {}
         # Only a fresh compile can be serialized, so loaded ones are passed on as they came.
         self._serialized: dict[Key, tuple[bytes, Any, Any]] = {}
         self._just_compiled: Needs = {}
@@ -27,28 +37,29 @@ class Executables:
 
     def add(self, key: Key, lowered: jax.stages.Lowered) -> str:
         """Returns its text."""
-        self._pending[key] = lowered, lowered.as_text()
-        return self._pending[key][1]
+        text = lowered.as_text()
+        # The text does not tell one kind of random key from another.
+        dtypes = [str(result.dtype) for result in jax.tree.leaves(lowered.out_info)]
+        self.add_unlowered(key, Pending(f"{dtypes}\n{text}", lowered.in_tree, lowered.out_tree, lambda: lowered))
+        return text
 
-    def pending_texts(self) -> list[str]:
-        """With the results' dtypes, since the text does not tell one kind of random key from another."""
-        return [
-            f"{key} {[str(result.dtype) for result in jax.tree.leaves(program.out_info)]}\n{text}"
-            for key, (program, text) in self._pending.items()
-        ]
+    def add_unlowered(self, key: Key, program: Pending) -> None:
+        self._pending[key] = program
+
+    def describe_pending(self) -> list[str]:
+        return [f"{key} {program.description}" for key, program in self._pending.items()]
 
     def build(self, cached: bytes | None) -> Needs:
         """Makes all that were added ready."""
-        lowered = {key: program for key, (program, _) in self._pending.items()}
-        self._pending, self._just_compiled = {}, {}
+        pending, self._pending, self._just_compiled = self._pending, {}, {}
         if cached:
             try:
-                return self._load_cached(lowered, cached)
+                return self._load_cached(pending, cached)
             except Exception as error:
                 logging.getLogger("tpu_ray").warning("Compiling, since the cached program did not load: %s", error)
-        for key, program in lowered.items():
+        for key, program in pending.items():
             self._serialized.pop(key, None)
-            compiled = self.ready[key] = program.compile()
+            compiled = self.ready[key] = program.lower().compile()
             analysis = compiled.memory_analysis()
             self._just_compiled[key] = int(analysis.peak_memory_in_bytes) if analysis else None
         return self._just_compiled
@@ -66,11 +77,11 @@ class Executables:
         for key, serialized in pickle.loads(exported).items():
             self._load(key, serialized)
 
-    def _load_cached(self, lowered: dict[Key, jax.stages.Lowered], cached: bytes) -> Needs:
+    def _load_cached(self, pending: dict[Key, Pending], cached: bytes) -> Needs:
         entry = pickle.loads(cached)
-        for key, program in lowered.items():
+        for key, program in pending.items():
             self._load(key, (entry[key][0], program.in_tree, program.out_tree))
-        return {key: entry[key][1] for key in lowered}
+        return {key: entry[key][1] for key in pending}
 
     def _load(self, key: Key, serialized: tuple[bytes, Any, Any]) -> None:
         self.ready[key] = deserialize_and_load(*serialized, None, self._devices)

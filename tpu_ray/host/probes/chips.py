@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -101,16 +102,16 @@ def _names_a_secret(word: str) -> bool:
 
 
 def _open_files(pid: int) -> list[str]:
-    try:
-        descriptors = os.listdir(f"/proc/{pid}/fd")
-    except OSError:
-        return []
     files = []
-    for descriptor in descriptors:
-        try:
-            files.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
-        except OSError:
-            continue
+    with suppress(OSError), ExitStack() as undo:
+        # Looked up once: a busy host has thousands of open sockets.
+        folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
+        undo.callback(os.close, folder)
+        for descriptor in os.listdir(folder):
+            try:
+                files.append(os.readlink(descriptor, dir_fd=folder))
+            except OSError:
+                continue
     return files
 
 
