@@ -1,9 +1,10 @@
-"""One of four bare JAX processes that run `Dense`. Process 0 prints the steps per second after the warm-up."""
+"""One of four bare JAX processes that run `Dense`. Process 0 notes some steps in a file, until it is killed."""
 
 import json
 import sys
 import time
 from collections import deque
+from itertools import count
 
 import jax
 import numpy as np
@@ -16,9 +17,10 @@ from tpu_ray.frameworks.jax.emulated import link_hosts_at
 HOSTS, DEVICES, BATCH_SIZE = 4, 4, 32
 # With no bound, gloo hangs.
 IN_FLIGHT = 4
+NOTE_EVERY_S = 0.2
 
 
-def main(index: int, coordinator: str, arguments: dict, warm_up: int, steps: int) -> None:
+def main(index: int, coordinator: str, arguments: dict, warm_up: int, path: str) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     jax.distributed.initialize(
@@ -31,16 +33,18 @@ def main(index: int, coordinator: str, arguments: dict, warm_up: int, steps: int
     state = jax.jit(lambda: workload.init(0), out_shardings=whole)()
     step = jax.jit(workload.step, out_shardings=whole, donate_argnums=0, keep_unused=True)
     losses: deque[jax.Array] = deque()
-    for number in range(1, steps + 1):
+    noted_at = 0.0
+    for number in count(1):
         rows = workload.batch(Rows(0, number, "train", BATCH_SIZE, own))
         state, metrics = step(state, jax.make_array_from_process_local_data(by_row, rows))
         losses.append(metrics["loss"])
-        while len(losses) > (0 if number in (warm_up, steps) else IN_FLIGHT):
-            losses.popleft().block_until_ready()
-        if number == warm_up:
-            began = time.perf_counter()
-    if index == 0:
-        print(json.dumps([(steps - warm_up) / (time.perf_counter() - began), float(metrics["loss"])]))
+        if len(losses) <= IN_FLIGHT:
+            continue
+        loss, finished = losses.popleft().block_until_ready(), number - IN_FLIGHT
+        if index == 0 and (finished == warm_up or time.time() > noted_at + NOTE_EVERY_S):
+            noted_at, shown = time.time(), {"train/loss": float(loss)} if finished == warm_up else {}
+            with open(path, "a") as file:
+                file.write(json.dumps({"event": "step", "step": finished, "time": noted_at, "metrics": shown}) + "\n")
 
 
 if __name__ == "__main__":

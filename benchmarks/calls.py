@@ -1,8 +1,11 @@
 """An empty gang call, against a fan-out to plain Ray actors on the same hosts."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import median
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -19,6 +22,25 @@ class Plain:
     def nothing(self) -> None:
         pass
 
+    def pid(self) -> int:
+        return os.getpid()
+
+
+@contextmanager
+def plain_actors() -> Iterator[list[Any]]:
+    """One on each host."""
+    hosts = [node["NodeID"] for node in ray.nodes() if node["Resources"].get("TPU")]
+    actors = [Plain.options(scheduling_strategy=NodeAffinitySchedulingStrategy(id, False)).remote() for id in hosts]
+    try:
+        yield actors
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+
+
+def fan_out(actors: list[Any]) -> None:
+    ray.get([actor.nothing.remote() for actor in actors])
+
 
 def _median_ms(call: Callable[[], object]) -> float:
     times = []
@@ -30,14 +52,10 @@ def _median_ms(call: Callable[[], object]) -> float:
 
 
 def measure(bench: Bench) -> list[bool]:
-    hosts = [node["NodeID"] for node in ray.nodes() if node["Resources"].get("TPU")]
-    actors = [Plain.options(scheduling_strategy=NodeAffinitySchedulingStrategy(id, False)).remote() for id in hosts]
-    with tpu_ray.reserve("v4-32") as gang:
+    with plain_actors() as actors, tpu_ray.reserve("v4-32") as gang:
         contenders = {
             "tpu_ray": lambda: _median_ms(lambda: gang.run(lambda: None)),
-            "plain actors": lambda: _median_ms(lambda: ray.get([actor.nothing.remote() for actor in actors])),
+            "plain actors": lambda: _median_ms(lambda: fan_out(actors)),
         }
         samples = in_turn(contenders, 3 * bench.rounds)
-    for actor in actors:
-        ray.kill(actor)
     return [compare("An empty call on four hosts, ms", samples, at_most=2)]

@@ -7,6 +7,7 @@ from contextlib import closing
 from statistics import median
 
 import tpu_ray
+from benchmarks.calls import fan_out, plain_actors
 from benchmarks.figures import Samples, judge, show
 from benchmarks.jobs import Bench
 from tpu_ray.gang.crew import Crew
@@ -18,6 +19,8 @@ from tpu_ray.slices.shape import SliceShape, resolve_slice
 SLICES = [resolve_slice(name) for name in ("v4-32", "v4-64", "v4-128", "v4-256")]
 # Linear would be 1. The rest is for noise.
 MOST_GROWTH_PER_HOST = 1.15
+# It has no target, and shows how much of the growth is Ray's and this machine's.
+CONTROL = "a fan-out to plain actors"
 
 
 def _cpu_ms(work: Callable[[], object], times: int) -> float:
@@ -33,11 +36,14 @@ def _costs(shape: SliceShape, rounds: int) -> Samples:
         crew.check()
         preflights = [_cpu_ms(lambda: run_preflight(crew.hosts, crew.spec), 8) for _ in range(rounds)]
         crew.start()
-        return {
+        costs = {
             "a preflight": preflights,
             "an empty call": [_cpu_ms(lambda: crew.submit(int).result(), 100) for _ in range(rounds)],
             "an idle second": [_cpu_ms(lambda: time.sleep(1), 2) for _ in range(rounds)],
         }
+    with plain_actors() as actors:
+        fan_out(actors)
+        return costs | {CONTROL: [_cpu_ms(lambda: fan_out(actors), 100) for _ in range(rounds)]}
 
 
 def measure(bench: Bench) -> list[bool]:
@@ -51,5 +57,8 @@ def measure(bench: Bench) -> list[bool]:
         show(f"The driver's CPU time for {what}, ms", by_size)
         smallest, *_, largest = map(median, by_size.values())
         growth = largest / smallest * SLICES[0].hosts / SLICES[-1].hosts
-        met.append(judge("time per host, at 32 against 4 hosts:", growth, at_most=MOST_GROWTH_PER_HOST))
+        if what == CONTROL:
+            judge("time per host, at 32 against 4 hosts:", growth)
+        else:
+            met.append(judge("time per host, at 32 against 4 hosts:", growth, at_most=MOST_GROWTH_PER_HOST))
     return met

@@ -4,56 +4,118 @@ import json
 import math
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from statistics import fmean, stdev
 from typing import Any
 
-from benchmarks.figures import compare, in_turn
-from benchmarks.jobs import Bench, dense_job
+import psutil
+import ray
+
+from benchmarks.calls import plain_actors
+from benchmarks.figures import in_turn, judge, show
+from benchmarks.jobs import Bench, Events, dense_job, wait_for
+from benchmarks.turns import Contender
 from tpu_ray.host.probes.network import free_port
+from tpu_ray.tracking.cursor import tracked_launches
 
-# Sized for two cores: the workload, the steps to warm up, the last step, and the target. Both counts are multiples of
-# train.check_every, where the pipeline has nothing in flight. The warm-up outlasts MLflow's imports, so that it is
-# being written to while the steps are timed.
+# The workload, the milliseconds that its step is sized to, the turns in a round, and the target.
 CASES = [
-    ({"width": 128, "repeats": 26, "linked": True}, 300, 700, 0.97),
-    ({"width": 128, "repeats": 5, "linked": False}, 2000, 4500, None),
+    ({"width": 128, "repeats": 40, "linked": True}, 52, 4, 0.97),
+    ({"width": 128, "repeats": 8, "linked": False}, 4.5, 1, None),
 ]
-SHORTEST_JUDGED_MS = 50
+WARM_UP_STEPS = 50
+# Seconds to settle, and seconds timed. A long turn takes in two of MLflow's writes, and a check of the state.
+LONG_TURN, SHORT_TURN = (2, 10), (0.5, 1.5)
+SHORT_TURNS_PER_ROUND = 12
 
 
-def _ours(bench: Bench, losses: list[float], workload: dict[str, Any], warm_up: int, steps: int) -> float:
-    run = bench.pipeline(*dense_job(workload), f"train.steps={steps}", f"checkpoint.every={steps}")
-    losses.append(run.summary()["loss"])
-    finished_at = {event["step"]: event["time"] for event in run.events.named("step")}
-    return (steps - warm_up) / (finished_at[steps] - finished_at[warm_up])
+def _warm_loss(events: Events) -> float:
+    """Waits for the warm-up's end."""
+    [step] = wait_for(lambda: [event for event in events.named("step") if event["step"] == WARM_UP_STEPS])
+    return float(step["metrics"]["train/loss"])
 
 
-def _bare(losses: list[float], *job: Any) -> float:
-    coordinator = f"127.0.0.1:{free_port('127.0.0.1')}"
-    commands = [[sys.executable, "-m", "benchmarks.bare_jax", json.dumps([i, coordinator, *job])] for i in range(4)]
-    # A session each, as runtimes have: Linux may share the CPU out by session.
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) for command in commands]
+@contextmanager
+def _ours(bench: Bench, workload: dict[str, Any]) -> Iterator[Contender]:
+    run = bench.pipeline(*dense_job(workload), "train.steps=10000000", "checkpoint.every=10000000")
     try:
-        printed = [process.communicate()[0] for process in processes]
+        _warm_loss(run.events)
+        wait_for(lambda: tracked_launches(run.folder)[0][1].offset)  # MLflow is being written to.
+        driver = psutil.Process(run.process.pid)
+        runtimes = [psutil.Process(event["pid"]) for event in run.events.named("runtime_started")]
+        helpers = {"driver": [driver], "MLflow": driver.children(), "actors": [own.parents()[1] for own in runtimes]}
+        with Contender(runtimes, run.events, helpers).frozen() as contender:
+            yield contender
     finally:
+        run.process.terminate()
+        run.process.wait()
+
+
+@contextmanager
+def _bare(bench: Bench, workload: dict[str, Any]) -> Iterator[Contender]:
+    coordinator, path = f"127.0.0.1:{free_port('127.0.0.1')}", bench.scratch / "bare.jsonl"
+    arguments = [json.dumps([index, coordinator, workload, WARM_UP_STEPS, str(path)]) for index in range(4)]
+    # A session each, as runtimes have: Linux may share the CPU out by session.
+    options = {"stdout": subprocess.DEVNULL, "start_new_session": True}
+    processes = [psutil.Popen([sys.executable, "-m", "benchmarks.bare_jax", own], **options) for own in arguments]
+    contender = Contender(processes, Events(path))
+    try:
+        _warm_loss(contender.events)
+        contender.freeze()
+        yield contender
+    finally:
+        contender.freeze()  # Or each would report the others' death.
         for process in processes:
             process.kill()
-    rate, loss = json.loads(printed[0].splitlines()[-1])
-    losses.append(loss)
-    return float(rate)
+            process.wait()
+        path.unlink(missing_ok=True)
+
+
+def _sized(bench: Bench, workload: dict[str, Any], step_ms: float) -> dict[str, Any]:
+    """With as many repeats as make bare JAX's step a little longer than that, on this machine."""
+    for _ in range(4):
+        with _bare(bench, workload) as bare:
+            found_ms = 1000 / bare.take_turn(1, 4)
+        if step_ms <= found_ms <= 1.2 * step_ms:
+            break
+        workload = workload | {"repeats": max(1, round(workload["repeats"] * 1.1 * step_ms / found_ms))}
+    return workload
+
+
+def _race(contenders: dict[str, Contender], turns: int, turn: tuple[float, float], target: float | None) -> bool:
+    samples = in_turn({name: partial(own.take_turn, *turn) for name, own in contenders.items()}, turns)
+    first, last = samples.values()
+    show(f"Steps per second, at {1000 / fmean(last):.0f} ms a step", samples)
+    for name, contender in contenders.items():
+        print(f"  CPU time of {name}: {contender.shares()}")
+    ratios = [one / other for one, other in zip(first, last, strict=True)]
+    error = f", with a standard error of {stdev(ratios) / math.sqrt(turns):.3f}" if turns > 1 else ""
+    return judge(f"mean ratio of neighbouring turns{error}:", fmean(ratios), at_least=target)
+
+
+def _show_ceiling(bench: Bench, bare: Contender) -> None:
+    """Nothing that keeps a Ray actor on each host can do better on this machine."""
+    with plain_actors() as actors:
+        idle = [psutil.Process(pid) for pid in ray.get([actor.pid.remote() for actor in actors])]
+        time.sleep(2)  # Their start is not to count.
+        with Contender(bare.runtimes, bare.events, {"actors": idle}).frozen() as beside:
+            contenders = {"bare JAX, idle actors": beside, "bare JAX": Contender(bare.runtimes, bare.events)}
+            _race(contenders, SHORT_TURNS_PER_ROUND * bench.rounds, SHORT_TURN, None)
 
 
 def measure(bench: Bench) -> list[bool]:
     met = []
-    for *job, target in CASES:
-        losses: list[float] = []
-        contenders = {"tpu_ray": partial(_ours, bench, losses, *job), "bare JAX": partial(_bare, losses, *job)}
-        samples = in_turn(contenders, bench.rounds)
-        if not math.isclose(min(losses), max(losses), rel_tol=1e-3):
-            raise AssertionError(f"The contenders did not train the same model: their losses are {losses}")
-        step_ms = 1000 / max(samples["bare JAX"])
-        if target and step_ms < SHORTEST_JUDGED_MS:
-            print(f"\nThis machine is too fast: the next target is for steps of {SHORTEST_JUDGED_MS} ms or more.")
-            target = None
-        met.append(compare(f"Steps per second, at {step_ms:.0f} ms a step", samples, at_least=target))
+    for unsized, step_ms, turns, target in CASES:
+        workload = _sized(bench, unsized, step_ms)
+        with _bare(bench, workload) as bare:
+            with _ours(bench, workload) as ours:
+                if not math.isclose(*(losses := [_warm_loss(own.events) for own in (ours, bare)]), rel_tol=1e-3):
+                    raise AssertionError(f"The contenders do not train the same model: their losses are {losses}")
+                won = _race({"tpu_ray": ours, "bare JAX": bare}, turns * bench.rounds, LONG_TURN, target)
+            if target:
+                met.append(won)
+                _show_ceiling(bench, bare)
     return met
