@@ -11,7 +11,7 @@ GANG_TESTS := tests/unit/test_boundaries.py tests/unit/test_releases.py \
 # Dozens of processes import the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run setup lint test test-quick test-oldest-ray soak bench fit-presets constraints
+.PHONY: run setup lint test test-quick test-compiler test-oldest-ray soak bench fit-presets constraints
 
 run: .venv/.plain
 	$(BIN)/python -m pipelines.run +slice=v4-32 $(ARGS)
@@ -31,6 +31,11 @@ test: lint
 test-quick: setup
 	$(OFFLINE) $(BIN)/pytest -m "not slow" $(ARGS)
 
+# The import is there so that these tests can't pass by skipping.
+test-compiler: .venv/.fit
+	$(BIN)/python -c 'import libtpu'
+	$(OFFLINE) $(BIN)/pytest -m compiler $(ARGS)
+
 # RAY=2.55.0 tries another release.
 test-oldest-ray: .venv-ray-$(RAY)/.ready
 	$(OFFLINE) .venv-ray-$(RAY)/bin/pytest $(or $(ARGS),$(GANG_TESTS))
@@ -41,7 +46,7 @@ soak: setup
 bench: setup
 	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)
 
-fit-presets: setup
+fit-presets: .venv/.fit
 	$(OFFLINE) $(BIN)/python -m benchmarks.compile_presets $(ARGS)
 
 # libtpu is left out: each framework's extra pins its own.
@@ -62,7 +67,11 @@ $(BIN)/uv:
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.plain
 
-# Without torch_xla and libtpu, which are most of the main environment. Older releases of Serve fail on protobuf 7.
+.venv/.fit: .venv/.dev
+	$(INSTALL) --editable '.[dev,fit]'
+	@touch $@
+
+# Without torch_xla, which is most of the main environment. Older releases of Serve fail on protobuf 7.
 .venv-ray-%/.ready: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	grep -Ev '^(ray|protobuf)==' constraints.txt > $(@D)/constraints.txt

@@ -1,7 +1,11 @@
 import os
 import signal
+from importlib.util import find_spec
 
+import pytest
 from hypothesis import settings
+
+from tests.standins.compiler import standin_compiler
 
 # Before any of these libraries is imported: by default each of them calls out.
 os.environ.update(
@@ -16,3 +20,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("compiler") and not find_spec("libtpu"):
+        pytest.skip("needs the TPU compiler, libtpu, which `make test-compiler` installs")
+
+
+@pytest.fixture(params=["stand-in", pytest.param("libtpu", marks=pytest.mark.compiler)])
+def compiler_env(request, tmp_path_factory):
+    """Variables for `fit`'s process: once with a stand-in for the TPU compiler, and once with the real one."""
+    return standin_compiler(tmp_path_factory.mktemp("compiler")) if request.param == "stand-in" else {}

@@ -180,7 +180,8 @@ def test_a_host_that_cannot_write_checkpoints_is_named_and_the_others_leave_no_m
     assert list((homes[0] / "saved").iterdir()) == []
 
 
-def test_fit_needs_no_cluster_and_a_job_that_does_not_fit_exits_1(user):
+def test_fit_needs_no_cluster_and_a_job_that_does_not_fit_exits_1(user, compiler_env):
+    user.env |= compiler_env
     shutil.copytree(EXAMPLE, user.folder, dirs_exist_ok=True)
     job = ("--config-dir", "conf", "workload=spirals", "+slice=v5e-16", "pipeline=fit", "cluster=127.0.0.1:9")
     small, huge = user.pipeline(*job), user.pipeline(*job, f"workload.width={2**28}")
@@ -192,3 +193,18 @@ def test_fit_needs_no_cluster_and_a_job_that_does_not_fit_exits_1(user):
     summary = huge.finish(1).summary
     assert (summary["fit"]["fits"], summary["diagnosis"]["cause"]) == (False, "hbm_exhausted")
     assert summary["fit"]["bytes_needed"] > summary["fit"]["bytes_limit"]
+
+
+def test_fits_searches_are_reported_and_without_the_compiler_it_exits_2(user, compiler_env, tmp_path):
+    (user.folder / "ballast.py").write_text("from tests.unit.test_fit import Ballast")
+    ballast = ("workload._target_=ballast.Ballast", "~workload.learning_rate", "+workload.state_gib=40")
+    job = (*ballast, "+workload.row_gib=3", "slice=v4-8", "pipeline=fit", "train.sharding=fsdp", "train.batch_size=4")
+    by_batch, by_slice = (user.small_job(*job, f"fit.search={kind}", env=compiler_env) for kind in ("batch", "slice"))
+    assert by_batch.finish().summary["largest_batch"] == 24
+    assert "A batch of 24 fits on v4-8" in by_batch.stdout
+    smallest = {name: fit and fit["slice"] for name, fit in by_slice.finish().summary["smallest_slices"].items()}
+    assert smallest.items() >= {"v2": None, "v4": "v4-8", "v5e": "v5e-4", "tpu7x": "tpu7x-2"}.items()
+    assert "v2: no slice fits this batch." in by_slice.stdout
+
+    (tmp_path / "libtpu.py").write_text("raise ModuleNotFoundError(\"No module named 'libtpu'\")")
+    assert 'pip install ".[fit]"' in user.small_job(*job, env={"PYTHONPATH": str(tmp_path)}).finish(2).stderr

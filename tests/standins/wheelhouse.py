@@ -1,7 +1,8 @@
 """Stands in for a package index, with the packages that are installed here.
 
 Each wheel has its distribution's real metadata and commands, so resolving and installing are real. In place of
-gigabytes of files, it has a .pth file that leads to a folder of links to them.
+gigabytes of files, it has a .pth file that leads to a folder of links to them. libtpu, which no test here loads, is
+an empty placeholder.
 """
 
 import json
@@ -34,7 +35,7 @@ def _needed_by(*requirements):
     while waiting:
         wanted = waiting.pop()
         for extra in ("", *wanted.extras):
-            if (key := (canonicalize_name(wanted.name), extra)) not in seen:
+            if (key := (canonicalize_name(wanted.name), extra)) not in seen and wanted.name != "libtpu":
                 seen.add(key)
                 required = map(Requirement, _installed(wanted.name).requires or ())
                 waiting += [each for each in required if not each.marker or each.marker.evaluate({"extra": extra})]
@@ -59,6 +60,8 @@ def build_wheelhouse(folder, seen_at, packages_seen_at):
                 (folder / "files" / top).symlink_to(f"{packages_seen_at}/{top}")
         info = {file: text.encode() for file in ("METADATA", "entry_points.txt") if (text := found.read_text(file))}
         write_wheel(folder / "wheels", name, found.version, {f"{name}.pth": f"{seen_at}/files\n".encode()}, info)
+    [pin] = {Requirement(each).specifier for each in _installed("jax").requires if each.startswith("libtpu")}
+    write_wheel(folder / "wheels", "libtpu", str(pin).removeprefix("==").removesuffix(".*"))
     uv = _installed("uv")
     program = zipfile.ZipInfo(f"uv-{uv.version}.data/scripts/uv")
     program.external_attr = 0o100755 << 16

@@ -1,4 +1,4 @@
-"""Predictions and searches, with the real TPU compiler."""
+"""Predictions and searches, with the real TPU compiler and with a stand-in for it."""
 
 import json
 from functools import partial
@@ -71,12 +71,30 @@ def compiler(tmp_path_factory):
 
 
 @pytest.fixture
-def one_process(compiler, monkeypatch):
-    """Most of a small prediction's time goes into loading JAX and libtpu, so these tests' compiles share a process."""
-    monkeypatch.setattr("tpu_ray.fit.predict.call_in_child", lambda *call, **_: compiler(_call, *call)[0])
+def either_compiler(compiler_env, monkeypatch):
+    for name, value in compiler_env.items():
+        monkeypatch.setenv(name, value)
 
 
-@pytest.mark.parametrize("name", ["v4-32", "v5e-16", "v5p-8", "v6e-8", "tpu7x-16"])
+@pytest.fixture
+def one_process(compiler_env, either_compiler, request, monkeypatch):
+    """Loading libtpu takes most of a small prediction's time. The stand-in can describe only one slice a process."""
+    if not compiler_env:
+        compiler = request.getfixturevalue("compiler")
+        monkeypatch.setattr("tpu_ray.fit.predict.call_in_child", lambda *call, **_: compiler(_call, *call)[0])
+
+
+@pytest.mark.parametrize(
+    ("compiler_env", "name"),
+    [
+        ("stand-in", "v4-32"),
+        *(
+            pytest.param("libtpu", name, marks=pytest.mark.compiler)
+            for name in ("v4-32", "v5e-16", "v5p-8", "v6e-8", "tpu7x-16")
+        ),
+    ],
+    indirect=["compiler_env"],
+)
 def test_tiny_compiles_for_every_current_generation(one_process, name):
     fit = predict(FitSpec(workload, sharded=True), resolve_slice(name), 32)
     assert fit.fits
@@ -86,7 +104,7 @@ def test_tiny_compiles_for_every_current_generation(one_process, name):
     assert fit.temporary_bytes > 0
 
 
-def test_a_users_workload_is_split_over_two_slices():
+def test_a_users_workload_is_split_over_two_slices(either_compiler):
     fit = predict(FitSpec(Regression, sharded=True, num_slices=2), V4_8, 64)
     assert fit.fits
     assert (fit.parameter_bytes, fit.optimizer_bytes, fit.other_state_bytes) == (512 * 256 * 4 // 8,) * 2 + (4,)
@@ -96,7 +114,7 @@ def test_a_users_workload_is_split_over_two_slices():
     assert json.loads(json.dumps(fit.to_json()))["lower_bound"] is False
 
 
-def test_a_step_too_large_for_the_chips_and_for_this_machine_is_an_answer():
+def test_a_step_too_large_for_the_chips_and_for_this_machine_is_an_answer(either_compiler):
     fit = predict(FitSpec(partial(Ballast, 500, 2), sharded=False), V4_8, 4)
     assert not fit.fits
     assert fit.bytes_needed == pytest.approx(502 * GIB, rel=1e-4)
@@ -106,7 +124,7 @@ def test_a_step_too_large_for_the_chips_and_for_this_machine_is_an_answer():
     assert "RESOURCE_EXHAUSTED" in fit.diagnosis().evidence
 
 
-def test_a_workloads_exception_comes_with_its_traceback():
+def test_a_workloads_exception_comes_with_its_traceback(either_compiler):
     class Misspelt(Regression):
         def step(self, state, batch):
             return state["parmas"]
@@ -135,7 +153,7 @@ def test_the_largest_batch_is_found_in_few_compiles(one_process):
     assert sum(line.startswith("Compiling") for line in lines) <= 3
 
 
-def test_no_batch_is_compiled_when_the_state_rules_all_out():
+def test_no_batch_is_compiled_when_the_state_rules_all_out(either_compiler):
     lines = []
     assert largest_batch(FitSpec(partial(Ballast, 40, 3), sharded=False), V4_8, lines.append) is None
     assert lines == ["Sizing the state.", "No batch fits on v4-8: the state alone takes 40.00 GiB a device."]
@@ -169,6 +187,7 @@ def witness(names):
     return seen
 
 
+@pytest.mark.compiler
 def test_the_slice_catalogue_agrees_with_the_compiler(compiler):
     shapes = [shape for own in map(shapes_of, GENERATIONS.values()) for shape in (*own[:10], own[-1])]
     expected = {}

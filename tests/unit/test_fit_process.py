@@ -34,6 +34,7 @@ def test_nothing_can_turn_metadata_queries_or_a_tpu_backend_back_on(monkeypatch,
 
 
 @pytest.mark.slow
+@pytest.mark.compiler
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_prediction_connects_nowhere_leaves_no_file_and_loads_no_framework_in_the_caller(tmp_path):
     code = (
