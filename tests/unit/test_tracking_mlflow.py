@@ -361,3 +361,16 @@ def test_a_reused_folder_gives_separate_runs_also_in_a_file_store(launch, tmp_pa
         assert own in uploaded["summary.json"]
         assert f"it {own}" in uploaded["run.log"]
         assert f"it {foreign}" not in uploaded["run.log"]
+
+
+def test_names_that_mlflow_cannot_tell_apart_each_keep_a_metric_of_their_own(launch, server, client):
+    folder, tracker = launch("first", server)
+    folder.emit("step", step=1, metrics={"top@1": 1, "top#1": 2, "a@b": 3, "a_b": 4}, params={"k@": "x", "k#": "y"})
+    assert tracker.close()
+    later, tracker = launch("second", server, earlier=folder.path)
+    later.emit("step", step=2, metrics={"top#1": 20, "top!1": 50, "top@1": 10})
+    assert tracker.close()
+    stored = client.get_run(tracker.run_id).data
+    assert stored.metrics == {"top_1": 10, "top_1_2": 20, "top_1_3": 50, "a_b": 4, "a_b_2": 3}
+    assert sorted(stored.params.values()) == ["x", "y"]
+    assert "'top#1' is 'top_1_2' in MLflow" in (folder.path / "run.log").read_text()

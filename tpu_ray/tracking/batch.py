@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from tpu_ray.tracking.run_folder import MLFLOW_STATUS
@@ -22,6 +23,9 @@ class Point(NamedTuple):
 
 @dataclass
 class Batch:
+    names: dict[str, str] = field(default_factory=dict)  # MLflow's name for each of ours, kept for the whole run
+    renamed: list[str] = field(default_factory=list)  # those that just got a number, as their plain name was taken
+    superseded: tuple[int, int] | None = None  # a step, and when the steps after it began again with other settings
     params: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     points: dict[tuple[str, int], Point] = field(default_factory=dict)
@@ -34,10 +38,10 @@ class Batch:
     def add(self, event: Mapping[str, Any]) -> None:
         time_ms = _whole(event.get("time"), scale=1000) or self.last_event_ms
         self.last_event_ms = max(self.last_event_ms, time_ms)
-        self.params.update((name, _text(value)) for name, value in _flatten(event.get("params")))
-        self.tags.update((name, _text(value)) for name, value in _flatten(event.get("tags")))
+        self.params.update((name, _text(value)) for name, value in self._named(event.get("params")))
+        self.tags.update((name, _text(value)) for name, value in self._named(event.get("tags")))
         step = _whole(event.get("step") or 0)
-        for name, value in _flatten(event.get("metrics")):
+        for name, value in self._named(event.get("metrics")):
             number = _number(value)
             if number is not None and step is not None:
                 self.points.setdefault((name, step), Point(name, number, max(time_ms, 0), step))
@@ -47,8 +51,24 @@ class Batch:
             self.artifacts.extend(map(str, names))
         if event["event"] == "model_stored":
             self.model = {key: event[key] for key in ("name", "step", "digest")}
+        if event["event"] == "settings_changed":
+            self.superseded = step or 0, time_ms
+            self.points = {key: point for key, point in self.points.items() if point.step <= self.superseded[0]}
         if event["event"] == "run_ended":
             self.status = MLFLOW_STATUS.get(str(event.get("status")), "FAILED")
+
+    def _named(self, tree: Any) -> list[tuple[str, Any]]:
+        """MLflow takes few characters in a name, so `top@1` and `top#1` would both be `top_1`."""
+        values = list(_flatten(tree))
+        if new := [name for name, _ in values if name not in self.names]:
+            taken = set(self.names.values())
+            for name in sorted(new, key=lambda name: bool(_NOT_IN_A_NAME.search(name))):
+                plain = _NOT_IN_A_NAME.sub("_", name)
+                candidates = chain([plain], (f"{plain}_{number}" for number in count(2)))
+                self.names[name] = next(candidate for candidate in candidates if candidate not in taken)
+                taken.add(self.names[name])
+                self.renamed += [name] * (self.names[name] != plain)
+        return [(self.names[name], value) for name, value in values]
 
 
 class StepSet:
@@ -68,7 +88,7 @@ class StepSet:
 
 def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items() if isinstance(tree, Mapping) else ():
-        name = prefix + _NOT_IN_A_NAME.sub("_", key)
+        name = prefix + key
         if isinstance(value, Mapping) and value:
             yield from _flatten(value, f"{name}.")
         else:

@@ -28,6 +28,8 @@ class Cursor:
     model_uri: str | None = None
     status: str | None = None
     last_event_ms: int | None = None
+    names: dict[str, str] = field(default_factory=dict)  # as `Batch` has them
+    superseded: tuple[int, int] | None = None
     delivered: bool = False
     problem: str | None = None
 

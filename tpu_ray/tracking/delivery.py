@@ -23,6 +23,7 @@ class Delivery:
     def __init__(self, uri: str, lineage: list[tuple[Launch, Cursor]], watch: Watch, note: Callable[[str], None]):
         self._uri, self._lineage, self._watch, self._note = uri, lineage, watch, note
         self._launch, self._cursor = lineage[0]
+        self._names = {name: stored for _, cursor in lineage for name, stored in cursor.names.items()}
         self._writer: RunWriter | None = None
         self._newest = False
         self._status: str | None = None
@@ -69,10 +70,15 @@ class Delivery:
             only_steps = len(events) < EVENTS_PER_BATCH and all(event["event"] == "step" for event, _ in events)
             if only_steps and not ended and time.monotonic() < self._steps_due:
                 return
-            batch = Batch(last_event_ms=cursor.last_event_ms or cursor.started_ms)
+            batch = Batch(self._names, last_event_ms=cursor.last_event_ms or cursor.started_ms)
             for event, _ in events:
                 if event.get("launch") == launch.number:
                     batch.add(event)
+            for name in batch.renamed:
+                self._note(f"{name!r} is {self._names[name]!r} in MLflow, which can't tell it from another name.")
+            cursor.names, cursor.superseded = self._names, batch.superseded or cursor.superseded
+            if cursor.superseded:
+                writer.supersede(*cursor.superseded)
             writer.write(batch, replace_tags=self._newest)
             self._steps_due = time.monotonic() + STEPS_GATHER_S
             cursor.offset, cursor.last_event_ms = events[-1][1], batch.last_event_ms

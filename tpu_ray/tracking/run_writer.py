@@ -27,6 +27,7 @@ class RunWriter:
         self._histories_to_read = set(run.data.metrics)
         self._steps: dict[str, StepSet] = {}
         self._refused: set[tuple[str, str]] = set()
+        self._superseded = 0, 0
 
     def fetch(self) -> Run:
         run = fetch_run(self.client, self.run_id)
@@ -40,6 +41,13 @@ class RunWriter:
         if newest < started_ms:
             self.client.set_tag(self.run_id, NEWEST_LAUNCH_TAG, str(started_ms), synchronous=True)
         return newest <= started_ms
+
+    def supersede(self, step: int, time_ms: int) -> None:
+        """Points after this step and before this time no longer stand in for new ones. MLflow can't delete them."""
+        if self._superseded != (step, time_ms):
+            self._superseded = step, time_ms
+            self._histories_to_read.update(self._steps)
+            self._steps.clear()
 
     def write(self, batch: Batch, *, replace_tags: bool) -> None:
         """Safe to repeat after a failure: MLflow stores a point with the same time and value once."""
@@ -63,8 +71,10 @@ class RunWriter:
         if key not in self._steps:
             steps = StepSet()
             if key in self._histories_to_read:
+                step, time_ms = self._superseded
                 for metric in self.client.get_metric_history(self.run_id, key):
-                    steps.add(metric.step)
+                    if metric.step <= step or metric.timestamp >= time_ms:
+                        steps.add(metric.step)
                 self._progress()
             self._steps[key] = steps
         return self._steps[key]
