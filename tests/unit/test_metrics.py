@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tpu_ray.gang import metrics
+from tpu_ray.gang.metrics import MeteredObserver
+from tpu_ray.gang.observer import Observer
 from tpu_ray.runtime import memory_meter
 
 
@@ -56,3 +58,10 @@ def test_memory_is_read_at_intervals_and_more_rarely_if_that_is_slow(clock, read
         meter.read_if_due(framework, SimpleNamespace(send=sent.append))
         clock.now += 0.125
     assert len(sent) == expected
+
+
+def test_memory_readings_are_passed_on():
+    inner, seen = Observer(), []
+    inner.memory = seen.append
+    MeteredObserver(inner).memory([])
+    assert seen == [[]]

@@ -60,3 +60,18 @@ def test_closing_twice_waits_for_nothing():
 def test_ranks_stay_short():
     assert ranges([5, 0, 1, 2]) == "0-2, 5"
     assert ranges(range(0, 1024, 2)).endswith("14 and 504 more")
+
+
+def test_output_goes_on_after_a_failure_to_show_it():
+    shown = []
+
+    def show(lines):
+        shown.extend(lines)
+        raise KeyError
+
+    output = HostOutput(show)
+    for text in ("one\n", "two\n"):
+        output.add(0, text)
+        output.flush()
+    output.close()
+    assert shown == [([0], "one"), ([0], "two")]

@@ -1,6 +1,7 @@
 """Which of the user's files travel to the hosts."""
 
 import io
+import os
 import tarfile
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tpu_ray.errors import InputError
 from tpu_ray.gang.local_code import LocalCode
 from tpu_ray.runtime.script import Program
+from tpu_ray.scripts import workplace
 from tpu_ray.scripts.bundle import MOST_BYTES, bundle_program
 
 
@@ -51,3 +53,13 @@ def test_local_modules_are_sent_once_and_installed_or_compiled_ones_never(tmp_pa
     __import__("shipped_b.sub.deep")
     assert list(code.unsent()) == ["shipped_b/sub/deep.py"]
     assert code.unsent() == {}
+
+
+def test_a_scripts_folder_that_was_half_unpacked_is_unpacked_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as files:
+        for name in ("first.py", "second.py"):
+            files.add(__file__, name)
+    with pytest.raises(tarfile.ReadError):
+        workplace.unpack("job", archive.getvalue()[:2000])
+    assert sorted(os.listdir(workplace.unpack("job", archive.getvalue()))) == ["first.py", "second.py"]

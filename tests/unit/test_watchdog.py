@@ -45,3 +45,9 @@ def test_a_compile_has_a_deadline_too_and_does_not_excuse_a_stopped_host():
 
 def test_a_call_that_never_reports_is_only_warned_of_and_ever_more_rarely():
     assert alarms([Progress()] * 2, kind=Kind.PLAIN) == ([121, 241, 481, 961, 1921, 3841], None)
+
+
+def test_each_call_gets_the_first_allowance_for_silence():
+    watchdog = Watchdog(Timeouts(), 2, 0)
+    assert watchdog.check(GangCall("first", None, number=0), 121)
+    assert watchdog.check(GangCall("second", None, number=1, began=1000), 1121)

@@ -88,6 +88,7 @@ class MeteredObserver(Observer):
 
     def memory(self, readings: Sequence[DeviceMemory]) -> None:
         self.figures.devices.update({(reading.rank, reading.device): reading for reading in readings})
+        self._inner.memory(readings)
 
     def placed(self, slices: Sequence[LiveSlice]) -> None:
         """Starts to publish, or goes on under the names of other slices."""

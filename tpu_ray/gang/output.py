@@ -64,7 +64,7 @@ class HostOutput:
         while printed := self._take():
             try:
                 self._show(list(fold({rank: _lines("".join(texts)) for rank, texts in printed.items()})))
-            except (OSError, ValueError) as error:  # A closed pipe must not end the job.
+            except Exception as error:  # Such as a closed pipe. Later calls would wait for this thread in vain.
                 logging.getLogger("tpu_ray").debug("Output could not be shown: %s", error)
 
     def _take(self) -> dict[int, list[str]]:

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
@@ -26,7 +27,11 @@ class SpawnedObjects:
         return key
 
     def take_released(self) -> list[int]:
-        return [self._released.popleft() for _ in range(len(self._released))]
+        released = []
+        with suppress(IndexError):  # Another thread may be taking them too.
+            while True:
+                released.append(self._released.popleft())
+        return released
 
     def forget(self) -> None:
         self._keys.clear()

@@ -36,6 +36,7 @@ class Watchdog:
         self._stopped = [False] * num_hosts
         self._eased_at = self._printed_at = self._warned_at = now
         self._silence_allowed_s = timeouts.silence_s
+        self._call_number: int | None = None
 
     def observe(self, rank: int, progress: Progress, now: float) -> None:
         if progress != self.progress[rank]:
@@ -56,6 +57,8 @@ class Watchdog:
 
     def check(self, call: GangCall, now: float) -> Alarm | None:
         """For the oldest call in flight."""
+        if call.number != self._call_number:
+            self._call_number, self._silence_allowed_s = call.number, self._timeouts.silence_s
         waited_s = now - call.began
         if call.timeout_s is not None and waited_s > call.timeout_s:
             what = f"{call.name} did not return within {call.timeout_s:g} s"

@@ -23,8 +23,11 @@ def unpack(name: str, archive: bytes) -> str:
     """Only the first time, so that a restarted script finds what it wrote before."""
     folder = _folder(name)
     if not folder.exists():
-        folder.mkdir(parents=True)
-        extract(archive, folder)
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        extract(archive, partial)
+        partial.rename(folder)
     return str(folder)
 
 
