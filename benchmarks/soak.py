@@ -27,6 +27,7 @@ JOB = (
     *("~workload._check_", "+workload.width=512", "+workload.learning_rate=0.001"),
     *("train.sharding=fsdp", "checkpoint.every=5", "stall_timeout_s=4"),
     *("recovery.max_failures=999", "recovery.max_without_progress=99", "recovery.max_per_slice=999"),
+    "recovery.backoff_s=0",
 )
 WEIGHTS = {"kill": 10, "stop": 3, "sigterm": 3, "actor": 2, "node": 1, "drain": 1}
 MOST_GROWTH = 1.1

@@ -33,6 +33,8 @@ class TrainConfig:
     eval_batches: int = 4
     check_every: int = 100
     """Steps between comparisons of the hosts' replicated state. Each checkpoint compares it too."""
+    max_bad_steps: int = 0
+    """How many steps in a row may have a loss that is not finite, for a workload that skips such steps."""
 
 
 @dataclass
@@ -50,6 +52,8 @@ class RecoveryConfig:
     max_preemptions: int = 100
     max_without_progress: int = 3
     max_per_slice: int = 3
+    backoff_s: float = 5
+    """The first wait before a restart. It grows fourfold with each failure that gets no further."""
 
 
 @dataclass
@@ -105,6 +109,8 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     resume: str | None = None
     """A run folder, or auto: continue from checkpoint.dir, and start afresh if it is empty."""
+    resume_allow: Any = field(default_factory=list)
+    """Keys whose values a resume may change. One name, or a list."""
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
     stall_timeout_s: float = 120
     timeouts: dict[str, float] = field(default_factory=dict)

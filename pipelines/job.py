@@ -1,8 +1,9 @@
 """What a stage is given."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import ray
@@ -10,6 +11,7 @@ import ray
 from pipelines.config import Config
 from pipelines.preparation import Prepared
 from tpu_ray.cluster.ray_internals import HAS_TOKEN_AUTHENTICATION, dashboard_url
+from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.emulator.choice import cluster_for
 from tpu_ray.emulator.pod import Pod, lose_and_replace
 from tpu_ray.emulator.registry import pods, token_file
@@ -35,6 +37,7 @@ class Job:
         self.dashboard: str | None = None
         self.pod: Pod | None = None
         self.started_ray = False
+        self.on_head_lost: Callable[[Crew, Diagnosis], None] = lambda crew, lost: None
         self._resources = ExitStack()
 
     @property
@@ -66,6 +69,7 @@ class Job:
         self.started_ray = os.environ.get("RAY_ADDRESS") in pods().keys() - earlier.keys()
         self.dashboard = dashboard_url()
         crew = self._resources.enter_context(closing(Crew(spec, self.observer)))
+        crew.on_head_lost = partial(self.on_head_lost, crew)
         crew.reserve()
         live = crew.slices[0]
         self.record.placed(live.shape, live.emulated)

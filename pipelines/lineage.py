@@ -27,16 +27,18 @@ class Lineage:
     """Names the run in MLflow and in the checkpoint folder."""
     settled: bool = True
     """False while the checkpoint folder may yet show, on the hosts, that this continues an earlier run."""
+    may_change: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, config: Config, run_dir: Path, run_dir_was_given: bool) -> "Lineage":
         """Takes the slice from a resumed run folder, if the config names none."""
         given = None if config.checkpoint.dir is None else CheckpointStore(config.checkpoint.dir).location
         own = str(run_dir.resolve() / "checkpoints")
+        may_change = tuple(config.resume_allow)
         if config.resume in (None, "auto"):
             if config.resume and not given and not run_dir_was_given:
                 raise InputError("resume=auto continues from checkpoint.dir, so set that too.")
-            return cls(given or own, bool(given), bool(config.resume), settled=not config.resume)
+            return cls(given or own, bool(given), bool(config.resume), settled=not config.resume, may_change=may_change)
         earlier = Path(config.resume).expanduser().resolve()
         stored = _read(earlier)
         config.slice = config.slice or stored["slice"]
@@ -44,13 +46,13 @@ class Lineage:
         if theirs is None:
             raise InputError(f"The run in {earlier} kept no checkpoints, so it can't be resumed.")
         location = given or (theirs if "://" in theirs else str(earlier / theirs))
-        return cls(location, True, True, earlier, stored["run_key"])
+        return cls(location, True, True, earlier, stored["run_key"], may_change=may_change)
 
     def claim(self, settings: dict[str, Any], steps: int) -> Claim:
         stored = storable(settings)
         if self.earlier:
-            return Claim(self.run_key, stored, steps, "this run")
-        return Claim(self.run_key, stored, steps, "if possible" if self.resuming else "never")
+            return Claim(self.run_key, stored, steps, "this run", self.may_change)
+        return Claim(self.run_key, stored, steps, "if possible" if self.resuming else "never", self.may_change)
 
     def look_ahead(self, settings: dict[str, Any], steps: int) -> None:
         """Refuses now what the hosts would refuse later, if the driver can see the folder."""

@@ -20,6 +20,7 @@ from tpu_ray.memory.measure import parse_probe
 from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.text import size
 from tpu_ray.tracking.uri import check_tracking_uri
+from tpu_ray.training.identity import CORPUS_SETTING
 from tpu_ray.training.plan import TrainingPlan
 
 # A corpus smaller than this is ready before a bar could be read.
@@ -49,7 +50,7 @@ class Prepared:
             "train": {"seed": self.plan.seed, "batch_size": self.plan.batch_size},
             "model": arguments.pop("model") if arguments.get("model") == self.config.model else {},
             "workload": {"_target_": self.recipe.target, **arguments},
-            "the corpus's hash": self.corpus and self.corpus.digest,
+            CORPUS_SETTING: self.corpus and self.corpus.digest,
         }
 
     def recipe_with(self, corpus: Corpus | None, model_copy: str | None = None) -> Recipe:

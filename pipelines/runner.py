@@ -4,19 +4,23 @@ import logging
 import time
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from omegaconf import DictConfig
 
 from pipelines import validation
 from pipelines.job import Job
 from pipelines.preparation import prepare
-from pipelines.saved_config import remember_secrets, save_config
+from pipelines.saved_config import logged_params, save_config, secrets_in_config
 from pipelines.stages import Stage, find_stage
 from pipelines.stages.register import note_registration
-from tpu_ray.redaction import redact_tree
+from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.gang.crew import Crew
+from tpu_ray.redaction import redact_tree, remember_all
 from tpu_ray.reporting.observer import TerminalObserver
-from tpu_ray.reporting.outcome import Outcome, caught, warnings_shown
+from tpu_ray.reporting.outcome import Outcome, caught, fail_and_exit, warnings_shown
 from tpu_ray.reporting.ray_job import ray_job_warnings
 from tpu_ray.reporting.record import RunRecord
 from tpu_ray.reporting.terminal import Terminal
@@ -25,13 +29,15 @@ from tpu_ray.tracking.uri import resolve_tracking_uri, sqlite_file
 from tpu_ray.training.interrupts import Interrupts
 
 _WITHOUT_CLUSTER = ("fit",)
+# Ray ends every process a minute after the head has gone.
+_SAVE_WITHOUT_HEAD_S = 30
 
 
 def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal: Terminal) -> int:
-    with warnings_shown(terminal, "tpu_ray", "pipelines"):
+    with terminal.writes.in_background(), warnings_shown(terminal, "tpu_ray", "pipelines"):
         with caught(terminal) as refusal:
             config = validation.typed(raw)
-            remember_secrets(asdict(config))
+            remember_all(secrets_in_config(asdict(config)))
             run_dir_was_given = any(text.lstrip("+").startswith("hydra.run.dir=") for text in overrides)
             stages = [(name, find_stage(name)) for name in config.pipeline.stages]
             prepared = prepare(config, run_dir, run_dir_was_given, terminal)
@@ -44,10 +50,11 @@ def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal:
 
         observer = TerminalObserver(terminal, folder, "everything" if config.verbose else "nothing")
         shown = redact_tree(asdict(config))
-        record, interrupts = RunRecord(folder, observer, prepared.spec, shown), Interrupts()
+        record, interrupts = RunRecord(folder, observer, prepared.spec, logged_params(shown, raw)), Interrupts()
         save_config(folder, shown, overrides)
         job = Job(prepared, record, observer, interrupts)
-        with folder.capture_logs(), interrupts.installed(record.abandon):
+        job.on_head_lost = partial(_end_without_head, job)
+        with folder.writes.in_background(), folder.capture_logs(), interrupts.installed(record.abandon):
             with caught(terminal) as outcome, closing(job):
                 if prepared.lineage.settled or not prepared.trains:
                     job.track()
@@ -71,6 +78,15 @@ def _run_stage(job: Job, name: str, stage: Stage) -> None:
     job.observer.terminal.say(text, "bold")
 
 
+def _end_without_head(job: Job, crew: Crew, lost: Diagnosis) -> NoReturn:
+    """The hosts can still be reached for a while, which is enough for a save."""
+    if job.training:
+        job.training.halt(lost, _SAVE_WITHOUT_HEAD_S)
+    crew.abort(lost)
+    job.dashboard = None
+    fail_and_exit(job.observer.terminal, lost, partial(_conclude, job))
+
+
 def _conclude(job: Job, outcome: Outcome) -> None:
     summary, terminal = job.record.summary, job.observer.terminal
     if training := job.training:
@@ -85,7 +101,8 @@ def _conclude(job: Job, outcome: Outcome) -> None:
         kept_up = " (gone with the emulated pod; `tpu-ray emulate` keeps one up)" if job.pod else ""
         terminal.say(f"Dashboard: {job.dashboard}{kept_up}")
     terminal.say(f"Run folder: {job.folder}")
-    if outcome.exit_code and summary.get("checkpoint_dir") and summary["steps"]:
+    diverged = any(finding.cause is Cause.DIVERGED for finding in outcome.findings)  # Its fix says how to go on.
+    if outcome.exit_code and summary.get("checkpoint_dir") and summary["steps"] and not diverged:
         terminal.say(f"To continue from the last checkpoint, add: resume={job.folder}")
 
 

@@ -1,7 +1,8 @@
 """Writes the config down without its secrets."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,31 @@ from tpu_ray import redaction
 from tpu_ray.tracking.run_folder import RunFolder
 
 
-def remember_secrets(tree: Any, name: str = "") -> None:
+def secrets_in_config(tree: Any, name: str = "") -> Iterator[str]:
     """Passwords in URIs, and the values of keys that are named like secrets, wherever they are."""
     if isinstance(tree, Mapping):
         for key, value in tree.items():
-            remember_secrets(value, str(key))
+            # Variables have rules of their own.
+            yield from (
+                redaction.secrets_in_env(value)
+                if (name, key) == ("runtime", "env")
+                else secrets_in_config(value, str(key))
+            )
     elif isinstance(tree, list):
         for item in tree:
-            remember_secrets(item, name)
+            yield from secrets_in_config(item, name)
     elif isinstance(tree, str):
-        redaction.remember_uri(tree)
+        yield from redaction.secrets_in_uri(tree)
         if redaction.is_credential_name(name):
-            redaction.remember(tree)
+            yield tree
+
+
+def logged_params(config: Mapping[str, Any], raw: DictConfig) -> dict[str, Any]:
+    """Every job has a `model` section, but only those keys count that the workload, or `extra`, refers to."""
+    unresolved: Any = OmegaConf.to_container(raw)
+    used = set(re.findall(r"[{:,]\s*model\b(?:[.\[](\w+))?", str([unresolved["workload"], unresolved["extra"]])))
+    model = {key: value for key, value in config["model"].items() if key in used or "" in used}
+    return {key: value for key, value in config.items() if key != "model"} | ({"model": model} if model else {})
 
 
 def save_config(folder: RunFolder, config: Mapping[str, Any], overrides: list[str]) -> None:

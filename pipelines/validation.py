@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipelines.config import Config
 from pipelines.data.cache import default_cache_dir
+from pipelines.saved_config import secrets_in_config
 from tpu_ray.errors import InputError
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
@@ -26,12 +27,14 @@ _LEAST = {
     "train.batch_size": 1,
     "train.eval_batches": 0,
     "train.check_every": 1,
+    "train.max_bad_steps": 0,
     "checkpoint.every": 1,
     "checkpoint.keep": 1,
     "recovery.max_failures": 0,
     "recovery.max_preemptions": 0,
     "recovery.max_without_progress": 1,
     "recovery.max_per_slice": 1,
+    "recovery.backoff_s": 0,
     "stall_timeout_s": 1,
     "memory.every_s": 0,
     "register.max_gib": 0,
@@ -70,6 +73,12 @@ def typed(raw: DictConfig) -> Config:
     if config.fit.search not in (None, "batch", "slice"):
         raise InputError(f"fit.search must be batch or slice, not {config.fit.search!r}.")
     _check_registration(config)
+    config.resume_allow = _listed(config.resume_allow)
+    for key in config.resume_allow:
+        if not key.startswith(("workload.", "model.")) and key not in _keys(Config):
+            raise InputError(f"resume_allow: {no_such_key(key)}")
+    if config.resume_allow and not config.resume:
+        raise InputError("resume_allow says what a resume may change, so set resume too.")
     return config
 
 
@@ -98,6 +107,7 @@ def gang_spec(config: Config, framework: str) -> GangSpec:
         Timeouts.of({"stall_s": config.stall_timeout_s, **config.timeouts}),
         for_training="train" in config.pipeline.stages,
         bring=("pipelines",),
+        secrets=tuple(secrets_in_config(config.workload)),
     )
 
 
@@ -113,6 +123,7 @@ def training_plan(config: Config, spec: GangSpec) -> TrainingPlan:
         config.memory.every_s,
         os.path.join(default_cache_dir(), "programs") if train.compile_cache else None,
         RetryPolicy(**asdict(config.recovery)),
+        train.max_bad_steps,
         tuple(Fault.parse(text, spec.num_hosts, train.steps) for text in _listed(config.fault)),
     )
 

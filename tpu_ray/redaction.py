@@ -1,7 +1,7 @@
 """Keeps secrets out of logs, reports and artifacts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,9 +14,22 @@ _ORDINARY_SETTING = re.compile(
     r"(?:label|target|text|input|image|data|run|sort|cache|rng)_key$|(?:pad|eos|bos|unk|mask)_token"
 )
 _TUNING_VARIABLE = re.compile(r"(?:JAX|XLA|TPU|LIBTPU|PJRT|MEGASCALE|OMP|TF_CPP)_|(?:LD_LIBRARY_|PYTHON)?PATH$")
+# Such as RAY_AUTH_MODE and HF_TOKEN_PATH, which only speak of a secret.
+_PLAIN_NAME = re.compile(
+    r"(?:^|[_.-])(?:name|project|entity|mode|level|region|zone|bucket|dir|home|path|file|sock|type|address|endpoint)$",
+    re.I,
+)
+_OTHER_SECRET_VARIABLE = re.compile(r"_(?:PAT|PWD|CREDENTIALS?|PASSPHRASE|DSN)$|WEBHOOK|_KEY_(?!ID)", re.I)
+_URI = re.compile(r"[a-z][a-z0-9+.-]*://\S*", re.I)
+_URI_TOKEN = re.compile(r"https?://([^\s/:@]{16,})@")
+_KEY_IN_URL = re.compile(r"[/=]((?=[\w-]*[A-Z\d])[\w:-]{20,})(?=$|[/?&])")
+_PATH = re.compile(r"(?:~|\.{0,2})/[a-z.][\w.-]{0,14}(?:/.*)?")
+_SWITCH_OR_COUNT = re.compile(r"true|false|none|null|auto|enabled|disabled|\d{1,6}", re.I)
+_OPTION = re.compile(r"(-{0,2}|\+{1,2})([A-Za-z][\w.-]*)(?:=(.*))?", re.S)
 
 # Masking a shorter value wherever it occurs would shred the log.
 _SHORTEST_NAMED_SECRET = 4
+_SHORTEST_GUESSED_SECRET = 6
 _SHORTEST_POSSIBLE_SECRET = 8
 
 _known: set[str] = set()
@@ -36,22 +49,75 @@ def remember(value: str) -> None:
     _known.update(line for line in (value, *value.splitlines()) if len(line) >= _SHORTEST_NAMED_SECRET)
 
 
+def remember_all(secrets: Iterable[str]) -> None:
+    for secret in secrets:
+        remember(secret)
+
+
 def remember_uri(uri: str) -> None:
-    for match in (*_URI_PASSWORD.finditer(uri), *_QUERY_SECRET.finditer(uri)):
-        remember(match[2])
-        remember(unquote(match[2]))
+    remember_all(secrets_in_uri(uri))
 
 
 def remember_env(env: Mapping[str, str]) -> None:
-    """Any variable may be a secret, whatever its name, except the frameworks' own settings."""
+    remember_all(secrets_in_env(env))
+
+
+def secrets_in_uri(uri: str) -> Iterator[str]:
+    for match in (*_URI_PASSWORD.finditer(uri), *_QUERY_SECRET.finditer(uri)):
+        yield from (match[2], unquote(match[2]))
+    yield from _URI_TOKEN.findall(uri)
+
+
+def secrets_in_env(env: Mapping[str, str]) -> Iterator[str]:
+    """Of variables given for the job. Any may be a secret, whatever its name, unless it is plainly something else."""
     for name, value in env.items():
-        remember_uri(value)
-        if is_secret_name(name) or (len(value) >= _SHORTEST_POSSIBLE_SECRET and not _TUNING_VARIABLE.match(name)):
-            remember(value)
+        yield from secrets_in_uri(value)
+        yield from _KEY_IN_URL.findall(value) if value.startswith(("http://", "https://")) else ()
+        if _names_secret_variable(name):
+            if not _SWITCH_OR_COUNT.fullmatch(value) or "pass" in name.lower():
+                yield value
+        elif len(value) >= _SHORTEST_POSSIBLE_SECRET and not (
+            _TUNING_VARIABLE.match(name) or _PLAIN_NAME.search(name) or _URI.fullmatch(value) or _PATH.fullmatch(value)
+        ):
+            yield value
+
+
+def inherited_secrets(env: Mapping[str, str]) -> Iterator[str]:
+    """Of a machine's own variables, most of which are harmless, so that only a name can tell."""
+    for name, value in env.items():
+        yield from secrets_in_uri(value)
+        if _names_secret_variable(name) and _could_be_secret(value):
+            yield value
+
+
+def secrets_in_arguments(arguments: Sequence[str]) -> Iterator[str]:
+    """Of a command line, as in `--hf-token VALUE`, `--api_key=VALUE` or `wandb.token=VALUE`."""
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        yield from secrets_in_uri(argument)
+        if option := _OPTION.fullmatch(argument):
+            dashes, name, value = option.groups()
+            if value is None and dashes and not following.startswith("--"):
+                value = following
+            name = name.replace("-", "_").lower()
+            if (
+                value
+                and _names_secret_variable(name)
+                and not _ORDINARY_SETTING.search(name)
+                and _could_be_secret(value)
+            ):
+                yield value
+
+
+def _names_secret_variable(name: str) -> bool:
+    return bool(is_secret_name(name) or _OTHER_SECRET_VARIABLE.search(name)) and not _PLAIN_NAME.search(name)
+
+
+def _could_be_secret(value: str) -> bool:
+    return len(value) >= _SHORTEST_GUESSED_SECRET and not _SWITCH_OR_COUNT.fullmatch(value)
 
 
 def redact(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+    for secret in sorted(_known.copy(), key=len, reverse=True):
         text = text.replace(secret, MASK)
     return _QUERY_SECRET.sub(rf"\1{MASK}", _URI_PASSWORD.sub(rf"\1{MASK}\3", text))
 

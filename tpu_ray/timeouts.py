@@ -22,6 +22,8 @@ class Timeouts:
     """For every runtime to import its framework and find its peers. Raise it for thousands of chips."""
     heartbeat_s: float = 15
     """For a sign of life from a host. Raise it on a network that drops out."""
+    head_s: float = 10
+    """For Ray's head to answer again; four times that if its port is open. Raise it if heads get restarted."""
     stall_s: float = 120
     """For a training step. Ten times the longest recent step is allowed if that is more."""
     silence_s: float = 120

@@ -7,6 +7,8 @@ from pathlib import Path
 from pipelines.data import shipping, storage
 from pipelines.data.corpus import Corpus
 from pipelines.data.storage import Progress
+from tpu_ray.diagnosis.finding import GangError
+from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.errors import InputError
 from tpu_ray.text import size
 
@@ -38,12 +40,14 @@ def deliver(corpus: Corpus, run: shipping.Run, progress: Progress | None = None,
         try:
             expected = _fingerprint(in_place)
         except OSError as error:
+            _raise_if_outage(f"{storage.shown(corpus.location)} can't be read on the driver: {storage.reason(error)}")
             raise _lost(corpus, storage.reason(error)) from error
         problem = shipping.first_problem(run(_why_unreadable, in_place, expected))
         if not problem:
             return in_place
         cause = f"{storage.shown(corpus.location)} can't be read on {problem}"
         if remote:
+            _raise_if_outage(cause)
             raise InputError(f"{cause}. Give the hosts access, or set data.cache_dir to a local folder to ship it.")
         if corpus.num_bytes > MOST_SHIPPED_BYTES:
             raise InputError(
@@ -63,6 +67,12 @@ def _ship(corpus: Corpus, run: shipping.Run, progress: Progress | None) -> Corpu
     except OSError as error:
         raise _lost(corpus, storage.reason(error)) from error
     return replace(corpus, copy=copy)
+
+
+def _raise_if_outage(problem: str) -> None:
+    """This also runs during recovery, where it is worth another try."""
+    if (found := diagnose_storage(problem, problem)) and not found.permanent:
+        raise GangError(found)
 
 
 def _over_limit(corpus: Corpus) -> str:

@@ -21,6 +21,7 @@ HUGGING_FACE = "huggingface"
 # Every stored model names this module, so it can never move.
 _LOADER = "pipelines.serving.pyfunc"
 _CONTEXT_IF_UNSTATED = 2048
+_FILES_OF_A_FLAVOR = ("data", "model_data", "model_path", "pickled_model", "python_model")
 _TEXT = [{"type": "string", "required": True}]
 _PARAMS = [{"name": "max_new_tokens", "type": "long", "default": 0, "shape": None}]
 
@@ -87,6 +88,20 @@ class Manifest:
             "signature": {part: json.dumps(schema) for part, schema in signature.items()},
         }
         (folder / MLMODEL).write_text(yaml.safe_dump(model))
+
+
+def mlflow_model_problem(folder: Path) -> str | None:
+    """If it has an MLmodel, that must be readable, and the files that it names must be there."""
+    if not (folder / MLMODEL).exists():
+        return None
+    try:
+        flavors = yaml.safe_load((folder / MLMODEL).read_bytes())["flavors"].values()
+        named = [flavor[key] for flavor in flavors for key in _FILES_OF_A_FLAVOR if isinstance(flavor.get(key), str)]
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        return f"its {MLMODEL} can't be read ({type(error).__name__}: {error})"
+    return next(
+        (f"its {MLMODEL} names {name}, which is missing" for name in named if not (folder / name).exists()), None
+    )
 
 
 def _pinned(package: str) -> str:

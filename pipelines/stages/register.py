@@ -14,7 +14,7 @@ from tpu_ray.text import size
 from tpu_ray.tracking.files import link_or_copy, tree_bytes
 from tpu_ray.training.weights import fetch_weights
 
-# Their weights are fetched one array at a time. An `export` would gather the optimizer's state too, on one host.
+# Their weights are fetched a block at a time. An `export` would gather the optimizer's state too, on one host.
 _REFERENCE = {
     "pipelines.workloads.jax_lm.JaxLm": ("jax_lm", "params/"),
     "pipelines.workloads.torch_lm.TorchLm": ("torch_lm", "model/"),
@@ -44,8 +44,11 @@ def register(job: Job) -> str:
         manifest = _store_reference(job, config, folder) if target in _REFERENCE else _describe_export(folder)
         job.record.tracker.register(folder, name, job.training.step, summary["state_digest"])
     except OSError as error:
+        shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)
         fix = f"Make room there, and run the same command with resume={job.folder}."
-        raise GangError(Diagnosis(Cause.UNKNOWN, f"the model could not be written to {folder}: {error}", fix)) from None
+        raise GangError(
+            Diagnosis(Cause.STORAGE_ERROR, f"the model could not be written to {folder}: {error}", fix)
+        ) from None
     summary |= {"model": str(folder), "model_uri": None}
     if manifest:
         summary["serve_command"] = _serve_command(str(folder))

@@ -2,6 +2,11 @@
 
 import hashlib
 import json
+import math
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +14,13 @@ from pipelines.data.delivery import deliver
 from pipelines.job import Job
 from pipelines.preparation import bytes_progress
 from pipelines.recipe import Recipe
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
+from pipelines.serving.stored import mlflow_model_problem
+from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
 from tpu_ray.memory.picture import draw_memory
 from tpu_ray.training.checkpoints import Checkpoints
+from tpu_ray.training.export_checks import broken_export
 from tpu_ray.training.exports import fetch_export
+from tpu_ray.training.identity import storable
 from tpu_ray.training.loop import Training
 from tpu_ray.training.remote import Trainers
 from tpu_ray.training.storage import hosts_see_drivers_folder, prove_shared
@@ -37,25 +45,26 @@ def train(job: Job) -> str:
     def deliver_results(trainers: Trainers) -> None:
         keep_weights(trainers)
         if fetch_export(trainers, job.folder / "model"):
+            if problem := mlflow_model_problem(job.folder / "model"):
+                raise broken_export(problem)
             summary["model"] = str(job.folder / "model")
             job.say(f"The trained model is in {summary['model']}")
 
-    try:
+    with _recorded(job, training):
         training.finish(deliver_results, before_stopping=keep_weights)
-    finally:
-        job.observer.terminal.end_progress()
-        summary |= {"steps": training.step, "loss": training.log.loss}
     summary["state_digest"] = hashlib.sha256(json.dumps(training.checksums, sort_keys=True).encode()).hexdigest()
     if training.memory.history:
-        draw_memory(training.memory.history[-1], job.folder / "memory.png")
-        job.observer.event("memory_drawn", artifacts=["memory.png"])
+        with suppress(OSError):  # A picture is not worth a run.
+            draw_memory(training.memory.history[-1], job.folder / "memory.png")
+            job.observer.event("memory_drawn", artifacts=["memory.png"])
     loss = "" if training.log.loss is None else f", loss {training.log.loss:.4f}"
     return f"{training.step} steps{loss}; weights in {summary['checkpoint_dir'] or summary['weights']}"
 
 
 def evaluate(job: Job) -> str:
     training = _training(job)
-    metrics = job.record.summary["eval"] = training.evaluate()
+    with _recorded(job, training):
+        metrics = job.record.summary["eval"] = training.evaluate()
     if not metrics:
         return "skipped: the workload has no `evaluate`, or train.eval_batches is 0"
     logged = {f"eval/{name}": value for name, value in metrics.items()}
@@ -64,7 +73,39 @@ def evaluate(job: Job) -> str:
         logged["eval/unigram_entropy"] = job.record.summary["unigram_entropy"] = corpus.unigram_entropy
         line += f"; the corpus's unigram entropy is {corpus.unigram_entropy:.4f}"
     job.log_metrics(logged, training.step)
+    if not math.isfinite(metrics.get("loss", 0)):
+        summary, fix = f"the held-out loss is {metrics['loss']}", "Check the held-out data, and try the model."
+        job.observer.warning(Diagnosis(Cause.DIVERGED, summary, fix, severity=Severity.WARNING))
     return line
+
+
+@contextmanager
+def _recorded(job: Job, training: Training) -> Iterator[None]:
+    try:
+        yield
+    except GangError as error:
+        if error.diagnosis.cause is not Cause.DIVERGED:
+            raise
+        raise GangError(replace(error.diagnosis, fix=_fix_for_divergence(job))) from None
+    finally:
+        job.observer.terminal.end_progress()
+        job.record.summary |= {"steps": training.step, "loss": training.log.loss}
+
+
+def _fix_for_divergence(job: Job) -> str:
+    rates = {
+        key: value
+        for key, value in storable(job.prepared.settings).items()
+        if key.endswith((".lr", "_lr", "learning_rate")) and isinstance(value, int | float)
+    }
+    overrides = [f"{key}={value / 10:g}" for key, value in rates.items()] or ["KEY=VALUE"]
+    if job.record.summary["checkpoint_dir"]:
+        keys = dict.fromkeys([*job.config.resume_allow, *(rates or ["KEY"])])
+        overrides += [f"resume={job.folder}", f"resume_allow=[{','.join(keys)}]"]
+    return (
+        "Check the data, and set train.max_bad_steps if the workload skips such steps on purpose. "
+        f"To go on with a lower learning rate, add: {shlex.join(overrides)}"
+    )
 
 
 def _training(job: Job) -> Training:
@@ -75,6 +116,7 @@ def _training(job: Job) -> Training:
             crew, plan, partial(_place_workload, job), checkpoints, job.goodput, job.interrupts, job.lose_host
         )
         job.observer.listeners["step"] = partial(_show_step, job)
+        job.observer.listeners["settings_changed"] = partial(_note_changes, job)
         job.observer.listeners["restored"] = lambda step: job.say(f"Continuing from the checkpoint of step {step}")
     return job.training
 
@@ -107,6 +149,10 @@ def _place_workload(job: Job) -> Recipe:
         model_copy = model.deliver(crew.run, bytes_progress(job.observer.terminal, "Shipping the model"))
         job.observer.terminal.end_progress()
     return job.prepared.recipe_with(corpus, model_copy)
+
+
+def _note_changes(job: Job, changes: dict[str, tuple[Any, Any]], **others: Any) -> None:
+    job.record.summary["settings_changed"] = {key: {"was": was, "now": now} for key, (was, now) in changes.items()}
 
 
 def _show_step(job: Job, step: int, metrics: dict[str, float], **others: Any) -> None:

@@ -53,6 +53,10 @@ class Command:
         """Of each time that a step ran, repeats included."""
         return [(event["step"], event["metrics"]["train/loss"]) for event in self.events("step")]
 
+    @property
+    def saved_steps(self):
+        return sorted(int(path.parent.name[5:]) for path in self.folder.glob("checkpoints/step-*/commit.json"))
+
     def finish(self, expected=0, timeout_s=400):
         assert self.process.wait(timeout_s) == expected, self.output[-6000:]
         return self

@@ -2,8 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
+
+import psutil
 
 import tpu_ray
 from tests.pod.test_gang import failure_of
@@ -104,3 +108,26 @@ def test_a_blocked_port_is_named_before_any_runtime_waits_on_it(user):
     assert (done.returncode, found["cause"]) == (1, "network_blocked")
     assert 1 in found["hosts"]
     assert "8482" in found["summary"]
+
+
+def test_hosts_that_die_together_are_all_named_before_ray_has_noticed(user):
+    with tpu_ray.emulate("v4-32", dashboard=False) as pod:
+        with tpu_ray.reserve("v4-32", framework=None) as gang:
+            for pids in (os.getpid, lambda: psutil.Process().parents()[1].pid):
+                _, first, _, second = gang.run(pids)
+                pending = gang.submit(time.sleep, 999)
+                os.kill(first, signal.SIGKILL)
+                os.kill(second, signal.SIGKILL)
+                found = failure_of(pending.result)
+                assert (found.cause, found.hosts) == ("host_crashed", [1, 3])
+                gang.restart()
+
+            pending = gang.submit(time.sleep, 999)
+            pod.kill_host(1)
+            pod.kill_host(2)
+            found = failure_of(pending.result)
+            assert (found.cause, found.hosts) == ("host_lost", [1, 2])
+        where = ("--cluster", pod.address, "--json")
+        doctor, status = user.tpu_ray("doctor", "--slice", "v4-32", *where), user.tpu_ray("status", *where)
+        assert causes(doctor.finish(1).json) == {("host_missing", (1, 2), "error")}
+        assert status.finish().json["slices"][0]["missing"] == [1, 2]

@@ -73,3 +73,10 @@ def test_torch_hosts_are_compared_too(user, two_v4_16):
     for differ, cause in (("program", "program_mismatch"), ("weights", "hosts_independent")):
         run = user.small_job(*job, "+workload._framework_=torch_xla", f"+workload.differ={differ}").finish(1)
         assert run.summary["diagnosis"]["cause"] == cause
+
+
+def test_a_workloads_forked_workers_can_be_terminated(user, two_v4_16):
+    job = (*JOB, "slice=v4-16", f"cluster={two_v4_16}", "runtime.env.QUIRK=pool", "timeouts.slow_phase_s=40")
+    run = user.small_job(*job).finish()
+    assert (len(run.losses), run.summary["restarts"]) == (10, 0)
+    assert not [name for name in user.mlflow().get_run(run.summary["mlflow_run_id"]).data.params if "model." in name]

@@ -53,3 +53,12 @@ def test_hosts_that_share_no_folder_register_too_and_a_later_stage_still_has_the
     stored = Path(user.mlflow().get_model_version_download_uri("apart", "1").removeprefix("file://"))
     assert (stored / "weights.npz").read_bytes() == (user.folder / "run/weights.npz").read_bytes()
     assert load(stored).generate(Request("a", 1)).finish_reason == "length"
+
+
+def test_an_export_without_weights_is_no_model(user, two_v4_16):
+    job = ("slice=v4-16", f"cluster={two_v4_16}", "train.steps=2", "pipeline.stages=[train,register]")
+    run = user.small_job(*job, "workload._target_=exporting.ExportingNoWeights").finish(1)
+    assert "but no weights" in run.summary["diagnosis"]["summary"]
+    assert "model" not in run.summary
+    assert run.saved_steps == [2]
+    assert not user.mlflow().search_model_versions("name = 'exporting_no_weights'")

@@ -133,6 +133,29 @@ def test_fine_tuning_distilgpt2_lowers_the_held_out_loss(user, v4_8, offline_hub
     assert f"Licensed under{text}" == AutoTokenizer.from_pretrained(tuned).decode(tokens)
 
 
+def test_a_hugging_face_model_tuned_on_two_hosts_is_registered_with_its_weights(user, two_v4_16, offline_hub, tmp_path):
+    import mlflow.pyfunc
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+
+    config = GPT2Config(n_positions=32, n_embd=8, n_layer=1, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    original = AutoModelForCausalLM.from_config(config)
+    original.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(MODEL, local_files_only=True).save_pretrained(tmp_path)
+    job = ("workload=hf_causal_lm", f"workload.model={tmp_path}", f"data.path={TEXT}", "workload.seq_len=8")
+    short = ("train.steps=2", "train.batch_size=8", "train.sharding=fsdp", "pipeline.stages=[train,register]")
+    where = ("slice=v4-16", f"cluster={two_v4_16}", "register.name=on_two_hosts")
+    run = user.pipeline(*job, *short, *where, "workload.learning_rate=0.01", env=offline_hub).finish()
+
+    stored = user.mlflow().get_model_version_download_uri("on_two_hosts", "1")
+    tuned = AutoModelForCausalLM.from_pretrained(stored.removeprefix("file://"))
+    for before, after in zip(original.parameters(), tuned.parameters(), strict=True):
+        assert 0 < torch.max(abs(after - before)) < 0.02  # Two steps of AdamW.
+    assert len(mlflow.pyfunc.load_model(stored).predict(["Licensed under"], {"max_new_tokens": 2})) == 1
+    logged = user.mlflow().get_run(run.summary["mlflow_run_id"]).data.params
+    assert (logged["workload.seq_len"], "model.width" in logged) == ("8", False)
+
+
 @pytest.mark.parametrize(
     ("override", "cause"),
     [

@@ -104,6 +104,14 @@ ERRORS = {
         "FileNotFoundError: [Errno 2] No such file or directory: '/home/a/ckpt/5.orbax-checkpoint-tmp-0/default'",
         "ValueError: [process_index=2] Timed out waiting for array_metadatas base directory creation: /ckpt/5",
     ],
+    Cause.STORAGE_ERROR: [
+        "OSError: [Errno 28] No space left on device: '/mnt/run/model.pt'",
+        "OSError: [Errno 5] Input/output error",
+    ],
+    Cause.DIVERGED: [
+        "FloatingPointError: invalid value (nan) encountered in jit(step)",
+        "diverged: the loss is nan at step 27",
+    ],
     Cause.HARDWARE_FAULT: [
         "INTERNAL: TPU encountered a HardwareFatalError",
         "Data link layer on the following ICI link(s) has unexpectedly gone down: 2.",

@@ -41,7 +41,10 @@ def test_echoes_never_win_however_early_they_come():
         (Unreachable("killed by SIGKILL by OOM killer due to high memory usage, or ray stop", True), "host_crashed"),
         (Unreachable("Task was killed due to the node running low on memory", True), "host_memory_exhausted"),
         (Raised("E: x", "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm. Used 63G of 30G"), "hbm_exhausted"),
-        (Raised("ConnectionResetError: x", "ConnectionResetError: [Errno 104] Connection reset by peer"), "user_error"),
+        (
+            Raised("ConnectionResetError: x", "ConnectionResetError: [Errno 104] Connection reset by peer"),
+            "storage_error",
+        ),
     ],
 )
 def test_causes(trouble, cause):

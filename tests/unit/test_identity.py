@@ -1,10 +1,13 @@
 """Whose a checkpoint folder is."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import pytest
 
 from tpu_ray.errors import InputError
+from tpu_ray.training import store_calls
 from tpu_ray.training.checkpoint_store import CheckpointStore
 from tpu_ray.training.identity import Claim, adopt, storable
 
@@ -49,3 +52,30 @@ def test_a_named_run_is_never_quietly_started_again(folder):
         adopt(str(folder / "unmounted"), claim("first", "this run"), "launch 2")
     with pytest.raises(InputError, match="belongs to another run"):
         adopt(str(folder), claim("other", "this run"), "launch 2")
+
+
+def test_an_allowed_change_takes_hold_with_the_first_save_after_it(folder):
+    store, url = CheckpointStore(str(folder)), "http://me:s3cret@host/a"
+    changed = claim("first", "this run", url=url, rate=0.1, rate_decay=2)
+    with pytest.raises(
+        InputError, match=r"rate_decay was 'unset'.*\n.*'resume_allow=\[workload.rate,workload.rate_decay\]'"
+    ):
+        adopt(str(folder), replace(changed, may_change=["workload.rate"]), "launch 2")
+    assert adopt(str(folder), replace(changed, may_change=["workload"]), "launch 2") == "first"
+    assert adopt(str(folder), claim("first", "this run", url=url), "launch 3") == "first"
+
+    shutil.copytree(folder / "step-00000005/state", folder / "step-00000006/state")
+    store.commit(6, {"settings": changed.settings}, [], keep=2)
+    assert adopt(str(folder), changed, "launch 4") == "first"
+    with pytest.raises(InputError, match=r"workload\.rate was 0\.1"):
+        adopt(str(folder), claim("first", "this run", url=url), "launch 5")
+
+
+def test_a_superseded_launch_leaves_its_successors_save_alone(folder):
+    (folder / "step-00000009/state").mkdir(parents=True)
+    CheckpointStore(str(folder)).become_writer("launch 2")
+    with pytest.raises(InputError, match="taken it over"):
+        store_calls.discard(str(folder), 9, "launch 1")
+    assert (folder / "step-00000009").exists()
+    store_calls.discard(str(folder), 9, "launch 2")
+    assert not (folder / "step-00000009").exists()

@@ -151,3 +151,31 @@ def test_whatever_changes_the_executable_changes_the_cache_key(monkeypatch):
     assert key() == keys[0]
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_tpu_scoped_vmem_limit_kib=65536")
     assert len({*keys, key()}) == 5
+
+
+class WithInjectedRate:
+    def __init__(self, rate):
+        import optax
+
+        self.optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=rate)
+
+    def init(self, seed):
+        return {"w": np.float32(0), "opt_state": self.optimizer.init(np.float32(0))}
+
+    def step(self, state, batch):
+        update, opt_state = self.optimizer.update(batch.max(), state["opt_state"])
+        return {"w": state["w"] + update, "opt_state": opt_state}, {"loss": state["w"] + update}
+
+
+def test_a_changed_rate_has_its_effect_although_the_checkpoint_holds_the_old_one(tmp_path):
+    first, second = engine_for(WithInjectedRate(8.0)), engine_for(WithInjectedRate(0.5))
+    for engine in (first, second):
+        engine.program("step", BATCH)
+        engine.compile("step", BATCH)
+    first.initialize()
+    first.dispatch("step", BATCH)()
+    first.start_save(str(tmp_path / "state"))
+    first.wait_for_save()
+    second.restore(str(tmp_path / "state"))
+    second.reset_hyperparameters()
+    assert second.dispatch("step", BATCH)() == {"loss": -8.5}

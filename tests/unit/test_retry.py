@@ -1,8 +1,12 @@
 """The retry policy."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
 from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.scripts.execution import Execution
 from tpu_ray.training.retry import Failure, RetryPolicy, decide
 
 
@@ -41,3 +45,35 @@ def test_restarts_that_get_no_further_end_the_run():
 def test_a_slice_that_keeps_failing_is_avoided_and_a_lost_host_forces_a_move():
     history = [crash(1), crash(2), crash(3), crash(4, "b"), Failure(Cause.HOST_LOST, 5, "b", hosts_gone=True)]
     assert actions(RetryPolicy(), history) == ["restart", "restart", "prefer_move", "restart", "move"]
+
+
+def waits(policy, history):
+    return [decide(policy, history[: count + 1]).wait_s for count in range(len(history))]
+
+
+def test_each_restart_without_progress_waits_longer_and_an_outage_from_the_first():
+    policy, outage = RetryPolicy(max_without_progress=9), Failure(Cause.STORAGE_ERROR, 7, "a")
+    assert waits(policy, [crash(7), crash(7), crash(7), preemption(7), crash(9)]) == [0, 5, 20, 0, 0]
+    assert waits(policy, [outage] * 5) == [5, 20, 80, 300, 300]
+    assert set(actions(policy, [outage] * 5)) == {"restart"}
+    assert waits(policy, [crash(0), replace(crash(0), ran_s=3600)]) == [0, 0]
+
+
+def test_what_cannot_pass_is_not_retried():
+    for failure in (Failure(Cause.STORAGE_ERROR, 5, "a", permanent=True), Failure(Cause.DIVERGED, 5, "a")):
+        assert actions(RetryPolicy(), [failure]) == ["stop"]
+
+
+@pytest.mark.parametrize("failure", [crash, preemption])
+def test_a_later_checkpoint_restores_the_budget_and_steps_alone_do_not(failure):
+    policy = RetryPolicy(max_failures=2, max_preemptions=2, max_per_slice=99)
+    healthy = [replace(failure(100 * count + 50), saved_step=100 * count) for count in range(20)]
+    assert set(actions(policy, healthy)) == {"restart"}
+    unsaved = [replace(failure(step), saved_step=100) for step in (110, 120, 130)]
+    assert actions(policy, unsaved) == ["restart", "restart", "stop"]
+
+
+def test_a_scripts_restarts_are_counted_together(monkeypatch):
+    monkeypatch.setattr("ray.put", lambda value: value)
+    policy = Execution(None, SimpleNamespace(archive=b""), 2, lambda: None).recovery._policy
+    assert actions(policy, [crash(1), preemption(2), crash(3)]) == ["restart", "restart", "stop"]

@@ -279,3 +279,90 @@ def test_fit_gives_the_states_exact_bytes_as_a_lower_bound(whole_slice):
     assert huge.parameter_bytes == (2**42 + 4 * 2**22) // 16
     assert "at least" in huge.diagnosis().summary
     assert "fit.search" not in huge.diagnosis().fix
+
+
+class Scheduled(Assorted):
+    def init(self, seed):
+        from torch.optim import lr_scheduler
+
+        state = super().init(seed)
+        optimizer = state["optimizer"]
+        optimizer.param_groups[0]["lr"] = self.settings["lr"]
+        parts = [lr_scheduler.LinearLR(optimizer, total_iters=2), lr_scheduler.CosineAnnealingLR(optimizer, 9)]
+        self.state = state | {"schedule": lr_scheduler.SequentialLR(optimizer, parts, [2])}
+        return self.state
+
+
+def _with_changed_settings(location):
+    first = Driven(Scheduled(lr=0.1, weight_decay=0.5))
+    first.steps(1, 4)
+    first.save(location)
+    second = Driven(Scheduled(lr=0.001, weight_decay=0.25))
+    second.engine.restore(str(location))
+    second.engine.reset_hyperparameters()
+    before, after = first.engine.checksums(), second.engine.checksums()
+    second.steps(5, 6)
+    group = second.workload.state["optimizer"].param_groups[0]
+    return {name for name in before if before[name] != after[name]}, group["lr"], group["weight_decay"]
+
+
+def test_changed_settings_have_their_effect_and_the_schedule_keeps_its_place(two_hosts, tmp_path):
+    expected = plain_steps(Scheduled(lr=0.001), 6)[1]["optimizer"].param_groups[0]["lr"]
+    assert two_hosts(_with_changed_settings, tmp_path) == [({"optimizer", "schedule"}, expected, 0.25)] * 2
+
+
+class Merging(Assorted):
+    """Its export does what merging a LoRA adapter does, and more."""
+
+    def init(self, seed):
+        import torch
+
+        state = super().init(seed)
+        self.model = state["model"]
+        self.model.merged = []
+        torch.nn.utils.parametrize.register_parametrization(self.model[1], "weight", torch.nn.Tanh())
+        return state
+
+    def export(self, state, folder):
+        import torch
+
+        torch.nn.utils.parametrize.remove_parametrizations(self.model[1], "weight")
+        self.model[0].weight.data += 1
+        self.model[3] = torch.nn.Identity()
+        self.model.merged.append("adapter")
+        self.model.eval().requires_grad_(False).half()
+        state["tally"].calls = -1
+        del state["average"]
+        if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+            torch.save(self.model.state_dict(), folder / "merged.pt")
+
+
+def _training_on(folder, exports):
+    import torch
+
+    run = Driven(Merging(dropout=0.5))
+    run.steps(1, 1)
+    if exports:
+        run.engine.export(folder if torch.distributed.get_rank() == 1 else None)
+    return run.engine.checksums(), run.steps(2, 3), run.engine.checksums(), run.workload.model.merged
+
+
+def test_an_export_runs_as_on_one_machine_and_leaves_the_live_state_as_it_was(two_hosts, tmp_path):
+    assert two_hosts(_training_on, tmp_path, True) == two_hosts(_training_on, tmp_path, False)
+    assert (tmp_path / "merged.pt").exists()
+
+
+def _non_finite():
+    run = Driven(Assorted(lr=float("inf"), optimizer="SGD"))
+    run.engine.checksums()
+    before = run.engine.non_finite()
+    run.steps(1, 1)
+    run.engine.checksums()
+    return before, run.engine.non_finite()
+
+
+def test_arrays_that_are_not_finite_are_named(whole_slice):
+    [(before, after)] = whole_slice(_non_finite)
+    assert before == []
+    assert {"model/0.weight", "average"} <= set(after)
+    assert "tally/total" not in after

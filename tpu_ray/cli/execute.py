@@ -6,15 +6,18 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import NoReturn
 
 from tpu_ray import frameworks
 from tpu_ray.cli.options import SliceOptions
+from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.emulator.choice import cluster_for
 from tpu_ray.errors import InputError
 from tpu_ray.gang.crew import Crew
 from tpu_ray.host.probes.chips import safe_command
+from tpu_ray.redaction import secrets_in_arguments
 from tpu_ray.reporting.observer import TerminalObserver
-from tpu_ray.reporting.outcome import caught, warnings_shown
+from tpu_ray.reporting.outcome import Outcome, caught, fail_and_exit, warnings_shown
 from tpu_ray.reporting.record import RunRecord
 from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.runtime.script import Program
@@ -46,7 +49,7 @@ def run_script(
 ) -> int:
     terminal = Terminal()
     with caught(terminal) as refusal:
-        spec = options.spec()
+        spec = replace(options.spec(), secrets=tuple(secrets_in_arguments(words)))
         bundle = bundle_program(_parse(words))
         spec = replace(spec, framework=spec.framework or frameworks.imported_in(bundle.imports), for_script=True)
         check_tracking_uri(tracking_uri)
@@ -65,12 +68,28 @@ def run_script(
             name = "-c" if bundle.program.form == "-c" else bundle.program.target
             record.track(Tracker(folder, tracking_uri=tracking_uri, experiment="tpu_ray", run_name=name))
 
-    with folder.capture_logs(), warnings_shown(terminal, "tpu_ray"), interrupts.installed(record.abandon):
+    def conclude(outcome: Outcome) -> None:
+        record.end(outcome, interrupts.received)
+        if outcome.exit_code:
+            terminal.fail(f"Log: {folder.path / 'run.log'}")
+
+    def end_without_head(lost: Diagnosis) -> NoReturn:
+        crew.abort(lost)
+        fail_and_exit(terminal, lost, conclude)
+
+    with (
+        terminal.writes.in_background(),
+        folder.writes.in_background(),
+        folder.capture_logs(),
+        warnings_shown(terminal, "tpu_ray"),
+        interrupts.installed(record.abandon),
+    ):
         with (
             caught(terminal) as outcome,
             cluster_for(options.cluster, spec.shape, observer.status),
             closing(Crew(spec, observer)) as crew,
         ):
+            crew.on_head_lost = end_without_head
             if tracking_uri:
                 track()
             crew.reserve()
@@ -84,7 +103,5 @@ def run_script(
                 if crew.holds_slice:
                     execution.collect_files(folder.path / "files")
         with interrupts.deferred(terminal.say):
-            record.end(outcome, interrupts.received)
-    if outcome.exit_code:
-        terminal.fail(f"Log: {folder.path / 'run.log'}")
+            conclude(outcome)
     return outcome.exit_code

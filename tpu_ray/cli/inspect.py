@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from tpu_ray.cli.options import SliceOptions
 from tpu_ray.cli.report import Report, reported
-from tpu_ray.cluster.survey import survey
+from tpu_ray.cluster.survey import silent_nodes, survey
 from tpu_ray.diagnosis.availability import diagnose_slice, slices_table
 from tpu_ray.emulator.choice import cluster_for, find_cluster, joined
 from tpu_ray.errors import InputError
@@ -28,7 +28,7 @@ def show_status(cluster: str, as_json: bool) -> int:
                 "or `tpu-ray emulate v4-32`."
             )
         with joined(address):
-            slices = survey()
+            slices = survey(silent_nodes(survey()))
         report.fields["slices"] = [
             {
                 "name": live.name,
@@ -56,6 +56,7 @@ def _reserved(cluster: str, spec: GangSpec, report: Report, **listeners: Callabl
     report.fields.update(slice=spec.shape.name, hosts=spec.num_hosts, devices=spec.num_devices)
 
     with cluster_for(cluster, spec.shape, observer.status), closing(Crew(spec, observer)) as crew:
+        crew.on_head_lost = report.fail_and_exit
         crew.reserve()
         report.fields.update(emulated=crew.slices[0].emulated, hosts=len(crew.hosts.nodes))
         yield crew

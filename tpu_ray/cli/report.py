@@ -4,11 +4,11 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from tpu_ray.diagnosis.finding import Diagnosis, findings_json
 from tpu_ray.redaction import redact_tree
-from tpu_ray.reporting.outcome import BAD_INPUT, FINE, caught
+from tpu_ray.reporting.outcome import BAD_INPUT, FINE, Outcome, caught, fail_and_exit
 from tpu_ray.reporting.terminal import Terminal
 
 
@@ -25,6 +25,15 @@ class Report:
         if not self._as_json:
             self.terminal.say(text)
 
+    def conclude(self, outcome: Outcome) -> None:
+        self.exit_code = outcome.exit_code
+        if self._as_json and outcome.exit_code != BAD_INPUT:
+            findings = [*outcome.findings, *(found for found in self.findings if found not in outcome.findings)]
+            print(json.dumps({**redact_tree(self.fields), **findings_json(findings)}, indent=2))
+
+    def fail_and_exit(self, diagnosis: Diagnosis) -> NoReturn:
+        fail_and_exit(self.terminal, diagnosis, self.conclude)
+
 
 @contextmanager
 def reported(as_json: bool) -> Iterator[Report]:
@@ -32,7 +41,4 @@ def reported(as_json: bool) -> Iterator[Report]:
     report = Report(as_json)
     with caught(report.terminal) as outcome:
         yield report
-    report.exit_code = outcome.exit_code
-    if as_json and outcome.exit_code != BAD_INPUT:
-        findings = [*outcome.findings, *(found for found in report.findings if found not in outcome.findings)]
-        print(json.dumps({**redact_tree(report.fields), **findings_json(findings)}, indent=2))
+    report.conclude(outcome)

@@ -16,6 +16,7 @@ from tpu_ray.cluster.dashboard_address import SUBMIT_INSTEAD
 from tpu_ray.cluster.releases import require_clusters_versions, require_supported_ray
 from tpu_ray.errors import InputError
 
+MAX_DIALS = 256
 _DIAL_TIMEOUT_S = 3
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -84,6 +84,23 @@ class Gcs:
         alive = gcs_pb2.GcsNodeInfo.ALIVE  # type: ignore[attr-defined]
         nodes = self._client.get_all_node_info(timeout=_GCS_TIMEOUT_S).values()
         return [node for node in nodes if node.state == alive and os.path.exists(node.raylet_socket_name)]
+
+
+def gcs_ping() -> Callable[[float], bool | None]:
+    """Gives what asks this process's GCS whether it is there, within a time. None means that Ray was shut down."""
+    own: Any = worker.global_worker
+    client = own.gcs_client
+
+    def ping(timeout_s: float) -> bool | None:
+        if not ray.is_initialized() or own.gcs_client is not client:
+            return None
+        try:
+            client.internal_kv_exists(b"CLUSTER_METADATA", ray_constants.KV_NAMESPACE_CLUSTER, timeout_s)
+        except ray.exceptions.RayError:
+            return False
+        return True
+
+    return ping
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:

@@ -14,7 +14,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from tpu_ray.cluster.releases import require_supported_ray
-from tpu_ray.cluster.survey import autoscaler_could_add, survey
+from tpu_ray.cluster.survey import autoscaler_could_add, silent_nodes, survey
 from tpu_ray.diagnosis.availability import why_unavailable
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.slices.inventory import POD_TYPE_LABEL, SLICE_LABEL, LiveSlice, TpuNode, head_resource
@@ -27,6 +27,7 @@ _PLACEMENT_S = 3
 # Ray's count of free resources trails a release, so even a wait of zero looks for this long.
 _SHORTEST_WAIT_S = 1
 _REMINDER_S = 30
+_REDIAL_S = 5
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,22 @@ def reserve_slices(
     require_supported_ray(shape)
     started = time.monotonic()
     shown, shown_at = "", started
+    silent: set[str] = set()
     with ExitStack() as requests:
-        request = None
+        request, dial_at = None, started
         while True:
-            slices = survey(avoid(), request)
+            slices = survey({*avoid(), *silent}, request)
             free = [live for live in slices if live.shape.name == shape.name and live.state == "free"]
             if chosen := _choose(free, count):
                 requests.close()
                 request = None
                 if reservation := _try_to_place(chosen):
                     return reservation
+            if time.monotonic() >= dial_at:
+                silent = silent_nodes(live for live in slices if live.shape.name == shape.name)
+                dial_at = time.monotonic() + _REDIAL_S
+                if silent:
+                    continue
             findings = why_unavailable(slices, shape, count) or [_unplaceable(shape)]
             growing = autoscaler_could_add(shape, slices)
             if growing and not request and not chosen:

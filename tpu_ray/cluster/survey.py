@@ -1,11 +1,13 @@
 """Reads the cluster's TPU nodes from Ray."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from tpu_ray.cluster import ray_internals
+from tpu_ray.cluster.connection import MAX_DIALS, answers
 from tpu_ray.slices.inventory import SLICE_LABEL, LiveSlice, TpuNode, group_into_slices, head_resource
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.text import plain
@@ -49,6 +51,14 @@ def survey(avoid: Collection[str] = (), request: PlacementGroup | None = None) -
         address, port = node["NodeManagerAddress"], node["NodeManagerPort"]
         nodes.append(TpuNode(node_id, address, port, node["Labels"], resources, held_by, node_id in leaving))
     return group_into_slices(nodes)
+
+
+def silent_nodes(slices: Iterable[LiveSlice]) -> set[str]:
+    """Ray takes a quarter of a minute or more to declare a node dead, and meanwhile shows its chips as taken."""
+    nodes = [node for live in slices for node in live.nodes]
+    with ThreadPoolExecutor(MAX_DIALS) as pool:
+        heard = pool.map(lambda node: answers(node.address, node.raylet_port), nodes)
+        return {node.node_id for node, answered in zip(nodes, heard, strict=True) if not answered}
 
 
 def autoscaler_could_add(shape: SliceShape, slices: list[LiveSlice]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tpu_ray.diagnosis.evidence import Exited, Raised, Trouble, Unreachable
 from tpu_ray.diagnosis.finding import Cause, Diagnosis
 from tpu_ray.diagnosis.signatures import recognise
+from tpu_ray.diagnosis.storage import diagnose_storage_exception
 from tpu_ray.redaction import redact
 
 _LONGEST_EVIDENCE = 6000
@@ -48,9 +49,11 @@ def _shortened(text: str) -> str:
 def _raised(raised: Raised, call: str) -> Diagnosis:
     if raised.diagnosis:
         return raised.diagnosis
-    if known := recognise(raised.traceback):
+    if (known := recognise(raised.traceback)) and known.cause is not Cause.STORAGE_ERROR:
         return replace(known, evidence=raised.traceback)
     summary = f"{call} raised {redact(raised.message).splitlines()[0][:_LONGEST_MESSAGE]}"
+    if storage := diagnose_storage_exception(raised.traceback, summary):
+        return storage
     if raised.message.startswith("ModuleNotFoundError"):
         fix = "Install the module on every host, name it in the job's runtime_env, or put it beside your script."
     else:

@@ -37,6 +37,8 @@ class Cause(StrEnum):
     HBM_EXHAUSTED = "hbm_exhausted"
     HOST_MEMORY_EXHAUSTED = "host_memory_exhausted"
     STORAGE_NOT_SHARED = "storage_not_shared"
+    STORAGE_ERROR = "storage_error"
+    DIVERGED = "diverged"
     HARDWARE_FAULT = "hardware_fault"
     PEER_FAILED = "peer_failed"
     UNKNOWN = "unknown"
@@ -60,6 +62,8 @@ class Diagnosis:
     severity: Severity = Severity.ERROR
     check: str | None = None
     """The name under which `skip_checks` turns off the check that found this."""
+    permanent: bool = False
+    """A restart would meet it again, although others of its cause may pass."""
 
     def __post_init__(self) -> None:
         # These quote hosts' output, and go on to terminals, logs and MLflow.

@@ -104,11 +104,17 @@ class Engine(Protocol):
     def checksums(self) -> dict[str, int]:
         """Of each array in the state, whatever its sharding. A replicated array's is of this host's own copy."""
 
+    def non_finite(self) -> list[str]:
+        """The arrays in which the last `checksums` found NaN or infinity."""
+
+    def reset_hyperparameters(self) -> None:
+        """After a restore: takes those that the state holds from `init`, so that a changed setting has its effect."""
+
     def pieces(self, name: str) -> Pieces:
         """This host's share of one array, by its name in `checksums`. Together the hosts have each part once."""
 
     def export(self, folder: Path | None) -> None:
-        """All hosts gather the state. The one that is given a folder calls the workload's `export` with it."""
+        """All hosts gather the state. The one that is given a folder calls the workload's `export` with a copy."""
 
     def start_save(self, location: str) -> None: ...
 

@@ -22,3 +22,9 @@ def require_same_arrays(location: str, saved: Mapping[str, str], wanted: Mapping
     if differences:
         more = f"; and {len(differences) - _MOST_DIFFERENCES} more" if len(differences) > _MOST_DIFFERENCES else ""
         raise InputError(f"{location} holds another kind of state: {'; '.join(differences[:_MOST_DIFFERENCES])}{more}")
+
+
+def is_hyperparameter(name: str) -> bool:
+    """By a scalar's path in the state. `optax.inject_hyperparams` keeps its own under `hyperparams`."""
+    *parents, last = name.split("/")
+    return last in ("lr", "learning_rate") or "hyperparams" in parents

@@ -1,5 +1,6 @@
 """A gang's life: reserve, check, start, restart, move, release. `Gang` is its public face."""
 
+import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from typing import Any
 
 import ray
 
+from tpu_ray.cluster.head_watch import HeadWatch
 from tpu_ray.cluster.ray_internals import draining_nodes
 from tpu_ray.cluster.reservation import reserve_slices
 from tpu_ray.diagnosis.agreement import diagnose_devices
@@ -29,7 +31,7 @@ from tpu_ray.gang.spawned import SpawnedObjects
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
 from tpu_ray.host.probes.memory import host_memory
-from tpu_ray.redaction import remember_env
+from tpu_ray.redaction import remember_all, remember_env
 from tpu_ray.runtime.context import device_memory
 from tpu_ray.runtime.messages import Notice
 from tpu_ray.runtime.serve import start_framework
@@ -37,6 +39,7 @@ from tpu_ray.slices.inventory import LiveSlice
 
 # A node that was announced for maintenance may survive it, and is fit for use again.
 _AVOID_S = 300
+_UNWIND_S = 10
 _RELEASED = "The gang has been released. Reserve a new one."
 
 
@@ -46,6 +49,12 @@ class Crew:
         self.observer = MeteredObserver(observer)
         self.objects = SpawnedObjects()
         self.monitor: Monitor | None = None
+        self.on_head_lost: Callable[[Diagnosis], None] = lambda lost: self.observer.warning(
+            replace(lost, severity=Severity.WARNING)
+        )
+        """Called on a thread of its own. By default calls go on, as a server's should, for as long as Ray lets them."""
+        self._head_watch: HeadWatch | None = None
+        self._closing = threading.Event()
         self._hosts: Hosts | None = None
         self._preflight: Preflight | None = None
         self._output = HostOutput(observer.output)
@@ -85,6 +94,9 @@ class Crew:
     def reserve(self, *, replacing: bool = False) -> None:
         spec = self.spec
         remember_env(ray.get_runtime_context().runtime_env.get("env_vars", {}))
+        self._head_watch = self._head_watch or HeadWatch(
+            spec.timeouts.head_s, self.observer.status, lambda lost: self.on_head_lost(lost)
+        )
         reservation = reserve_slices(
             spec.shape, spec.num_slices, spec.timeouts, self.observer.status, self.nodes_to_avoid, replacing=replacing
         )
@@ -93,7 +105,8 @@ class Crew:
             self._hosts, self._preflight = Hosts(reservation, spec), None
             undo.pop_all()
         self.observer.placed(reservation.slices)
-        self.hosts.ask_all(lambda _, actor: actor.ping.remote())
+        for secrets in self.hosts.ask_all(lambda _, actor: actor.inherited_secrets.remote()):
+            remember_all(secrets)
 
     def check(self) -> Preflight:
         """Runs once for each set of hosts. Raises, with all findings, if any is an error."""
@@ -155,7 +168,8 @@ class Crew:
         with self._code.lock:
             call.code = self._code.unsent()
             monitor.submit(call)
-        return PendingCall(call.future, (lambda: None) if kind is Kind.STEP else self._output.flush)
+        # Only the user's own call waits for its output to be shown.
+        return PendingCall(call.future, (lambda: None) if kind is Kind.STEP or own_deadline else self._output.flush)
 
     def run(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> list[Any]:
         """A call of tpu_ray's own, which always has a deadline."""
@@ -170,10 +184,19 @@ class Crew:
         if self.monitor:
             self.monitor.stop(Diagnosis(Cause.USER_ERROR, why, "Call gang.restart() to start new runtimes."))
 
+    def abort(self, reason: Diagnosis) -> None:
+        """For another thread. Fails the calls, and gives the owner a while to tidy up as far as `close`."""
+        if monitor := self.monitor:
+            monitor.stop(reason)
+            self._closing.wait(_UNWIND_S)
+
     def close(self) -> None:
+        self._closing.set()
         try:
             self._release()
         finally:
+            if self._head_watch:
+                self._head_watch.close()
             self.observer.close()
             self._output.close()
 

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tpu_ray.cluster.connection import answers
+from tpu_ray.cluster.connection import MAX_DIALS, answers
 from tpu_ray.cluster.reservation import Reservation
 from tpu_ray.diagnosis.evidence import Unreachable
 from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
@@ -18,12 +18,12 @@ from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.actor import THREADS, HostActor
 from tpu_ray.host.masks import REWRITTEN_BY_RAY
+from tpu_ray.redaction import secrets_in_env
 
 # One a second from every host, they would bury the calls in the dashboard's list of tasks.
 ray.method(enable_task_events=False)(HostActor.poll)
 _Actor = ray.remote(HostActor)
 _CLOSE_TIMEOUT_S = 5
-_MOST_DIALS = 256
 # A message to a host and its answer cost the driver under a millisecond.
 _ROUND_S_PER_HOST = 0.004
 
@@ -94,7 +94,7 @@ class Hosts:
 
     def diagnose(self, errors: Mapping[int, Exception]) -> list[Diagnosis]:
         """All at once, since dialling a VM that has gone takes seconds."""
-        with ThreadPoolExecutor(_MOST_DIALS) as pool:
+        with ThreadPoolExecutor(MAX_DIALS) as pool:
             return list(pool.map(self._diagnose, errors.keys(), errors.values())) if errors else []
 
     def _diagnose(self, rank: int, error: Exception) -> Diagnosis:
@@ -128,6 +128,7 @@ class Hosts:
         title = f"{slice_name} worker {node.worker_id}"
         job_variables = ray.get_runtime_context().runtime_env.get("env_vars", {})
         job_masks = {name: job_variables[name] for name in REWRITTEN_BY_RAY if name in job_variables}
+        secrets = [*self._spec.secrets, *secrets_in_env(job_variables)]
         return _Actor.options(
             name=title,
             # A name is unique in its namespace, and Ray may not have buried this host's last actor yet.
@@ -136,4 +137,4 @@ class Hosts:
             max_concurrency=THREADS,
             resources={"TPU": node.resources["TPU"]},
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.reservation.group, rank),
-        ).remote(title, self._spec.python, dict(self._spec.env), job_masks)
+        ).remote(title, self._spec.python, dict(self._spec.env), job_masks, secrets)

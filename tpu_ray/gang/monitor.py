@@ -36,6 +36,9 @@ _TICK_S = 0.4
 _TROUBLED_TICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5
 _MOST_WARNINGS = 8
+# Hosts that are lost together rarely go in the same instant.
+_LOST_TOGETHER_S = 1
+_HOST_GONE = (Cause.HOST_LOST, Cause.PREEMPTED)
 
 
 class Monitor:
@@ -57,7 +60,7 @@ class Monitor:
         self._troubles = Troubles(len(self._ranks))
         self._warnings: list[Diagnosis] = []
         self._warned_of_recompiling = False
-        self._wire = Newswire(hosts, generation, self._inbox.put, self._read, self._lose)
+        self._wire = Newswire(hosts, generation, self._inbox.put, self._hear, self._read, self._lose)
         self._thread = threading.Thread(target=self._run, name="tpu-ray-monitor", daemon=True)
         self._thread.start()
 
@@ -106,13 +109,18 @@ class Monitor:
         self._calls.append(call)
         self._wire.send(call)
 
+    def _hear(self, rank: int, is_held_up: bool) -> None:
+        self._heard_at[rank] = self._now
+        # Its progress can't be read until a large reply has arrived. Our own steps have none.
+        if is_held_up and self._calls and self._calls[0].kind is not Kind.STEP:
+            self._watchdog.excuse(self._now)
+
     def _read(self, rank: int, news: News) -> None:
         if news.output:
             self._output.add(rank, news.output)
             self._watchdog.observe_output(self._now)
         if self.failure or rank in self.unreachable:
             return
-        self._heard_at[rank] = self._now
         if news.progress:
             self._watchdog.observe(rank, news.progress, self._now)
         self._watchdog.observe_process(rank, news.stopped)
@@ -228,27 +236,36 @@ class Monitor:
         self._wire.open = False
         # If Ray itself has gone, so have the runtimes.
         with suppress(Exception):
-            findings = first_causes(self._stop_runtimes() + findings)
+            findings = first_causes(self._stop_runtimes(findings))
         with self._accepting:
             self.failure = GangError(findings[0], findings)
         while self._calls:
             self._calls.popleft().future.set_exception(GangError(findings[0], findings))
 
-    def _stop_runtimes(self) -> list[Diagnosis]:
-        """Gives the hosts that turn out to be lost: a VM goes silently, and its peers may fail before that shows."""
-        outputs = self._hosts.try_all(lambda _, actor: actor.stop.remote(), _ANSWER_TIMEOUT_S, self.unreachable)
-        silent = {}
-        for rank, output in enumerate(outputs):
-            if isinstance(output, Exception) and rank not in self.unreachable:
-                silent[rank] = output
-            elif isinstance(output, str) and output:
-                self._output.add(rank, output)
+    def _stop_runtimes(self, findings: list[Diagnosis]) -> list[Diagnosis]:
+        """Adds the hosts that turn out to have failed too: a VM goes silently, and its peers may fail first."""
+        if self.unreachable and findings[0].cause in _HOST_GONE:
+            time.sleep(_LOST_TOGETHER_S)
+        answers = self._hosts.try_all(lambda _, actor: actor.stop.remote(), _ANSWER_TIMEOUT_S, self.unreachable)
+        silent, found = {}, []
+        for rank, answer in enumerate(answers):
+            if not isinstance(answer, Exception):
+                output, exited = answer
+                if output:
+                    self._output.add(rank, output)
+                found += [diagnose_trouble(rank, exited, "")] if exited else []
+            elif rank not in self.unreachable:
+                silent[rank] = answer
         self.unreachable.update(silent)
-        return [found for found in self._hosts.diagnose(silent) if found.cause in (Cause.HOST_LOST, Cause.PREEMPTED)]
+        lost = self._hosts.diagnose(silent)
+        # A host that ended in any other way may only have followed the first.
+        alike = [own for own in (*found, *lost) if own.summary == findings[0].summary]
+        return [*(own for own in lost if own.cause in _HOST_GONE), *findings, *alike]
 
 
 def _stopped_earlier(failure: GangError) -> GangError:
     first, *others = failure.findings
-    fix = first.fix if "restart()" in first.fix else f"Call gang.restart(): this stopped the runtimes. {first.fix}"
+    futile = first.permanent or "restart()" in first.fix
+    fix = first.fix if futile else f"Call gang.restart(): this stopped the runtimes. {first.fix}"
     again = replace(first, fix=fix)
     return GangError(again, [again, *others])

@@ -34,13 +34,16 @@ class Newswire:
         hosts: Hosts,
         generation: int,
         schedule: Callable[[Callable[[], None]], None],
+        hear: Callable[[int, bool], None],
         read: Callable[[int, News], None],
         lose: Callable[[int, Exception], None],
     ) -> None:
-        """`schedule` gets work onto the monitor's thread."""
+        """`schedule` gets work onto the monitor's thread. `hear` learns of each answer as it arrives, and whether it
+        has overtaken another. `read` gets them in order.
+        """
         self.open = True
         self._actors, self._generation, self._round_s = list(hosts.actors), generation, hosts.round_s
-        self._schedule, self._read, self._lose = schedule, read, lose
+        self._schedule, self._hear, self._read, self._lose = schedule, hear, read, lose
         self._calls_numbered = 0
         self._unsent: deque[GangCall] = deque()
         self._answers_due: dict[int, int] = {}
@@ -99,10 +102,10 @@ class Newswire:
             self._lose(rank, answer if isinstance(answer, Exception) else RuntimeError(repr(answer)))
             return
         then()
-        if not answer:
-            return
-        news = News(*pickle.loads(answer))
-        self._early[rank][news.number] = news
+        if answer:
+            news = News(*pickle.loads(answer))
+            self._early[rank][news.number] = news
         while self._next[rank] in self._early[rank]:
             self._read(rank, self._early[rank].pop(self._next[rank]))
             self._next[rank] += 1
+        self._hear(rank, bool(self._early[rank]))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tpu_ray.gang.folding import thin
 from tpu_ray.text import name_hosts
 
 _log = logging.getLogger("tpu_ray")
+_WARNING_WAIT_S = 0.5
 # Gloo's greetings, the informational lines of XLA's native logger, and survivors' complaints about a peer.
 _CHATTER = re.compile(
     r"\[Gloo\]|I\d{4} [\d:.]+ +\d+ \S+\.(?:cc|h):|WARNING: All log messages before absl|.*connected peer ranks"
@@ -39,7 +41,10 @@ class Observer:
         _log.warning("%s", text)
 
     def warning(self, diagnosis: Diagnosis) -> None:
-        _log.warning("Warning: %s", diagnosis)
+        # This may be the watchdog's thread, which a paused terminal must not stop.
+        thread = threading.Thread(target=_log.warning, args=["Warning: %s", diagnosis], daemon=True)
+        thread.start()
+        thread.join(_WARNING_WAIT_S)
 
     def output(self, lines: list[tuple[list[int], str]]) -> None:
         """Lines that runtimes printed, each with the ranks that printed it. This one may block."""

@@ -1,5 +1,6 @@
 """What a gang was asked to be."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from tpu_ray.slices.shape import SliceShape
 from tpu_ray.slices.wiring import JOINS_SLICES, ties_to_other_hosts
 from tpu_ray.timeouts import Timeouts
 
-CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "memory")
+CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "finite", "memory")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class GangSpec:
     """Imports nothing and touches no device: the script does that itself."""
     bring: tuple[str, ...] = ()
     """Installed packages to ship like local ones, since the runtime's Python may lack them."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """Those that the runtimes are given in other ways than `env`. The hosts mask them in their own logs too."""
 
     def __post_init__(self) -> None:
         if self.framework is not None:
@@ -55,6 +58,7 @@ class GangSpec:
             if self.num_slices > 1 and name in JOINS_SLICES:
                 raise InputError(f"Take {name} out of the runtimes' env: each start sets it for the slices then held.")
         redaction.remember_env(self.env)
+        redaction.remember_all([*self.secrets, *redaction.inherited_secrets(os.environ)])
 
     @property
     def num_hosts(self) -> int:

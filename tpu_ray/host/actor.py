@@ -10,14 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tpu_ray import redaction
-from tpu_ray.diagnosis.evidence import Progress, Stack
+from tpu_ray.diagnosis.evidence import Exited, Progress, Stack
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.host.masks import restore_chip_variables
 from tpu_ray.host.news import Outbox
@@ -44,12 +44,19 @@ _CLEANER = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf -- "$1") >/dev/null 2>&1 &'
 
 
 class HostActor:
-    def __init__(self, title: str, python: str | None, env: Mapping[str, str], job_masks: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        title: str,
+        python: str | None,
+        env: Mapping[str, str],
+        job_masks: Mapping[str, str],
+        secrets: Iterable[str] = (),
+    ) -> None:
         restore_chip_variables(job_masks)
         self._title = title
         self._python = python or sys.executable
         self._env = env
-        redaction.remember_env(env)
+        redaction.remember_all([*secrets, *redaction.secrets_in_env(env), *self.inherited_secrets()])
         self._folder = Path(tempfile.mkdtemp(prefix="tpu-ray-", dir=env.get("TMPDIR")))
         watched, self._cleaner_lifeline = os.pipe()
         subprocess.run(["/bin/sh", "-c", _CLEANER, "sh", self._folder], stdin=watched, start_new_session=True)
@@ -67,6 +74,10 @@ class HostActor:
 
     def ping(self) -> None:
         pass
+
+    def inherited_secrets(self) -> list[str]:
+        """The driver masks them too, since whatever a runtime prints, raises or returns may hold one."""
+        return list(redaction.inherited_secrets(os.environ))
 
     def probe(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Runs one of our own probes on this host."""
@@ -126,7 +137,7 @@ class HostActor:
         if outbox.await_news(max(_HEARTBEAT_S, round_s)):
             outbox.urgent.wait(max(_GATHER_S, round_s))
         stopped = bool(runtime.pid and not outbox.exited and is_stopped(runtime.pid))
-        return outbox.take(self._take_output, stopped) if generation in self._by_generation else b""
+        return outbox.take_heartbeat(self._take_output, stopped) if generation in self._by_generation else b""
 
     def inspect(self) -> tuple[Progress, Stack]:
         stack = Stack()
@@ -134,10 +145,11 @@ class HostActor:
             stack = read_stack(self._runtime.pid or self._server.process.pid, self._folder)
         return self._outbox.progress(), stack
 
-    def stop(self) -> str:
-        """Returns the runtime's last output."""
+    def stop(self) -> tuple[str, Exited | None]:
+        """Returns the runtime's last output, and its exit if it had died by itself."""
+        had_died = self._runtime and self._runtime.has_died()
         self._end_runtime()
-        return self._take_output()
+        return self._take_output(), self._outbox.exited if had_died else None
 
     def close(self) -> None:
         self._end_runtime()

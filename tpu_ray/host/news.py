@@ -31,7 +31,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self.mailbox = Mailbox.create()
-        self.exited = False
+        self.exited: Exited | None = None
         self.has_news = threading.Event()
         self.urgent = threading.Event()
         self._lock = threading.RLock()
@@ -73,7 +73,7 @@ class Outbox:
             if isinstance(message, Exited | Notice):
                 self.urgent.set()
             if isinstance(message, Exited):
-                self.exited = True
+                self.exited = message
                 while self._unanswered:
                     self._unanswered.popitem()[1].put(None)
 
@@ -83,6 +83,12 @@ class Outbox:
             if time.monotonic() - self._taken_at >= quiet_s:
                 return False
         return True
+
+    def take_heartbeat(self, take_output: Callable[[], str], stopped: bool) -> bytes:
+        """Leaves a reply to the answer of its call: it may be large, and the next heartbeat must not wait for it."""
+        with self._lock:
+            has_reply = any(isinstance(message, tuple) for message in self._messages)
+            return b"" if has_reply else self.take(take_output, stopped)
 
     def take(self, take_output: Callable[[], str], stopped: bool = False) -> bytes:
         """Pickled, since Ray passes bytes on at a fraction of an object's cost."""

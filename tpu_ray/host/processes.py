@@ -128,6 +128,13 @@ class RuntimeProcess:
             self._next_call += 1
             self._turn.notify_all()
 
+    def has_died(self) -> bool:
+        """The kernel knows it a while before the outbox does."""
+        try:
+            return self.pid is not None and psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
     def stop(self) -> None:
         if self.pid is None:
             self._server.end()

@@ -47,6 +47,9 @@ class TerminalObserver(Observer):
             shown = [marked(*line) for line in lines] if self._shown == "everything" else worth_showing(lines)
             if shown:
                 self.terminal.say("\n".join(shown))
+                self.terminal.writes.drain()
+        if self._folder:  # A flood is to wait, or be dropped, where there is a limit to its size.
+            self._folder.writes.drain()
 
     def event(self, name: str, **fields: Any) -> None:
         if self._folder and name != "report":

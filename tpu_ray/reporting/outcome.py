@@ -1,16 +1,21 @@
 """How a command ends: its status, its message and its exit code."""
 
 import logging
+import os
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.diagnosis.storage import diagnose_storage_exception
 from tpu_ray.errors import InputError
 from tpu_ray.reporting.terminal import Terminal
 
 FINE, DIAGNOSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+_LAST_WRITES_S = 5
 
 
 @dataclass
@@ -41,9 +46,24 @@ def caught(terminal: Terminal) -> Iterator[Outcome]:
         summary = f"the driver raised {type(error).__name__}: {error}"
         fix = "Look at the end of this traceback."
         finding = Diagnosis(Cause.UNKNOWN, summary, fix, evidence=traceback.format_exc())
+        if storage := diagnose_storage_exception(finding.evidence, summary):
+            logging.getLogger("tpu_ray").info("%s", finding.evidence)
+            finding = replace(storage, evidence="")
         outcome.exit_code, outcome.findings, outcome.message = DIAGNOSED, [finding], str(finding)
     logging.getLogger("tpu_ray").info("%s", outcome.message)
     terminal.fail(outcome.message)
+
+
+def fail_and_exit(terminal: Terminal, diagnosis: Diagnosis, conclude: Callable[[Outcome], None]) -> NoReturn:
+    """Ends a command from another thread, when the main one may be stuck in Ray for good."""
+    try:
+        with caught(terminal) as outcome:
+            raise GangError(diagnosis)
+        conclude(outcome)
+        terminal.writes.drain(_LAST_WRITES_S)
+        sys.stdout.flush()
+    finally:
+        os._exit(DIAGNOSED)
 
 
 class _ToTerminal(logging.Handler):

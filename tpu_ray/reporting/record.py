@@ -18,6 +18,7 @@ from tpu_ray.tracking.tracker import Tracker
 
 _PACKAGES = ("tpu-ray", "ray", "jax", "jaxlib", "libtpu", "flax", "optax", "torch", "torch_xla", "mlflow")
 _RUN_ID_TIMEOUT_S = 30
+_LAST_WRITES_S = 0.5
 
 
 def _version_tags() -> dict[str, str]:
@@ -91,4 +92,6 @@ class RunRecord:
             ending: dict[str, Any] = {"status": "interrupted", "diagnosis": None, "findings": []}
             run_id = self.tracker and self.tracker.run_id
             self.folder.write_summary({**ending, **self.summary, "mlflow_run_id": run_id})
+        for writes in (self.folder.writes, self._observer.terminal.writes):
+            writes.drain(_LAST_WRITES_S)
         os._exit(INTERRUPTED)

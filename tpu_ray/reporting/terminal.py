@@ -4,20 +4,26 @@ import math
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from tpu_ray.background import WriteQueue
 from tpu_ray.redaction import redact
 from tpu_ray.text import plain
 
 _PLAIN_PROGRESS_EVERY_S = 10
+# So that a line stays ahead of what the caller prints next.
+_LINE_WAIT_S = 0.05
+_MAX_PROGRESS_BACKLOG = 100
 
 
 class Terminal:
     def __init__(self, stream: TextIO | None = None) -> None:
+        self.writes = WriteQueue("tpu-ray-terminal")
         self._stream = stream or sys.stdout
         self._console = Console(file=self._stream, soft_wrap=True, highlight=False)
         self._errors = Console(file=sys.stderr, soft_wrap=True, highlight=False)
@@ -26,6 +32,23 @@ class Terminal:
         self._shown_at = -math.inf
 
     def say(self, text: str, style: str = "") -> None:
+        self.writes.put(partial(self._say, text, style), _LINE_WAIT_S)
+
+    def warn(self, text: str) -> None:
+        self.writes.put(partial(self._complain, f"Warning: {text}", "yellow"), _LINE_WAIT_S)
+
+    def fail(self, text: str) -> None:
+        self.end_progress()
+        self.writes.put(partial(self._complain, text, "red"))
+
+    def progress(self, title: str, done: float, total: float | None, detail: str) -> None:
+        if self.writes.backlog < _MAX_PROGRESS_BACKLOG:
+            self.writes.put(partial(self._progress, title, done, total, detail))
+
+    def end_progress(self) -> None:
+        self.writes.put(self._end_progress)
+
+    def _say(self, text: str, style: str = "") -> None:
         # After SIGHUP there is no terminal, and the save must go on.
         with suppress(OSError):
             if self._bar or (style and self._console.is_terminal):
@@ -33,14 +56,7 @@ class Terminal:
             else:
                 self._write(self._stream, text)
 
-    def warn(self, text: str) -> None:
-        self._complain(f"Warning: {text}", "yellow")
-
-    def fail(self, text: str) -> None:
-        self.end_progress()
-        self._complain(text, "red")
-
-    def progress(self, title: str, done: float, total: float | None, detail: str) -> None:
+    def _progress(self, title: str, done: float, total: float | None, detail: str) -> None:
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             bar, task = self._bar = self._bar or self._start_bar(title, done)
             bar.update(task, completed=done, total=total, detail=detail)
@@ -54,9 +70,9 @@ class Terminal:
                 if total and done > done_then
                 else ""
             )
-            self.say(f"{title}: {detail}{left}")
+            self._say(f"{title}: {detail}{left}")
 
-    def end_progress(self) -> None:
+    def _end_progress(self) -> None:
         bar, self._bar, self._first, self._shown_at = self._bar, None, None, -math.inf
         if bar:
             with suppress(OSError):

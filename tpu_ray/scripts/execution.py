@@ -25,7 +25,7 @@ class Execution:
     def __init__(self, crew: Crew, bundle: Bundle, max_restarts: int, on_first_report: Callable[[], None]) -> None:
         self.furthest_step = 0
         # A script that never reports may well be getting on, so only its budget stops it.
-        policy = RetryPolicy(max_restarts, max_restarts, max_without_progress=max_restarts)
+        policy = RetryPolicy(max_restarts, max_restarts, max_without_progress=max_restarts, max_restarts=max_restarts)
         self.recovery = Recovery(crew, policy, lambda: self.furthest_step)
         self._crew = crew
         self._bundle = bundle

@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -42,6 +43,25 @@ def link_or_copy(source: str, target: str) -> None:
 
 def tree_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+class ReservedFile:
+    """Room on the disk, set aside for one file that must be written even if the disk has filled up by then."""
+
+    def __init__(self, path: Path, num_bytes: int) -> None:
+        self._path = path
+        with suppress(OSError), path.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, num_bytes)
+
+    def write_as(self, target: Path, text: str) -> None:
+        """In place, since another process may take any room that is freed."""
+        with self._path.open("r+", encoding="utf-8") as file:
+            file.write(text)
+            file.truncate()
+        self._path.replace(target)
+
+    def release(self) -> None:
+        self._path.unlink(missing_ok=True)
 
 
 class LineFile:

@@ -5,19 +5,23 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tpu_ray.background import WriteQueue
 from tpu_ray.errors import InputError
 from tpu_ray.redaction import redact
 from tpu_ray.text import plain
-from tpu_ray.tracking.files import FORMAT_VERSION, LineFile, check_version, replace_text
+from tpu_ray.tracking.files import FORMAT_VERSION, LineFile, ReservedFile, check_version, link_or_copy, replace_text
 from tpu_ray.tracking.launch import EVENTS, LOG, SUMMARY, Launch, launches
 
 MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+
+_SUMMARY_ROOM_BYTES = 2**18
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +37,13 @@ class RunFolder:
                 # Were this run killed, the last one's summary would pass for its own.
                 (self.path / SUMMARY).unlink(missing_ok=True)
             self.launch = Launch.begin(self.path)
+            self._summary_room = ReservedFile(self.launch.path / "summary.reserved", _SUMMARY_ROOM_BYTES)
         except OSError as error:
             raise InputError(f"Can't write to the run folder {self.path}: {error.strerror}.") from None
         self._events = LineFile(self.path / EVENTS)
         self._log = LineFile(self.path / LOG)
         self._warned = False
+        self.writes = WriteQueue("tpu-ray-run-folder")
 
     def emit(self, event: str, **fields: Any) -> None:
         """Appends one event. A replayed event may bring its own `time`."""
@@ -45,27 +51,38 @@ class RunFolder:
         line.update(version=FORMAT_VERSION, launch=self.launch.number)
         if event == "run_ended":
             self.status = line.get("status")
-        with self._surviving_the_disk():
-            self._events.append(json.dumps(line))
+        self._put(partial(self._events.append, json.dumps(line)))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self._write(SUMMARY, json.dumps({**_as_record(summary), "version": FORMAT_VERSION}, indent=2) + "\n")
+        """Returns once it is written, which a full disk does not prevent."""
+        text = json.dumps({**_as_record(summary), "version": FORMAT_VERSION}, indent=2) + "\n"
+        with self._surviving_the_disk():
+            try:
+                self._write(SUMMARY, text)
+            except OSError:
+                self._summary_room.write_as(self.path / SUMMARY, text)
+                with suppress(OSError):
+                    link_or_copy(str(self.path / SUMMARY), str(self.launch.kept_copy(SUMMARY)))
+                raise
+            self._summary_room.release()
 
     def write_text(self, name: str, text: str) -> None:
-        self._write(name, redact(text))
+        if not is_inside(name):
+            raise ValueError(f"{name!r} is not a name inside the run folder")
+        self._put(partial(self._write, name, redact(text)))
 
     def log(self, text: str) -> None:
         """Appends to run.log."""
-        with self._surviving_the_disk():
-            self._log.append(redact(plain(text)))
+        self._put(partial(self._log.append, redact(plain(text))))
 
     def flush(self) -> bool:
         """Writes what a full disk refused earlier. False if events are still missing from the disk."""
+        self.writes.drain()
         with self._surviving_the_disk():
             self._log.flush()
         with self._surviving_the_disk():
             self._events.flush()
-            return True
+            return not self.writes.dropped
         return False
 
     @contextmanager
@@ -84,11 +101,11 @@ class RunFolder:
             root.removeHandler(handler)
 
     def _write(self, name: str, text: str) -> None:
-        if not is_inside(name):
-            raise ValueError(f"{name!r} is not a name inside the run folder")
-        with self._surviving_the_disk():
-            replace_text(self.path / name, text)
-            replace_text(self.launch.kept_copy(name), text)
+        replace_text(self.path / name, text)
+        replace_text(self.launch.kept_copy(name), text)
+
+    def _put(self, write: Callable[[], None]) -> None:
+        self.writes.put(self._surviving_the_disk()(write))
 
     @contextmanager
     def _surviving_the_disk(self) -> Iterator[None]:

@@ -110,6 +110,13 @@ class CheckpointStore:
         """The committed steps, newest first."""
         return [step for step in self._started() if self._folder.exists(_commit_file(step))]
 
+    def record(self, step: int) -> dict[str, Any] | None:
+        """Without a look at the step's files. None if there is none to be read."""
+        try:
+            return dict(self._load(_commit_file(step), record=dict)["record"])
+        except (DamagedCheckpoint, FileNotFoundError, IsADirectoryError):
+            return None
+
     def read(self, step: int) -> dict[str, Any]:
         """The step's record, after checking that all its files are there at full size."""
         try:

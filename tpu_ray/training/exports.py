@@ -14,13 +14,16 @@ def fetch_export(trainers: Trainers, folder: Path) -> bool:
         return False
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    for name, num_bytes in sizes.items():
-        (partial / name).parent.mkdir(parents=True, exist_ok=True)
-        with (partial / name).open("wb") as file:
-            while file.tell() < num_bytes:
-                if not file.write(trainers.run(Trainer.read_export, name, file.tell())[0]):
-                    raise OSError(f"{name} shrank after the workload's export had returned.")
-    trainers.run(Trainer.discard_export)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.replace(folder)
+    try:
+        for name, num_bytes in sizes.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            with (partial / name).open("wb") as file:
+                while file.tell() < num_bytes:
+                    if not file.write(trainers.run(Trainer.read_export, name, file.tell())[0]):
+                        raise OSError(f"{name} shrank after the workload's export had returned.")
+        trainers.run(Trainer.discard_export)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.replace(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
     return True

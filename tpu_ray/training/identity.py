@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +11,12 @@ from tpu_ray.errors import InputError
 from tpu_ray.redaction import is_credential_name, redact_tree
 from tpu_ray.training.checkpoint_store import CheckpointStore
 
+CORPUS_SETTING = "the corpus's hash"
+
 _MOST_DIFFERENCES = 8
+
+Changes = dict[str, tuple[Any, Any]]
+"""What each setting was, and is now."""
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -30,6 +36,15 @@ class Claim:
     """All that decides the weights, from `storable`."""
     steps: int
     resume: Literal["never", "if possible", "this run"]
+    may_change: Collection[str] = ()
+    """Keys, or whole sections."""
+
+    def allows(self, setting: str) -> bool:
+        return any(f"{_key_of(setting)}.".startswith(f"{allowed}.") for allowed in self.may_change)
+
+
+def _key_of(setting: str) -> str:
+    return "data.path" if setting == CORPUS_SETTING else setting
 
 
 def _fingerprint(value: Any) -> str:
@@ -45,6 +60,29 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in _flat(settings)
         if not is_credential_name(key.rpartition(".")[2])
     }
+
+
+def changes_since(location: str, steps: list[int], now: Mapping[str, Any]) -> Changes:
+    """Against the settings of the first of these checkpoints that can be read, or else those that the run began with.
+
+    So a change takes hold with the first save after it, and one that fails to train leaves the run as it was.
+    """
+    store = CheckpointStore(location)
+    record = next(filter(None, map(store.record, steps)), {})
+    then = record.get("settings") or (store.identity() or {}).get("settings", now)
+    return {
+        key: (then.get(key, "unset"), now.get(key, "unset"))
+        for key in sorted({*then, *now})
+        if _fingerprint(then.get(key)) != _fingerprint(now.get(key))
+    }
+
+
+def describe_changes(changes: Changes) -> list[str]:
+    return [f"{key} was {was!r}, and is now {now!r}" for key, (was, now) in changes.items()]
+
+
+def changes_workload(changes: Changes) -> bool:
+    return any(key != CORPUS_SETTING and not key.startswith("train.") for key in changes)
 
 
 def examine(location: str, claim: Claim) -> dict[str, Any] | None:
@@ -63,18 +101,17 @@ def examine(location: str, claim: Claim) -> dict[str, Any] | None:
         return None
     if claim.resume == "this run" and earlier["run_key"] != claim.run_key:
         raise InputError(f"{location} belongs to another run than the one that is to be resumed.")
-    then, now, steps = earlier["settings"], claim.settings, claim.steps
-    differences = [
-        f"{key} was {then.get(key, 'unset')!r}, and is now {now.get(key, 'unset')!r}"
-        for key in sorted({*then, *now})
-        if _fingerprint(then.get(key)) != _fingerprint(now.get(key))
-    ]
-    if saved and saved[0] > steps:
-        differences.append(f"train.steps is {steps}, and it has already reached step {saved[0]}")
+    changes = changes_since(location, saved, claim.settings)
+    refused = {key: change for key, change in changes.items() if not claim.allows(key)}
+    differences = describe_changes(refused)
+    if saved and saved[0] > claim.steps:
+        differences.append(f"train.steps is {claim.steps}, and it has already reached step {saved[0]}")
     if differences and (saved or claim.resume == "this run"):
         listed = "".join(f"\n  {difference}" for difference in differences[:_MOST_DIFFERENCES])
+        override = shlex.quote(f"resume_allow=[{','.join(map(_key_of, changes))}]")
+        allow = f" To change a setting on purpose, add: {override}" if refused else ""
         raise InputError(
-            f"This can't continue the run in {location}:{listed}\nUndo that, or start a new run elsewhere."
+            f"This can't continue the run in {location}:{listed}\nUndo that, or start a new run elsewhere.{allow}"
         )
     return None if differences else earlier
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from tpu_ray.signals import handle_in_this_process
+
 
 class Interrupts:
     """The first signal raises KeyboardInterrupt, or while `deferred` only asks for a stop."""
@@ -33,7 +35,7 @@ class Interrupts:
         # nohup ignores SIGHUP on purpose.
         hangup = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
         numbers = (signal.SIGINT, signal.SIGTERM, *hangup) if on_main_thread else ()
-        before = {number: signal.signal(number, handle) for number in numbers}
+        before = {number: handle_in_this_process(number, handle) for number in numbers}
         try:
             yield
         finally:

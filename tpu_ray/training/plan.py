@@ -18,4 +18,6 @@ class TrainingPlan:
     compile_cache: str | None = None
     """A folder on the driver."""
     retry: RetryPolicy = field(default_factory=RetryPolicy)
+    max_bad_steps: int = 0
+    """How many steps in a row may have a loss that is not finite."""
     faults: tuple[Fault, ...] = ()

@@ -1,5 +1,6 @@
 """Carries out what the retry policy decides."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -14,11 +15,14 @@ T = TypeVar("T")
 
 
 class Recovery:
-    def __init__(self, crew: Crew, policy: RetryPolicy, furthest_step: Callable[[], int]) -> None:
+    def __init__(
+        self, crew: Crew, policy: RetryPolicy, furthest_step: Callable[[], int], saved_step: Callable[[], int] = int
+    ) -> None:
         self.restarts = 0
         self._crew = crew
         self._policy = policy
-        self._furthest_step = furthest_step
+        self._furthest_step, self._saved_step = furthest_step, saved_step
+        self._started_at = time.monotonic()
         self._history: list[Failure] = []
 
     def run(self, work: Callable[[], T], on_failure: Callable[[], None] = lambda: None) -> T:
@@ -37,14 +41,25 @@ class Recovery:
 
     def _decide(self, error: GangError) -> tuple[Decision, list[int]]:
         crew, diagnosis = self._crew, error.diagnosis
-        notices = crew.notices()
+        notices = {} if diagnosis.permanent else crew.notices()
         gone = {rank for rank, notice in notices.items() if notice.takes_host}
         silent = crew.monitor.unreachable if crew.monitor else set(diagnosis.hosts)
         if diagnosis.cause is Cause.HOST_LOST or (diagnosis.cause is Cause.PREEMPTED and silent):
             gone.update(diagnosis.hosts)
         preempted = diagnosis.cause is Cause.PREEMPTED or bool(notices)
         slice_id = crew.hosts.nodes[0].node_id
-        self._history.append(Failure(diagnosis.cause, self._furthest_step(), slice_id, preempted, bool(gone)))
+        self._history.append(
+            Failure(
+                diagnosis.cause,
+                self._furthest_step(),
+                slice_id,
+                preempted,
+                hosts_gone=bool(gone),
+                permanent=diagnosis.permanent,
+                saved_step=self._saved_step(),
+                ran_s=time.monotonic() - self._started_at,
+            )
+        )
         decision = decide(self._policy, self._history)
         if decision.action is Action.STOP:
             if not decision.reason or not self.restarts:
@@ -59,6 +74,10 @@ class Recovery:
 
     def _recover(self, decision: Decision, gone: list[int]) -> None:
         crew = self._crew
+        if decision.wait_s:
+            crew.observer.status(f"Waiting {decision.wait_s:g} s before the restart")
+            time.sleep(decision.wait_s)
+        self._started_at = time.monotonic()
         if decision.action is Action.MOVE or (decision.action is Action.PREFER_MOVE and self._others_are_free()):
             crew.observer.status(f"Moving to another {crew.spec.shape.name}: {decision.reason}")
             crew.leave(gone or range(len(crew.hosts.nodes)))

@@ -2,9 +2,11 @@
 
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.gang.arguments import per_host
 from tpu_ray.gang.crew import Crew
 from tpu_ray.gang.hosts import probe
@@ -27,7 +29,7 @@ def hosts_see_drivers_folder(crew: Crew, location: str) -> bool:
     store, token = CheckpointStore(location), uuid.uuid4().hex
     store.leave_mark(token, 0)
     try:
-        return all(_on_hosts(crew, store_calls.sees_mark, location, token, 0))
+        return all(sees is True for sees in _on_hosts(crew, store_calls.sees_mark, location, token, 0))
     finally:
         store.clear_mark(token, 0)
 
@@ -40,16 +42,22 @@ def prove_shared(crew: Crew, location: str) -> None:
     def on_hosts(function: Callable[..., Any], *args: Any) -> list[Any]:
         return _on_hosts(crew, function, location, token, *args)
 
-    if errors := {rank: error for rank, error in enumerate(on_hosts(store_calls.leave_mark)) if error}:
-        summary, hosts, evidence = f"{location} can't be written", list(errors), errors[min(errors)]
-    else:
-        seen = on_hosts(store_calls.sees_mark, 0)
-        apart = [rank for rank, sees in enumerate(seen) if not sees]
-        # If all the others share a folder, the odd one out is host 0.
-        if len(apart) > 1 and sum(on_hosts(store_calls.sees_mark, apart[0])) == len(apart) == len(seen) - 1:
-            apart = [0]
-        summary, hosts = f"{location} is not the same folder on every host", apart
-        evidence = f"A file written there on one host is not seen on {name_hosts(apart)}." if apart else ""
-    on_hosts(store_calls.clear_mark, list(errors))
-    if hosts:
-        raise GangError(Diagnosis(Cause.STORAGE_NOT_SHARED, summary, _FIX, hosts, evidence, check="storage"))
+    unwritten = _errors(on_hosts(store_calls.leave_mark))
+    seen = [] if unwritten else on_hosts(store_calls.sees_mark, 0)
+    apart = [rank for rank, sees in enumerate(seen) if not sees]
+    # If all the others share a folder, the odd one out is host 0.
+    if len(seen) - 1 == len(apart) > 1 and on_hosts(store_calls.sees_mark, apart[0]).count(True) == len(apart):
+        apart = [0]
+    on_hosts(store_calls.clear_mark, list(unwritten))
+    if errors := unwritten or _errors(seen):
+        summary, evidence = f"{location} can't be {'written' if unwritten else 'read'}", errors[min(errors)]
+        found = diagnose_storage(evidence, summary) or Diagnosis(Cause.STORAGE_NOT_SHARED, summary, _FIX)
+        raise GangError(replace(found, hosts=list(errors), evidence=evidence, check="storage"))
+    if apart:
+        summary = f"{location} is not the same folder on every host"
+        evidence = f"A file written there on one host is not seen on {name_hosts(apart)}."
+        raise GangError(Diagnosis(Cause.STORAGE_NOT_SHARED, summary, _FIX, apart, evidence, check="storage"))
+
+
+def _errors(answers: list[Any]) -> dict[int, str]:
+    return {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, str)}

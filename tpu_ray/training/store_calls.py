@@ -1,9 +1,12 @@
 """What the driver has hosts do in the checkpoint folder. It is apart from the driver's side, which imports Ray."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.errors import InputError
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.training.checkpoint_store import CheckpointStore, DamagedCheckpoint
@@ -20,15 +23,20 @@ def if_lead(function: Callable[..., Any], *args: Any) -> Any:
 
 def unreadable(problem: str) -> GangError:
     """Storage that is out of reach for a moment is worth another try."""
+    summary = "the checkpoints could not be read"
     fix = "Check that every host can reach checkpoint.dir, and resume the run."
-    return GangError(Diagnosis(Cause.UNKNOWN, "the checkpoints could not be read", fix, evidence=problem))
+    found = diagnose_storage(problem, summary) or Diagnosis(Cause.STORAGE_ERROR, summary, fix)
+    return GangError(replace(found, evidence=problem))
 
 
-def steps(location: str, unfinished: int | None) -> list[int]:
+def discard(location: str, unfinished: int, writer: str) -> None:
     store = CheckpointStore(location)
-    if unfinished is not None:
-        store.discard(unfinished)
-    return store.steps()
+    store.require_writer(writer)  # A later launch may be saving the same step.
+    store.discard(unfinished)
+
+
+def steps(location: str) -> list[int]:
+    return CheckpointStore(location).steps()
 
 
 def read(location: str, step: int) -> tuple[dict[str, Any], str]:
@@ -48,13 +56,16 @@ def leave_mark(location: str, token: str, rank: int) -> str | None:
     return None
 
 
-def sees_mark(location: str, token: str, rank: int, of: int) -> bool:
+def sees_mark(location: str, token: str, rank: int, of: int) -> bool | str:
+    """Text is an error that says nothing about whether the folder is shared."""
     try:
         return CheckpointStore(location).has_mark(token, of)
-    except (OSError, InputError):
-        return False
+    except Exception as error:  # The errors of gcsfs share no base class.
+        problem = f"{type(error).__name__}: {error}"
+        return problem if diagnose_storage(problem, "") else False
 
 
 def clear_mark(location: str, token: str, rank: int, unmarked: list[int]) -> None:
     if rank not in unmarked:
-        CheckpointStore(location).clear_mark(token, rank)
+        with suppress(Exception):  # An empty file left behind must not hide the check's result.
+            CheckpointStore(location).clear_mark(token, rank)

@@ -1,7 +1,6 @@
 """The object that lives in each runtime while a workload trains."""
 
 import hashlib
-import os
 import signal
 import threading
 import time
@@ -16,12 +15,16 @@ from typing import Any
 from tpu_ray.diagnosis.evidence import NewInputs, Phase
 from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.errors import InputError
 from tpu_ray.frameworks.batches import describe_batch, load_batch
 from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.runtime.messages import Notice
+from tpu_ray.signals import handle_in_this_process
+from tpu_ray.training.blocks import Block, cut_block
 from tpu_ray.training.checkpoint_store import CheckpointStore
+from tpu_ray.training.export_checks import broken_export, find_export_problem
 from tpu_ray.training.faults import Fault
 from tpu_ray.training.plan import TrainingPlan
 from tpu_ray.workload import Rows, Workload
@@ -49,6 +52,13 @@ class StepReport:
     memory: list[DeviceMemory] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class StateCheck:
+    checksums: dict[str, int]
+    non_finite: frozenset[str]
+    """The arrays with NaN or infinity in them."""
+
+
 class Trainer:
     def __init__(self, make_workload: Callable[[], Workload], plan: TrainingPlan, compiled: bytes | None) -> None:
         runtime = this_runtime()
@@ -57,7 +67,9 @@ class Trainer:
         self._is_lead = runtime.launch.rank == 0
         # From a thread, since the handler may have interrupted a send.
         notice = Notice("its runtime received SIGTERM", takes_host=False)
-        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=runtime.channel.send, args=[notice]).start())
+        handle_in_this_process(
+            signal.SIGTERM, lambda *_: threading.Thread(target=runtime.channel.send, args=[notice]).start()
+        )
         with self._progress.phase(Phase.LOADING):
             self._workload = make_workload()
             if missing := [name for name in ("init", "batch", "step") if not hasattr(self._workload, name)]:
@@ -74,6 +86,7 @@ class Trainer:
         self._last_finish = self._load_s = 0.0
         self._committer = ThreadPoolExecutor(1)
         self._commit: Future[None] | None = None
+        self._pieces: Pieces | None = None
         self._export: TemporaryDirectory[str] | None = None
 
     def can_evaluate(self) -> bool:
@@ -124,14 +137,19 @@ class Trainer:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def train(self, steps: range, fault: Fault | None, read_memory: bool) -> StepReport:
+    def reset_hyperparameters(self) -> None:
+        with self._progress.phase(Phase.LOADING):
+            self._engine.reset_hyperparameters()
+
+    def train(self, steps: range, faults: list[Fault], read_memory: bool) -> StepReport:
         """Dispatches each step and waits only for the one before, so that the devices always have work."""
         finished, memory = [], []
         for step in steps:
             if self._held:
                 break
-            if fault and fault.step == step and fault.host == this_runtime().launch.rank:
-                fault.strike()
+            for fault in faults:
+                if (fault.step, fault.host) == (step, this_runtime().launch.rank):
+                    fault.strike()
             if not self._in_flight:
                 self._last_finish = time.monotonic()
             batch = self._batch("step", step)
@@ -152,11 +170,15 @@ class Trainer:
     def evaluate(self, index: int) -> dict[str, float]:
         return self._engine.dispatch("evaluate", self._batch("evaluate", index))()
 
-    def checksums(self) -> dict[str, int]:
-        return self._engine.checksums()
+    def check_state(self) -> StateCheck:
+        return StateCheck(self._engine.checksums(), frozenset(self._engine.non_finite()))
 
-    def pieces(self, name: str) -> Pieces:
-        return self._engine.pieces(name)
+    def read_block(self, name: str, index: int, max_bytes: int) -> Block:
+        """An array's blocks are read in order, from a copy on the host that lasts until the last."""
+        pieces = self._pieces if index and self._pieces else self._engine.pieces(name)
+        block = cut_block(pieces, index, max_bytes)
+        self._pieces = None if block.is_last else pieces
+        return block
 
     def export(self) -> dict[str, int]:
         """The size of each file that the workload has exported here. Only host 0 has any."""
@@ -166,9 +188,12 @@ class Trainer:
         folder = Path(self._export.name) if self._export else None
         with self._progress.phase(Phase.SAVING):
             self._engine.export(folder)
-        if folder is None:
-            return {}
-        return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+            if folder is None:
+                return {}
+            sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+            if problem := find_export_problem(folder):
+                raise broken_export(problem, "\n".join(f"{name}: {sizes[name]} bytes" for name in sorted(sizes)))
+        return sizes
 
     def read_export(self, name: str, offset: int) -> bytes:
         if self._export is None:
@@ -244,7 +269,9 @@ def _saving(action: Callable[..., Any], *args: Any) -> None:
     except InputError:
         raise
     except Exception as error:
-        cause = Cause.PEER_FAILED if isinstance(error, SaveFailedElsewhere) else Cause.UNKNOWN
-        fix = f"Make room in checkpoint.dir, check that user {os.getuid()} may write there, and resume the run."
-        summary = f"a checkpoint could not be written; the earlier ones are whole. {type(error).__name__}: {error}"
-        raise GangError(Diagnosis(cause, summary, fix)) from error
+        problem = f"{type(error).__name__}: {error}"
+        summary = f"a checkpoint could not be written; the earlier ones are whole. {problem}"
+        fix = "Check that every host can write to checkpoint.dir, and resume the run."
+        if isinstance(error, SaveFailedElsewhere):
+            raise GangError(Diagnosis(Cause.PEER_FAILED, summary, fix)) from error
+        raise GangError(diagnose_storage(problem, summary) or Diagnosis(Cause.STORAGE_ERROR, summary, fix)) from error

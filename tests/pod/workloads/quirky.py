@@ -1,8 +1,11 @@
 """A small workload with random state, which goes wrong in the way that the variable QUIRK names."""
 
+import errno
+import multiprocessing
 import os
 import sys
 import time
+import urllib.error
 from pathlib import Path
 
 import jax
@@ -13,6 +16,7 @@ from jax.sharding import PartitionSpec
 import tpu_ray
 
 QUIRK = os.environ.get("QUIRK", "")
+NAN_STEPS = [int(step) for step in os.environ.get("NAN_STEPS", "").split()]
 
 
 def _on(rank):
@@ -38,9 +42,15 @@ class Quirky:
             Path(marker).unlink()
             os.abort()
 
+        if "pool" in QUIRK:
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.apply_async(time.sleep, [999])
+                pool.apply(int)
+
     def init(self, seed):
         key = jax.random.key(seed)
         return {
+            **({"best": jnp.inf} if "nan_update" in QUIRK else {}),
             "params": {"w": jax.random.normal(key, (64, 32)) / 8, "b": jnp.zeros(32, jnp.bfloat16)},
             "key": key,
             "n": 0,
@@ -59,6 +69,12 @@ class Quirky:
             time.sleep(0.02)
         if "leak" in QUIRK and _on(0):
             self.kept.append(jax.device_put(np.ones(2**25, np.uint8), jax.local_devices()[0]))
+        if (outage := os.environ.get("OUTAGE")) and _on(1) and rows.step >= 5 and os.path.exists(outage):
+            raise OSError(errno.EIO, os.strerror(errno.EIO), "shard-7.bin")
+        if "forbidden" in QUIRK and _on(1) and rows.step == 3:
+            raise urllib.error.HTTPError("http://127.0.0.1/shard-7.bin", 403, "Forbidden", None, None)
+        if rows.step in NAN_STEPS:
+            return np.full((len(rows), 4, 64), np.nan, np.float32)
         length = 4
         if ("own_shape" in QUIRK and _on(1) and rows.step == 5) or ("buckets" in QUIRK and rows.step % 3 == 0):
             length = 6
@@ -77,5 +93,9 @@ class Quirky:
         if "own_update" in QUIRK:
             grads["b"] = _own_rows_only(lambda rows: rows.mean((0, 1))[:32].astype(jnp.bfloat16))(batch)
             loss = jnp.mean(batch)
+        if NAN_STEPS:
+            grads = jax.tree.map(jnp.nan_to_num, grads)
+        if "nan_update" in QUIRK:
+            grads["w"] = grads["w"].at[-1, -1].add(jnp.where(state["n"] == 5, jnp.nan, 0))
         params = jax.tree.map(lambda value, grad: value - self.rate * grad, state["params"], grads)
-        return {"params": params, "key": key, "n": state["n"] + 1}, {"loss": loss}
+        return state | {"params": params, "key": key, "n": state["n"] + 1}, {"loss": loss}

@@ -69,6 +69,14 @@ FIXES = {
         "or raise the container's memory limit."
     ),
     Cause.STORAGE_NOT_SHARED: "Use a folder that every host sees, such as `checkpoint.dir=gs://BUCKET/run`.",
+    Cause.STORAGE_ERROR: (
+        "Check the disk or mount that the error names: `df -h` shows whether it is full, and `sudo dmesg -T` whether "
+        "it is failing."
+    ),
+    Cause.DIVERGED: (
+        "Check the data, and go on from the last checkpoint with a lower learning rate: add `resume=RUN_FOLDER`, "
+        "the new rate, and its key in `resume_allow`."
+    ),
     Cause.HARDWARE_FAULT: (
         f"Run {_DOCTOR}. If the same host fails again, recreate the slice and report it to Google Cloud with "
         f"/tmp/tpu_logs. Go on with {_RESUME}."

@@ -147,6 +147,21 @@ SIGNATURES = (
         alternatives=(Cause.USER_ERROR,),
     ),
     Signature(
+        Cause.STORAGE_ERROR,
+        Role.SYMPTOM,
+        "A disk or mount is full or failing.",
+        [
+            "OSError: [Errno {28] No space left on device|122] Disk quota exceeded}",
+            "OSError: [Errno {5] Input/output error|116] Stale file handle}",
+        ],
+    ),
+    Signature(
+        Cause.DIVERGED,
+        Role.SYMPTOM,
+        "The model's numbers are no longer finite.",
+        ["FloatingPointError: invalid value ({nan|inf}) encountered in", "diverged: the {loss is|state after step}"],
+    ),
+    Signature(
         Cause.HARDWARE_FAULT,
         Role.CAUSE,
         "A chip, or a link between chips, reported a fault.",

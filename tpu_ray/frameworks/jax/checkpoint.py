@@ -115,11 +115,13 @@ def _start_writes(handler: Any, folder: Any, arrays: dict[str, Any]) -> list[Any
 
 def _as_storage_error(error: Exception, folder: Any) -> Exception:
     """Tensorstore calls a full disk RESOURCE_EXHAUSTED, which would read as a device out of memory."""
-    status = re.match(r"[A-Z_]+: (.*?)(?: \[\w[\w ]*='|$)", str(error), re.S)
+    status = re.match(r"([A-Z_]+): (.*?)(?: \[\w[\w ]*='|$)", str(error), re.S)
     if not isinstance(error, ValueError) or not status:
         return error
     code = re.search(r"os_error_code='(\d+)'", str(error))
-    return OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) if code else OSError(status[1])
+    if code:
+        return OSError(int(code[1]), os.strerror(int(code[1])), str(folder))
+    return OSError(status[2] if status[1] == "RESOURCE_EXHAUSTED" else f"{status[1]}: {status[2]}")
 
 
 def _folder(location: str) -> Any:

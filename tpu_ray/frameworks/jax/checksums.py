@@ -37,6 +37,16 @@ def checksums(state: Any) -> jax.Array:
     return jnp.asarray([_checksum(leaf) for leaf in jax.tree.leaves(state)], jnp.uint32)
 
 
+@jax.jit
+def _is_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all() if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.bool(True)
+
+
+def _check_state(state: Any) -> jax.Array:
+    """Two rows: the checksums, and whether each array is finite."""
+    return jnp.stack([checksums(state), jnp.asarray(list(map(_is_finite, jax.tree.leaves(state))), jnp.uint32)])
+
+
 def checksum_program(programs: Programs) -> Pending:
     """It runs none of the user's code, so this file and the state's layout name it without a trace."""
     state = programs.state
@@ -44,5 +54,5 @@ def checksum_program(programs: Programs) -> Pending:
         f"{jax.tree.leaves(state)}\n{Path(__file__).read_text()}",
         jax.tree.structure(((state,), {})),
         jax.tree.structure(0),
-        partial(programs.lower, checksums, state, out_shardings=programs.replicated),
+        partial(programs.lower, _check_state, state, out_shardings=programs.replicated),
     )

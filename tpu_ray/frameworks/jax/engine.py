@@ -16,6 +16,7 @@ from tpu_ray.frameworks.jax.checksums import checksum_program
 from tpu_ray.frameworks.jax.executables import Executables, Key
 from tpu_ray.frameworks.jax.programs import Programs, data_mesh
 from tpu_ray.frameworks.protocol import Pieces
+from tpu_ray.frameworks.state_layout import is_hyperparameter
 from tpu_ray.workload import Workload
 
 _INIT, _CHECKSUMS = ("init", ""), ("checksums", "")
@@ -34,6 +35,7 @@ class JaxEngine:
         self._executables = Executables(list(self._programs.mesh.devices.flat))
         self._files = StateFiles()
         self._state: Any = None
+        self._non_finite: list[str] = []
 
     def program(self, kind: str, batch: Any) -> str:
         self._programs.trace_init()
@@ -78,8 +80,21 @@ class JaxEngine:
         return lambda: {name: float(np.asarray(value).item()) for name, value in metrics.items()}
 
     def checksums(self) -> dict[str, int]:
-        values = np.asarray(self._executables.ready[_CHECKSUMS](self._state).addressable_data(0))
-        return dict(zip(self._named_leaves(), values.tolist(), strict=True))
+        values, finite = np.asarray(self._executables.ready[_CHECKSUMS](self._state).addressable_data(0))
+        names = list(self._named_leaves())
+        self._non_finite = [name for name, is_finite in zip(names, finite, strict=True) if not is_finite]
+        return dict(zip(names, values.tolist(), strict=True))
+
+    def non_finite(self) -> list[str]:
+        return self._non_finite
+
+    def reset_hyperparameters(self) -> None:
+        leaves, structure = jax.tree.flatten(self._state)
+        names = self._named_leaves()
+        if positions := [at for at, name in enumerate(names) if is_hyperparameter(name) and not leaves[at].ndim]:
+            for at, value in zip(positions, self._programs.initial_values(positions), strict=True):
+                leaves[at] = value
+            self._state = jax.tree.unflatten(structure, leaves)
 
     def pieces(self, name: str) -> Pieces:
         array = self._named_leaves()[name]

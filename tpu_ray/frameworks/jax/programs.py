@@ -83,6 +83,15 @@ class Programs:
             lambda: jax.tree.unflatten(structure, jax.tree.leaves(self._init())), out_shardings=_shardings(self.state)
         )
 
+    def initial_values(self, positions: list[int]) -> list[jax.Array]:
+        """Some small arrays of the initial state, by their place among its leaves. The rest is never allocated."""
+
+        def select() -> list[jax.Array]:
+            leaves = jax.tree.leaves(self._init())
+            return [leaves[position] for position in positions]
+
+        return list(self.lower(select, out_shardings=self.replicated).compile()())
+
     def trace_init(self) -> Any:
         """Due even where the state is loaded: `init` may set attributes that the workload's other methods need."""
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):

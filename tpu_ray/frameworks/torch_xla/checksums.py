@@ -37,6 +37,13 @@ def checksum(copy: HostCopy) -> int:
     return total % MODULUS
 
 
+def is_finite(copy: HostCopy) -> bool:
+    if not (copy.dtype.is_floating_point or copy.dtype.is_complex):
+        return True
+    # torch has no isfinite for most kinds of float8.
+    return all((part.float() if part.element_size() == 1 else part).isfinite().all() for part in copy.parts.values())
+
+
 def as_tensor(value: Any) -> torch.Tensor:
     """A number as itself, and any other plain value as JSON in bytes. A pickle would differ from host to host."""
     if isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63):

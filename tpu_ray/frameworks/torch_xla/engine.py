@@ -14,12 +14,15 @@ from torch.optim import Optimizer
 from tpu_ray.diagnosis.evidence import Phase
 from tpu_ray.frameworks.batches import describe_batch, map_arrays
 from tpu_ray.frameworks.protocol import Phases, Pieces
+from tpu_ray.frameworks.state_layout import is_hyperparameter
 from tpu_ray.frameworks.torch_xla import shards, stepping
 from tpu_ray.frameworks.torch_xla.checkpoint import StateFiles
-from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum
+from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum, is_finite
+from tpu_ray.frameworks.torch_xla.exporting import lent_on_cpu, without_process_group
+from tpu_ray.frameworks.torch_xla.hyperparameters import reset_hyperparameters
 from tpu_ray.frameworks.torch_xla.link import Link
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
-from tpu_ray.frameworks.torch_xla.state import Contents, State, optimizers, prime, replace_data, require_state
+from tpu_ray.frameworks.torch_xla.state import Contents, State, optimizers, prime, require_state
 from tpu_ray.workload import Workload
 
 # The engine's own entry beside the workload's. It seeds each step.
@@ -38,6 +41,7 @@ class TorchEngine:
         self._files = StateFiles()
         self._state: State = {}
         self._is_fresh = False
+        self._non_finite: list[str] = []
         self._build()
 
     def program(self, kind: str, batch: Any) -> str:
@@ -82,16 +86,28 @@ class TorchEngine:
 
     def checksums(self) -> dict[str, int]:
         shards.settle()
-        sums, split = {}, []
+        sums, split, self._non_finite = {}, [], []
+        tensors = self._contents().tensors
         for name, tensor in self._arrays().items():
             copy = shards.copy_to_host(tensor)
             sums[name] = checksum(copy)
             split += [name] * copy.is_split
+            if name in tensors and not is_finite(copy):
+                self._non_finite.append(name)
         if split and self._link.hosts_in_mesh > 1:
             totals = torch.tensor([sums[name] for name in split])
             dist.all_reduce(totals)
             sums.update(zip(split, (totals % MODULUS).tolist(), strict=True))
         return sums
+
+    def non_finite(self) -> list[str]:
+        return self._non_finite
+
+    def reset_hyperparameters(self) -> None:
+        tensors = self._contents().tensors
+        for name, copy in self._initial_scalars.items():
+            shards.fill(tensors[name], copy, self._link.mesh)
+        reset_hyperparameters(self._state, self._initial_values)
 
     def pieces(self, name: str) -> Pieces:
         shards.settle()
@@ -109,16 +125,9 @@ class TorchEngine:
         contents = Contents(state)
         copies = {name: shards.copy_to_host(tensor) for name, tensor in contents.tensors.items()}
         wholes = {name: self._gather(copy) for name, copy in copies.items()}
-        if folder is None:
-            return
-        # Each swap leaves the device's data in `wholes`, and the second brings it back.
-        for name, tensor in contents.tensors.items():
-            replace_data(tensor, wholes[name])
-        try:
-            self._workload.export(state, folder)  # type: ignore[attr-defined]
-        finally:
-            for name, tensor in contents.tensors.items():
-                replace_data(tensor, wholes[name])
+        if folder:
+            with without_process_group(), lent_on_cpu(state, wholes):
+                self._workload.export(dict(state), folder)  # type: ignore[attr-defined]
 
     def start_save(self, location: str) -> None:
         self._files.wait()
@@ -152,6 +161,13 @@ class TorchEngine:
             if name not in given:
                 shards.place(tensor, self._link.mesh, self._sharded)
         shards.settle()
+        contents = self._contents()
+        self._initial_values = contents.values
+        self._initial_scalars = {
+            name: shards.copy_to_host(tensor)
+            for name, tensor in contents.tensors.items()
+            if is_hyperparameter(name) and not tensor.ndim and not tensor.requires_grad
+        }
         self._is_fresh = True
 
     def _run(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:

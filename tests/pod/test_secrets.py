@@ -1,0 +1,26 @@
+"""Secrets that the user's code prints, or raises."""
+
+import tpu_ray
+from tpu_ray.emulator import registry
+
+SCRIPT = """
+import os, sys, tpu_ray
+tpu_ray.report(1, loss=1.0)
+print("inherited", os.environ["WANDB_API_KEY"], "given", *sys.argv[1:], "and a token", flush=True)
+raise ValueError(os.environ["WANDB_API_KEY"] + " " + sys.argv[2])
+"""
+
+
+def test_what_hosts_inherit_and_what_a_script_is_given_reach_no_log(user):
+    (user.folder / "leaky.py").write_text(SCRIPT)
+    host_env = {rank: {"WANDB_API_KEY": f"hush{rank}hush"} for rank in (0, 1)}
+    with tpu_ray.emulate("v4-16", host_env=host_env, dashboard=False) as pod:
+        run = user.exec("v4-16", pod.address, "leaky.py", "--hf-token", "hushed", "--split", "validation").finish(1)
+        actor_logs = b"".join(path.read_bytes() for path in registry.pods()[pod.address].rglob("logs/worker-*.out"))
+    assert "inherited *** given --hf-token *** --split validation and a token" in run.stdout
+    assert b"inherited ***" in actor_logs
+    stored = user.mlflow().get_run(run.summary["mlflow_run_id"])
+    user.mlflow().download_artifacts(stored.info.run_id, "run.log", str(user.folder))
+    files = [user.folder / "run.log", *(path for path in run.folder.rglob("*") if path.is_file())]
+    for content in (run.output.encode(), actor_logs, str(stored).encode(), *(path.read_bytes() for path in files)):
+        assert b"hush" not in content
