@@ -1,0 +1,17 @@
+- model.width=8
+- model.num_heads=2
+- model.num_kv_heads=1
+- model.mlp_width=16
+- model.num_layers=1
+- model.seq_len=16
+- model.learning_rate=0.05
+- train.sharding=fsdp
+- checkpoint.keep=1
+- pipeline.stages=[train,register]
+- workload=torch_lm
+- slice=v4-16
+- cluster='emulate'
+- data.path='corpus.txt'
+- train.steps=30
+- hydra.run.dir='torch_lm'
+- hydra.mode=RUN
