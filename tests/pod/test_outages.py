@@ -16,6 +16,7 @@ from tests.pod.commands import TEST_WORKLOADS
 from tests.pod.pods import is_running
 from tests.pod.test_recovery import Gate, restarts
 from tests.records import read_events
+from tests.standins.gcs import fake_gcs
 from tests.standins.network import linked_namespaces
 from tests.waiting import wait_until
 
@@ -58,6 +59,24 @@ def test_a_403_is_named_at_once(user, two_v4_16):
     found = summary["diagnosis"]
     assert (found["cause"], found["hosts"], summary["restarts"]) == ("storage_error", [1], 0)
     assert "Access is refused" in found["fix"]
+
+
+@pytest.mark.parametrize("when", ["from the start", "later"])
+def test_a_bucket_that_refuses_checkpoints_is_named_at_once(user, two_v4_16, when):
+    gate = Gate(user, 3)
+    with fake_gcs() as gcs:
+        job = (*JOB, f"cluster={two_v4_16}", "checkpoint.dir=gs://bucket/run", "checkpoint.every=4", *gate.overrides)
+        gcs.read_only = {"bucket"} if when == "from the start" else set()
+        run = user.small_job(
+            *job, "pipeline.stages=[preflight,train]", *(f"runtime.env.{k}={v}" for k, v in gcs.env.items())
+        )
+        if when == "later":
+            run.wait_for(gate.is_reached)
+            gcs.read_only.add("bucket")
+            gate.open()
+        summary = run.finish(1).summary
+    assert (summary["diagnosis"]["cause"], summary["restarts"]) == ("storage_error", 0)
+    assert "Access is refused" in summary["diagnosis"]["fix"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")

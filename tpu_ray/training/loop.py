@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from statistics import fmean
 
 from tpu_ray.diagnosis.agreement import diagnose_state
@@ -64,6 +65,7 @@ class Training:
         self._has_started = False
         self._notices = NoticeWatch(crew)
         self._changed_at: int | None = None
+        """The step after which `resume_allow` has changed a setting."""
         self._halt: Diagnosis | None = None
         self._stepping = threading.Lock()
         self._non_finite_at_start: frozenset[str] | None = None
@@ -139,13 +141,12 @@ class Training:
 
     def _load_state(self, trainers: Trainers) -> None:
         checkpoints, observer = self._checkpoints, self._crew.observer
-        self.step = 0
         if is_initial := self._non_finite_at_start is None:
             # A mask or a best loss so far may be infinite by design.
             trainers.run(Trainer.initialize)
             self._non_finite_at_start = self._inspect(trainers).non_finite
-        if checkpoints:
-            self.step = checkpoints.restore(trainers, lambda: self._inspect(trainers), must=not self._has_started)
+        inspect = partial(self._inspect, trainers)
+        self.step = checkpoints.restore(trainers, inspect, must=not self._has_started) if checkpoints else 0
         if self.step:
             observer.event("restored", step=self.step)
         elif not is_initial:
