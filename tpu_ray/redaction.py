@@ -77,7 +77,7 @@ def secrets_in_env(env: Mapping[str, str]) -> Iterator[str]:
             if not _SWITCH_OR_COUNT.fullmatch(value) or "pass" in name.lower():
                 yield value
         elif len(value) >= _SHORTEST_POSSIBLE_SECRET and not (
-            _TUNING_VARIABLE.match(name) or _PLAIN_NAME.search(name) or _URI.fullmatch(value) or _PATH.fullmatch(value)
+            _TUNING_VARIABLE.match(name) or _PLAIN_NAME.search(name) or _is_location(name, value)
         ):
             yield value
 
@@ -110,6 +110,13 @@ def secrets_in_arguments(arguments: Sequence[str]) -> Iterator[str]:
 
 def _names_secret_variable(name: str) -> bool:
     return bool(is_secret_name(name) or _OTHER_SECRET_VARIABLE.search(name)) and not _PLAIN_NAME.search(name)
+
+
+def _is_location(name: str, value: str) -> bool:
+    if _URI.fullmatch(value) or _PATH.fullmatch(value):
+        return True
+    # MLflow also takes `databricks` and `file:./mlruns` for a URI.
+    return name.upper().endswith(("_URI", "_URL")) and not any(mark in value for mark in "@=")
 
 
 def _could_be_secret(value: str) -> bool:
