@@ -281,7 +281,7 @@ class Training:
 
     def _inspect(self, trainers: Trainers) -> StateCheck:
         """Raises if the hosts' copies differ. Arrays that began with NaN or infinity in them are not counted."""
-        by_host: list[StateCheck] = trainers.watched(Trainer.check_state).result()
+        by_host: list[StateCheck] = trainers.watched(Trainer.checksums).result()
         skipped, checksums = self._crew.spec.skip_checks, [host.checksums for host in by_host]
         if "state" not in skipped and (finding := diagnose_state(self.step, checksums)):
             raise GangError(finding)

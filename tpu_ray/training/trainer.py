@@ -170,7 +170,7 @@ class Trainer:
     def evaluate(self, index: int) -> dict[str, float]:
         return self._engine.dispatch("evaluate", self._batch("evaluate", index))()
 
-    def check_state(self) -> StateCheck:
+    def checksums(self) -> StateCheck:
         return StateCheck(self._engine.checksums(), frozenset(self._engine.non_finite()))
 
     def read_block(self, name: str, index: int, max_bytes: int) -> Block:
