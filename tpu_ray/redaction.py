@@ -16,9 +16,9 @@ _ORDINARY_SETTING = re.compile(
 _TUNING_VARIABLE = re.compile(r"(?:JAX|XLA|TPU|LIBTPU|PJRT|MEGASCALE|OMP|TF_CPP)_|(?:LD_LIBRARY_|PYTHON)?PATH$")
 # Such as RAY_AUTH_MODE and HF_TOKEN_PATH, which only speak of a secret.
 _PLAIN_NAME = re.compile(
-    r"(?:^|[_.-])(?:name|project|entity|mode|level|region|zone|bucket|dir|home|path|file|sock|type|address|endpoint)$",
-    re.I,
+    r"(?:^|[_.-])(?:name|project|entity|mode|level|region|zone|bucket|type|address|endpoint)$", re.I
 )
+_PATH_NAME = re.compile(r"(?:^|[_.-])(?:dir|home|path|file|sock)$", re.I)
 _OTHER_SECRET_VARIABLE = re.compile(r"_(?:PAT|PWD|CREDENTIALS?|PASSPHRASE|DSN)$|WEBHOOK|_KEY_(?!ID)", re.I)
 _URI = re.compile(r"[a-z][a-z0-9+.-]*://\S*", re.I)
 _URI_TOKEN = re.compile(r"https?://([^\s/:@]{16,})@")
@@ -109,11 +109,12 @@ def secrets_in_arguments(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _names_secret_variable(name: str) -> bool:
-    return bool(is_secret_name(name) or _OTHER_SECRET_VARIABLE.search(name)) and not _PLAIN_NAME.search(name)
+    is_plain = _PLAIN_NAME.search(name) or _PATH_NAME.search(name)
+    return bool(is_secret_name(name) or _OTHER_SECRET_VARIABLE.search(name)) and not is_plain
 
 
 def _is_location(name: str, value: str) -> bool:
-    if _URI.fullmatch(value) or _PATH.fullmatch(value):
+    if _URI.fullmatch(value) or _PATH.fullmatch(value) or (_PATH_NAME.search(name) and re.search(r"[/.]", value)):
         return True
     # MLflow also takes `databricks` and `file:./mlruns` for a URI.
     return name.upper().endswith(("_URI", "_URL")) and not any(mark in value for mark in "@=")

@@ -18,6 +18,8 @@ from tpu_ray.redaction import inherited_secrets, redact, remember_env, secrets_i
         ("DATABASE_URL", "host=db password=hunter44", "***"),
         ("MLFLOW_EXPERIMENT_NAME", "pretraining", "pretraining"),
         ("CACHE", "/mnt/disks/cache", "/mnt/disks/cache"),
+        ("CONFIG_FILE", "small.yaml", "small.yaml"),
+        ("FROM_FILE", "battery-staple", "***"),
         ("RAY_AUTH_MODE", "token", "token"),
         ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "true", "true"),
         ("HF_TOKEN", "hf_a", "***"),
