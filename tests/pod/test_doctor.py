@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -111,13 +112,21 @@ def test_a_blocked_port_is_named_before_any_runtime_waits_on_it(user):
 
 
 def test_hosts_that_die_together_are_all_named_before_ray_has_noticed(user):
+    def actor_pid():
+        return psutil.Process().parents()[1].pid
+
     with tpu_ray.emulate("v4-32", dashboard=False) as pod:
         with tpu_ray.reserve("v4-32", framework=None) as gang:
-            for pids in (os.getpid, lambda: psutil.Process().parents()[1].pid):
+            for pids in (os.getpid, actor_pid):
                 _, first, _, second = gang.run(pids)
+                seconds_actor = gang.run(actor_pid)[3]
                 pending = gang.submit(time.sleep, 999)
+                # Paused, so that the driver can't ask it in between the two kills.
+                os.kill(seconds_actor, signal.SIGSTOP)
                 os.kill(first, signal.SIGKILL)
                 os.kill(second, signal.SIGKILL)
+                with suppress(ProcessLookupError):
+                    os.kill(seconds_actor, signal.SIGCONT)
                 found = failure_of(pending.result)
                 assert (found.cause, found.hosts) == ("host_crashed", [1, 3])
                 gang.restart()

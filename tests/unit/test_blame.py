@@ -13,7 +13,7 @@ from tpu_ray.diagnosis.evidence import Exited, HostView, Phase, Progress, Raised
 from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
-from tpu_ray.host.probes.stack import is_stopped, read_stack
+from tpu_ray.host.probes.stack import is_dead, is_stopped, read_stack
 from tpu_ray.redaction import remember
 
 WAITING = Stack(("train.py:9 in main", "/env/jax/_src/array.py:640 in _value"), "x", on_lock=True)
@@ -122,3 +122,19 @@ def test_stacks_are_read_where_py_spy_may_not_attach(tmp_path, monkeypatch):
             assert stall((Progress(), WAITING), (Progress(), read_stack(process.pid, tmp_path))).hosts == [1]
         finally:
             process.kill()
+
+
+def test_a_killed_process_counts_as_dead_before_it_has_had_the_time_to_end():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        # On this thread's core and at the lowest priority, it stays as it is while this thread runs.
+        cores = os.sched_getaffinity(0)
+        os.sched_setscheduler(child.pid, os.SCHED_IDLE, os.sched_param(0))
+        try:
+            for pid in (0, child.pid):
+                os.sched_setaffinity(pid, [min(cores)])
+            assert not is_dead(child.pid)
+            child.kill()
+            assert is_dead(child.pid)
+        finally:
+            os.sched_setaffinity(0, cores)
+    assert is_dead(child.pid)

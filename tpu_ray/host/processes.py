@@ -21,6 +21,7 @@ from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.host.news import Outbox
 from tpu_ray.host.output import OutputBuffer
 from tpu_ray.host.probes.memory import out_of_memory_kills
+from tpu_ray.host.probes.stack import is_dead
 from tpu_ray.runtime.channel import Channel
 from tpu_ray.runtime.messages import Call, Started
 
@@ -130,10 +131,7 @@ class RuntimeProcess:
 
     def has_died(self) -> bool:
         """The kernel knows it a while before the outbox does."""
-        try:
-            return self.pid is not None and psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
+        return self.pid is not None and is_dead(self.pid)
 
     def stop(self) -> None:
         if self.pid is None:

@@ -1,10 +1,11 @@
-"""Reads a runtime's stack from outside."""
+"""Reads a runtime's state and stack from outside."""
 
 import json
 import linecache
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -28,6 +29,20 @@ def is_stopped(pid: int) -> bool:
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except psutil.Error:
         return False
+
+
+def is_dead(pid: int) -> bool:
+    """Also while SIGKILL is pending: on a busy host, a process waits for its turn even to die."""
+    try:
+        if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+            return True
+    except psutil.NoSuchProcess:
+        return True
+    try:
+        pending = re.findall(r"^ShdPnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
+    except OSError:
+        return not psutil.pid_exists(pid)
+    return any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in pending)
 
 
 def read_stack(pid: int, folder: Path) -> Stack:
