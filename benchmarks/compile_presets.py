@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from omegaconf import OmegaConf
 
+from tpu_ray.core.text import size
 from tpu_ray.fit.predict import predict
 from tpu_ray.fit.spec import FitSpec
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.text import size
 from tpu_ray.workload import Rows, Workload
 
 PRESETS = Path(__file__).parents[1] / "conf" / "model"

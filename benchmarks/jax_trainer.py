@@ -25,9 +25,9 @@ MODEL = yaml.safe_load((Path(__file__).parents[1] / "conf/model/tiny.yaml").read
 def train(config: dict[str, Any]) -> None:
     from pipelines.workloads.jax_lm import JaxLm
     from tpu_ray import Rows
+    from tpu_ray.checkpoint.store import CheckpointStore
     from tpu_ray.frameworks.jax.engine import JaxEngine
-    from tpu_ray.training.checkpoint_store import CheckpointStore
-    from tpu_ray.training.program_cache import ProgramCache
+    from tpu_ray.training.compile import ProgramCache
 
     folder, rank = Path(config["folder"]), ray.train.get_context().get_world_rank()
 

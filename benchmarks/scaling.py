@@ -10,7 +10,7 @@ import tpu_ray
 from benchmarks.calls import fan_out, plain_actors
 from benchmarks.figures import Samples, judge, show
 from benchmarks.jobs import Bench
-from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.controller import Crew
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.preflight import run_preflight
 from tpu_ray.gang.spec import GangSpec

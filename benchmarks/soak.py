@@ -19,7 +19,7 @@ from benchmarks.jobs import Bench, Run, wait_for
 from tpu_ray.cluster.ray_internals import drain_node
 from tpu_ray.cluster.survey import survey
 from tpu_ray.emulator.pod import Pod
-from tpu_ray.reporting.outcome import DIAGNOSED, INTERRUPTED
+from tpu_ray.tracking.outcome import DIAGNOSED, INTERRUPTED
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/jax"
 JOB = (

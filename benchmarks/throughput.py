@@ -19,7 +19,7 @@ from benchmarks.figures import in_turn, judge, show
 from benchmarks.jobs import Bench, Events, dense_job, wait_for
 from benchmarks.turns import Contender
 from tpu_ray.host.probes.network import free_port
-from tpu_ray.tracking.cursor import tracked_launches
+from tpu_ray.tracking.mlflow.cursor import tracked_launches
 
 # The workload, the milliseconds that its step is sized to, the turns in a round, and the target.
 CASES = [

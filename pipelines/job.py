@@ -10,19 +10,19 @@ import ray
 
 from pipelines.config import Config
 from pipelines.preparation import Prepared
+from tpu_ray.cluster.local.registry import pods, token_file
 from tpu_ray.cluster.ray_internals import HAS_TOKEN_AUTHENTICATION, dashboard_url
-from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.emulator.choice import cluster_for
+from tpu_ray.core.errors import Diagnosis
+from tpu_ray.core.signals import Interrupts
+from tpu_ray.deploy.connect import cluster_for
 from tpu_ray.emulator.pod import Pod, lose_and_replace
-from tpu_ray.emulator.registry import pods, token_file
-from tpu_ray.gang.crew import Crew
+from tpu_ray.gang.controller import Crew
 from tpu_ray.gang.gang import Gang
-from tpu_ray.reporting.observer import TerminalObserver
-from tpu_ray.reporting.record import RunRecord
-from tpu_ray.tracking.tracker import Tracker
+from tpu_ray.tracking.mlflow.tracker import Tracker
+from tpu_ray.tracking.observer import TerminalObserver
+from tpu_ray.tracking.record import RunRecord
+from tpu_ray.training.controller import Training
 from tpu_ray.training.goodput import Goodput
-from tpu_ray.training.interrupts import Interrupts
-from tpu_ray.training.loop import Training
 
 
 class Job:

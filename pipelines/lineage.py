@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.config import Config
-from tpu_ray.errors import InputError
+from tpu_ray.checkpoint.identity import Claim, examine, storable
+from tpu_ray.checkpoint.store import CheckpointStore
+from tpu_ray.core.errors import InputError
 from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.training.checkpoint_store import CheckpointStore
-from tpu_ray.training.identity import Claim, examine, storable
 
 _FILE = "run.json"
 

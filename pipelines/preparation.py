@@ -14,14 +14,14 @@ from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer, require_context
 from pipelines.lineage import Lineage
 from pipelines.recipe import Recipe
-from tpu_ray.errors import InputError
+from tpu_ray.checkpoint.identity import CORPUS_SETTING
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.text import size
+from tpu_ray.gang.device_checks import parse_probe
 from tpu_ray.gang.spec import GangSpec
-from tpu_ray.memory.measure import parse_probe
-from tpu_ray.reporting.terminal import Terminal
-from tpu_ray.text import size
-from tpu_ray.tracking.uri import check_tracking_uri
-from tpu_ray.training.identity import CORPUS_SETTING
-from tpu_ray.training.plan import TrainingPlan
+from tpu_ray.tracking.mlflow.uri import check_tracking_uri
+from tpu_ray.tracking.terminal import Terminal
+from tpu_ray.training.config import TrainingPlan
 
 # A corpus smaller than this is ready before a bar could be read.
 _WORTH_A_BAR_BYTES = 32 * 2**20

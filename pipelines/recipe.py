@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from pipelines.data.shipping import folder_on_this_host
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.transfer import folder_on_this_host
 from tpu_ray.workload import Workload
 
 _RESERVED = ("_target_", "_framework_", "_corpus_", "_pretrained_", "_check_")

@@ -16,17 +16,17 @@ from pipelines.preparation import prepare
 from pipelines.saved_config import logged_params, save_config, secrets_in_config
 from pipelines.stages import Stage, find_stage
 from pipelines.stages.register import note_registration
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
-from tpu_ray.gang.crew import Crew
-from tpu_ray.redaction import redact_tree, remember_all
-from tpu_ray.reporting.observer import TerminalObserver
-from tpu_ray.reporting.outcome import Outcome, caught, fail_and_exit, warnings_shown
-from tpu_ray.reporting.ray_job import ray_job_warnings
-from tpu_ray.reporting.record import RunRecord
-from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.redaction import redact_tree, remember_all
+from tpu_ray.core.signals import Interrupts
+from tpu_ray.gang.controller import Crew
+from tpu_ray.tracking.mlflow.uri import resolve_tracking_uri, sqlite_file
+from tpu_ray.tracking.observer import TerminalObserver
+from tpu_ray.tracking.outcome import Outcome, caught, fail_and_exit, warnings_shown
+from tpu_ray.tracking.ray_job import ray_job_warnings
+from tpu_ray.tracking.record import RunRecord
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.uri import resolve_tracking_uri, sqlite_file
-from tpu_ray.training.interrupts import Interrupts
+from tpu_ray.tracking.terminal import Terminal
 
 _WITHOUT_CLUSTER = ("fit",)
 # Ray ends every process a minute after the head has gone.

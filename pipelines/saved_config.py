@@ -9,7 +9,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from tpu_ray import redaction
+from tpu_ray.core import redaction
 from tpu_ray.tracking.run_folder import RunFolder
 
 

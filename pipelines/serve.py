@@ -14,8 +14,8 @@ from pipelines.serving.endpoint import serve
 from pipelines.serving.hosted import SLICE_BUSY_S
 from pipelines.serving.lease import Lease
 from tpu_ray.cli.options import SliceOptions
-from tpu_ray.reporting.outcome import caught
-from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.tracking.outcome import caught
+from tpu_ray.tracking.terminal import Terminal
 
 __all__ = ["serve"]
 

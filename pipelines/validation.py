@@ -12,13 +12,12 @@ from omegaconf.errors import OmegaConfBaseException
 from pipelines.config import Config
 from pipelines.data.cache import default_cache_dir
 from pipelines.saved_config import secrets_in_config
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.timeouts import Timeouts
+from tpu_ray.gang.policies import RetryPolicy
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.timeouts import Timeouts
-from tpu_ray.training.faults import Fault
-from tpu_ray.training.plan import TrainingPlan
-from tpu_ray.training.retry import RetryPolicy
+from tpu_ray.training.config import Fault, TrainingPlan
 
 _SHARDED = {"replicated": False, "fsdp": True}
 _LEAST = {

@@ -38,9 +38,10 @@ def checkpoints_own(run, prompts, count):
     import jax
 
     from pipelines.workloads.jax_lm import JaxLm
+    from tpu_ray.checkpoint.store import CheckpointStore
     from tpu_ray.frameworks.jax.checkpoint import StateFiles
-    from tpu_ray.frameworks.jax.programs import Programs, data_mesh
-    from tpu_ray.training.checkpoint_store import CheckpointStore
+    from tpu_ray.frameworks.jax.mesh import data_mesh
+    from tpu_ray.frameworks.jax.programs import Programs
 
     workload = JaxLm(tiny_model(), SimpleNamespace(vocab_size=256))
     shapes = Programs(workload, data_mesh(jax.devices()[:1]), seed=0, batch_size=1, sharded=False).state

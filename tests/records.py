@@ -1,7 +1,7 @@
 """Reading back what a run has recorded in its folder."""
 
-from tpu_ray.tracking.cursor import tracked_launches
 from tpu_ray.tracking.launch import EVENTS
+from tpu_ray.tracking.mlflow.cursor import tracked_launches
 from tpu_ray.tracking.run_folder import events_from
 
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tpu_ray.diagnosis.finding import GangError
+    from tpu_ray.core.errors import GangError
     from tpu_ray.emulator.pod import emulate
-    from tpu_ray.gang.arguments import per_host
+    from tpu_ray.gang.calls import per_host
     from tpu_ray.gang.gang import reserve
     from tpu_ray.runtime.context import current_host, device_memory, report
     from tpu_ray.workload import Rows, Workload
@@ -15,13 +15,13 @@ __all__ = ["GangError", "Rows", "Workload", "current_host", "device_memory", "em
 
 # Imported on first use: runtimes and `tpu-ray --help` must not load Ray.
 _HOMES = {
-    "GangError": "diagnosis.finding",
+    "GangError": "core.errors",
     "Rows": "workload",
     "Workload": "workload",
     "current_host": "runtime.context",
     "device_memory": "runtime.context",
     "emulate": "emulator.pod",
-    "per_host": "gang.arguments",
+    "per_host": "gang.calls",
     "report": "runtime.context",
     "reserve": "gang.gang",
 }

@@ -13,10 +13,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pipelines.data import storage
 from pipelines.data.sources import CACHE_SUBFOLDER
 from pipelines.data.token_file import TokenFile
-from tpu_ray.errors import InputError
+from tpu_ray.core import files
+from tpu_ray.core.errors import InputError
 
 # Raise this when the record changes, or when the same sources would give other tokens.
 FORMAT_VERSION = 1
@@ -40,7 +40,7 @@ class Cache:
     def find(self, key: str) -> TokenFile | None:
         """The entry, unless it is missing, outdated or damaged."""
         try:
-            with storage.as_os_error(self.root):
+            with files.as_os_error(self.root):
                 return self._verified_entry(key)
         except OSError:
             return None
@@ -48,11 +48,11 @@ class Cache:
     def check_writable(self) -> None:
         """For a gs:// cache, which would otherwise refuse only after all the work is done."""
         probe = self._location(f"{uuid.uuid4().hex}.probe")
-        with storage.as_os_error(self.root):
-            storage.cloud().pipe_file(probe, b"")
+        with files.as_os_error(self.root):
+            files.cloud().pipe_file(probe, b"")
         # The right to write doesn't include the right to delete.
-        with suppress(OSError), storage.as_os_error(self.root):
-            storage.cloud().rm_file(probe)
+        with suppress(OSError), files.as_os_error(self.root):
+            files.cloud().rm_file(probe)
 
     @contextmanager
     def scratch_file(self) -> Iterator[Path]:
@@ -70,27 +70,27 @@ class Cache:
             path.unlink(missing_ok=True)
 
     def add(self, key: str, tokens: TokenFile, scratch: Path) -> None:
-        with storage.as_os_error(self.root):
-            if storage.is_remote(self.root):
-                storage.cloud().put_file(str(scratch), self.location_of(tokens), consistency="md5")
+        with files.as_os_error(self.root):
+            if files.is_remote(self.root):
+                files.cloud().put_file(str(scratch), self.location_of(tokens), consistency="md5")
             else:
                 scratch.replace(self.location_of(tokens))
-            self._write_record(key, tokens, storage.size_and_stamp(self.location_of(tokens))[1])
+            self._write_record(key, tokens, files.size_and_stamp(self.location_of(tokens))[1])
 
     def _location(self, name: str) -> str:
         return os.path.join(self.root, CACHE_SUBFOLDER, name)
 
     def _write_record(self, key: str, tokens: TokenFile, stamp: str) -> None:
         content = json.dumps({"version": FORMAT_VERSION, "tokens": asdict(tokens), "stamp": stamp}).encode()
-        if storage.is_remote(self.root):
-            storage.cloud().pipe_file(self._location(f"{key}.json"), content)
+        if files.is_remote(self.root):
+            files.cloud().pipe_file(self._location(f"{key}.json"), content)
             return
         with self.scratch_file() as scratch:
             scratch.write_bytes(content)
             scratch.replace(self._location(f"{key}.json"))
 
     def _verified_entry(self, key: str) -> TokenFile | None:
-        with storage.open_file(self._location(f"{key}.json")) as file:
+        with files.open_file(self._location(f"{key}.json")) as file:
             content = file.read()
         try:
             record = json.loads(content)
@@ -101,20 +101,20 @@ class Cache:
             return None
         if version > FORMAT_VERSION:
             raise InputError(
-                f"The cache in {storage.shown(self.root)} was written by a newer tpu-ray (format {version}; this one "
+                f"The cache in {files.shown(self.root)} was written by a newer tpu-ray (format {version}; this one "
                 f"reads {FORMAT_VERSION}). Upgrade, or set data.cache_dir to another folder."
             )
         if version < FORMAT_VERSION:
             return None
         location = self.location_of(tokens)
-        size, stamp = storage.size_and_stamp(location)
+        size, stamp = files.size_and_stamp(location)
         if size != tokens.num_bytes:
             return None
-        cheap_to_hash = size <= ALWAYS_HASHED_BYTES and not storage.is_remote(location)
-        if (cheap_to_hash or stamp != recorded_stamp) and storage.sha256(location) != tokens.digest:
+        cheap_to_hash = size <= ALWAYS_HASHED_BYTES and not files.is_remote(location)
+        if (cheap_to_hash or stamp != recorded_stamp) and files.sha256(location) != tokens.digest:
             return None
         if stamp != recorded_stamp:
             # Saves the next run from hashing it again. A read-only cache is still good to use.
-            with suppress(OSError), storage.as_os_error(self.root):
+            with suppress(OSError), files.as_os_error(self.root):
                 self._write_record(key, tokens, stamp)
         return tokens

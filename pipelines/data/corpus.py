@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipelines.data import storage
-from pipelines.data.shipping import folder_on_this_host
+from tpu_ray.core import files
+from tpu_ray.core.transfer import folder_on_this_host
 
 if TYPE_CHECKING:
     from tpu_ray.workload import Rows, Split
@@ -69,7 +69,7 @@ class Corpus:
         for rng in rows.rngs():
             span = spans[rng.integers(len(spans))]
             offsets.append(int(rng.integers(span.start, span.stop - length + 1)) * dtype.itemsize)
-        tokens = b"".join(storage.read_ranges(file, offsets, length * dtype.itemsize))
+        tokens = b"".join(files.read_ranges(file, offsets, length * dtype.itemsize))
         if len(tokens) != len(rows) * length * dtype.itemsize:
             raise OSError(f"The token file {file} has been cut short since it was prepared. Run again to rebuild it.")
         return np.frombuffer(tokens, dtype).reshape(len(rows), length).astype(np.int32)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import IO
 
-from pipelines.data import storage
-from pipelines.data.storage import shown
-from tpu_ray.errors import InputError
+from tpu_ray.core import files
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import shown
 
 # Larger chunks fragment the heap: at 256 KiB, resident memory doubled over a 1 GB file.
 CHUNK_BYTES = 2**16
@@ -64,7 +64,7 @@ def read_text(location: str, on_read: Callable[[int], None]) -> Iterator[str]:
 
 def _read_bytes(location: str, on_read: Callable[[int], None]) -> Iterator[bytes]:
     try:
-        with storage.as_os_error(location), storage.open_file(location) as file:
+        with files.as_os_error(location), files.open_file(location) as file:
             # By content: downloads are often unpacked and still named .gz, or the reverse.
             gzipped = file.read(len(_GZIP_SIGNATURE)) == _GZIP_SIGNATURE
             file.seek(0)
@@ -72,7 +72,7 @@ def _read_bytes(location: str, on_read: Callable[[int], None]) -> Iterator[bytes
                 on_read(file.tell())
                 yield chunk
     except OSError as error:
-        raise InputError(f"Can't read {shown(location)}: {storage.reason(error)}.") from error
+        raise InputError(f"Can't read {shown(location)}: {files.reason(error)}.") from error
 
 
 def _gunzip(file: IO[bytes], location: str) -> Iterator[bytes]:

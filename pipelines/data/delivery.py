@@ -4,13 +4,12 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from pipelines.data import shipping, storage
 from pipelines.data.corpus import Corpus
-from pipelines.data.storage import Progress
-from tpu_ray.diagnosis.finding import GangError
+from tpu_ray.core import files, transfer
+from tpu_ray.core.errors import GangError, InputError
+from tpu_ray.core.files import Progress
+from tpu_ray.core.text import size
 from tpu_ray.diagnosis.storage import diagnose_storage
-from tpu_ray.errors import InputError
-from tpu_ray.text import size
 
 # Every host gets the whole file, in its temporary folder, and again after each move to other hosts.
 MOST_SHIPPED_BYTES = 2 * 2**30
@@ -24,28 +23,28 @@ def check_deliverable(corpus: Corpus, *, ship: bool = False) -> None:
 
     Without `ship` nothing is sure: only the hosts can say whether they mount the token file's folder.
     """
-    if ship and not storage.is_remote(corpus.location) and corpus.num_bytes > MOST_SHIPPED_BYTES:
+    if ship and not files.is_remote(corpus.location) and corpus.num_bytes > MOST_SHIPPED_BYTES:
         raise InputError(f"{_over_limit(corpus)} Set data.cache_dir to a gs:// URL, or use less data.")
 
 
-def deliver(corpus: Corpus, run: shipping.Run, progress: Progress | None = None, *, ship: bool = False) -> Corpus:
+def deliver(corpus: Corpus, run: transfer.Run, progress: Progress | None = None, *, ship: bool = False) -> Corpus:
     """The corpus in a form that works on every host. Call this again after a move to other hosts.
 
     The token file is used in place if every host can read it, and shipped otherwise. `ship` ships a local file even
     then. `progress` gets the bytes shipped and their total.
     """
     check_deliverable(corpus, ship=ship)
-    in_place, remote = replace(corpus, copy=None), storage.is_remote(corpus.location)
+    in_place, remote = replace(corpus, copy=None), files.is_remote(corpus.location)
     if remote or not ship:
         try:
             expected = _fingerprint(in_place)
         except OSError as error:
-            _raise_if_outage(f"{storage.shown(corpus.location)} can't be read on the driver: {storage.reason(error)}")
-            raise _lost(corpus, storage.reason(error)) from error
-        problem = shipping.first_problem(run(_why_unreadable, in_place, expected))
+            _raise_if_outage(f"{files.shown(corpus.location)} can't be read on the driver: {files.reason(error)}")
+            raise _lost(corpus, files.reason(error)) from error
+        problem = transfer.first_problem(run(_why_unreadable, in_place, expected))
         if not problem:
             return in_place
-        cause = f"{storage.shown(corpus.location)} can't be read on {problem}"
+        cause = f"{files.shown(corpus.location)} can't be read on {problem}"
         if remote:
             _raise_if_outage(cause)
             raise InputError(f"{cause}. Give the hosts access, or set data.cache_dir to a local folder to ship it.")
@@ -57,15 +56,15 @@ def deliver(corpus: Corpus, run: shipping.Run, progress: Progress | None = None,
     return _ship(corpus, run, progress)
 
 
-def _ship(corpus: Corpus, run: shipping.Run, progress: Progress | None) -> Corpus:
-    file = shipping.File(Path(corpus.location), corpus.num_bytes, corpus.digest)
+def _ship(corpus: Corpus, run: transfer.Run, progress: Progress | None) -> Corpus:
+    file = transfer.File(Path(corpus.location), corpus.num_bytes, corpus.digest)
     copy = f"corpus-{corpus.digest}"
     try:
-        shipping.ship("The token file", [file], copy, run, progress)
-    except shipping.NoRoom as error:
+        transfer.ship("The token file", [file], copy, run, progress)
+    except transfer.NoRoom as error:
         raise InputError(f"{error} Make room there, or set data.cache_dir to a gs:// URL or a shared mount.") from None
     except OSError as error:
-        raise _lost(corpus, storage.reason(error)) from error
+        raise _lost(corpus, files.reason(error)) from error
     return replace(corpus, copy=copy)
 
 
@@ -80,18 +79,18 @@ def _over_limit(corpus: Corpus) -> str:
 
 
 def _lost(corpus: Corpus, problem: str) -> InputError:
-    return InputError(f"Can't deliver {storage.shown(corpus.location)}: {problem}. Run again to rebuild it.")
+    return InputError(f"Can't deliver {files.shown(corpus.location)}: {problem}. Run again to rebuild it.")
 
 
 def _fingerprint(corpus: Corpus) -> str:
     """The size and samples from all through the file. Its name holds the full hash, which is too slow to check here."""
-    with storage.as_os_error(corpus.location):
-        num_bytes, _ = storage.size_and_stamp(corpus.location)
+    with files.as_os_error(corpus.location):
+        num_bytes, _ = files.size_and_stamp(corpus.location)
     if num_bytes != corpus.num_bytes:
         raise OSError(f"it has {num_bytes:,} bytes, not {corpus.num_bytes:,}")
     length = min(_SAMPLE_BYTES, num_bytes)
     starts = sorted({(num_bytes - length) * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)})
-    return hashlib.sha256(b"".join(storage.read_ranges(corpus.location, starts, length))).hexdigest()
+    return hashlib.sha256(b"".join(files.read_ranges(corpus.location, starts, length))).hexdigest()
 
 
 def _why_unreadable(corpus: Corpus, fingerprint: str) -> str | None:
@@ -99,6 +98,6 @@ def _why_unreadable(corpus: Corpus, fingerprint: str) -> str | None:
     try:
         return None if _fingerprint(corpus) == fingerprint else "the file there has other content"
     except OSError as error:
-        return storage.reason(error)
+        return files.reason(error)
     except InputError as missing_extra:
         return str(missing_extra)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from pipelines.data.decoding import read_text
-from pipelines.data.storage import shown
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import shown
 
 # A line has to be parsed whole, so this bounds memory.
 MOST_LINE_CHARACTERS = 2**24

@@ -8,15 +8,15 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
-from pipelines.data import storage
 from pipelines.data.cache import Cache, default_cache_dir
 from pipelines.data.corpus import Corpus
 from pipelines.data.documents import read_documents
 from pipelines.data.sources import Source, find_sources, standard_library
-from pipelines.data.storage import Progress, shown
 from pipelines.data.token_file import TokenFile, write_tokens
 from pipelines.data.tokenizer import ByteTokenizer, Tokenizer
-from tpu_ray.errors import InputError
+from tpu_ray.core import files
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import Progress, shown
 
 BUCKET_CACHE_FOLDER = ".tpu-ray"
 # Linux stamps files from a clock that ticks at least this often.
@@ -42,7 +42,7 @@ def prepare_corpus(
     if min_tokens < 1:
         raise InputError(f"A training sequence must have at least one token, not {min_tokens}.")
     tokenizer = tokenizer or ByteTokenizer()
-    location = None if path is None else storage.locate(path, "data.path")
+    location = None if path is None else files.locate(path, "data.path")
     name = shown(location or "Python's standard library")
     sources = standard_library() if location is None else find_sources(location)
     caches = _caches(cache_dir, sources)
@@ -74,12 +74,12 @@ def prepare_corpus(
 def _caches(cache_dir: str | os.PathLike[str] | None, sources: list[Source]) -> list[Cache]:
     """Best first. Hosts that may read the sources in a bucket may read a token file beside them."""
     if cache_dir is not None:
-        return [Cache(storage.locate(cache_dir, "data.cache_dir"))]
+        return [Cache(files.locate(cache_dir, "data.cache_dir"))]
     local = Cache(default_cache_dir())
-    if not storage.is_remote(sources[0].location):
+    if not files.is_remote(sources[0].location):
         return [local]
-    folder = os.path.commonpath([os.path.dirname(source.location.removeprefix(storage.GS)) for source in sources])
-    return [Cache(f"{storage.GS}{folder}/{BUCKET_CACHE_FOLDER}"), local]
+    folder = os.path.commonpath([os.path.dirname(source.location.removeprefix(files.GS)) for source in sources])
+    return [Cache(f"{files.GS}{folder}/{BUCKET_CACHE_FOLDER}"), local]
 
 
 def _cache_key(sources: list[Source], text_field: str, tokenizer: Tokenizer) -> str:
@@ -111,7 +111,7 @@ def _build(
     documents: Iterable[Iterable[str]], tokenizer: Tokenizer, caches: list[Cache], key: str
 ) -> tuple[Cache, TokenFile]:
     cache, *fallbacks = caches
-    if storage.is_remote(cache.root):
+    if files.is_remote(cache.root):
         try:
             cache.check_writable()
         except OSError as error:
@@ -120,10 +120,10 @@ def _build(
             log.warning(
                 "Can't write to %s (%s). The token file stays on this machine, and will be shipped to the hosts.",
                 shown(cache.root),
-                storage.reason(error),
+                files.reason(error),
             )
             cache = fallbacks[0]
-    staging = Cache(default_cache_dir()) if storage.is_remote(cache.root) else cache
+    staging = Cache(default_cache_dir()) if files.is_remote(cache.root) else cache
     writing_to = staging
     try:
         with staging.scratch_file() as scratch:
@@ -141,6 +141,6 @@ def _build(
 def _unwritable(cache: Cache, error: OSError, *, is_staging: bool = False) -> InputError:
     setting = "XDG_CACHE_HOME" if is_staging else "data.cache_dir"
     return InputError(
-        f"Can't write the token file to {shown(cache.root)}: {storage.reason(error)}. "
+        f"Can't write the token file to {shown(cache.root)}: {files.reason(error)}. "
         f"Set {setting} to a place that you can write to and that has room."
     )

@@ -7,9 +7,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from pipelines.data.shipping import File, Run, ship
-from pipelines.data.storage import Progress
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import Progress
+from tpu_ray.core.transfer import File, Run, ship
 
 INSTALL = 'pip install ".[torch]"'
 

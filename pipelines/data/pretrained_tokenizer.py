@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pipelines.data.pretrained import INSTALL, Pretrained
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 _FILE = "tokenizer.json"
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipelines.data import storage
-from pipelines.data.storage import shown
-from tpu_ray.errors import InputError
+from tpu_ray.core import files
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import shown
 
 # Where a cache keeps its files. Never input, even when the cache lies inside the corpus.
 CACHE_SUBFOLDER = "prepared-corpora"
@@ -43,10 +43,10 @@ def standard_library() -> list[Source]:
 def find_sources(location: str) -> list[Source]:
     """A name that exists is taken literally; only otherwise is it a pattern."""
     try:
-        with storage.as_os_error(location):
-            sources = _find_remote(location) if storage.is_remote(location) else _find_local(location)
+        with files.as_os_error(location):
+            sources = _find_remote(location) if files.is_remote(location) else _find_local(location)
     except OSError as error:
-        raise InputError(f"Can't read {shown(error.filename or location)}: {storage.reason(error)}.") from error
+        raise InputError(f"Can't read {shown(error.filename or location)}: {files.reason(error)}.") from error
     if not sources:
         raise InputError(f"data.path is empty: there are no files in {shown(location)}, hidden ones aside.")
     return sources
@@ -111,12 +111,12 @@ def _local_sources(paths: list[str]) -> list[Source]:
     for path in sorted(set(paths), key=_in_order):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise InputError(f"{shown(path)} is a pipe or a device. Save its content to a file, and give that.")
-        sources.append(Source(path, *storage.size_and_stamp(path)))
+        sources.append(Source(path, *files.size_and_stamp(path)))
     return sources
 
 
 def _find_remote(location: str) -> list[Source]:
-    cloud = storage.cloud()
+    cloud = files.cloud()
     try:
         info = cloud.info(location)
     except FileNotFoundError:
@@ -131,7 +131,7 @@ def _find_remote(location: str) -> list[Source]:
         objects.update(cloud.find(name, detail=True) if info["type"] == "directory" else {name: info})
     sources = []
     for name in sorted(objects, key=_in_order):
-        url, info = storage.GS + name, objects[name]
+        url, info = files.GS + name, objects[name]
         if info["type"] == "directory" or name.endswith("/") or _has_junk(url.removeprefix(root)):
             continue
         if info.get("contentEncoding") == "gzip":
@@ -140,5 +140,5 @@ def _find_remote(location: str) -> list[Source]:
                 f"{shown(url)} is stored with Content-Encoding: gzip. "
                 "Remove that with `gcloud storage objects update --clear-content-encoding`; it is then read as gzip."
             )
-        sources.append(Source(url, info["size"], storage.object_stamp(info)))
+        sources.append(Source(url, info["size"], files.object_stamp(info)))
     return sources

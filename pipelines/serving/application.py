@@ -16,7 +16,7 @@ from pipelines.serving.instance import afterwards
 from pipelines.serving.lease import NOT_SHARED, Lease
 from pipelines.serving.replica import Replica
 from tpu_ray.cluster.ray_internals import resource_of_this_node
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 _MOST_AT_THE_MODEL = 8
 _MOST_WAITING = 256

@@ -14,7 +14,7 @@ import numpy as np
 from pipelines.data.tokenizer import ByteTokenizer
 from pipelines.serving.stored import Architecture
 from pipelines.serving.weights import PER_LAYER
-from tpu_ray.frameworks.jax.programs import DATA_AXIS
+from tpu_ray.frameworks.jax.mesh import DATA_AXIS
 
 Weights = dict[str, jax.Array]
 Cache = tuple[jax.Array, jax.Array]

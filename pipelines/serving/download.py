@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from tpu_ray.errors import InputError
-from tpu_ray.redaction import redact
-from tpu_ray.tracking.courier_process import mlflow_environment
-from tpu_ray.tracking.uri import hide_password, resolve_tracking_uri, sqlite_file, with_password
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.redaction import redact
+from tpu_ray.tracking.mlflow.uploader_process import mlflow_environment
+from tpu_ray.tracking.mlflow.uri import hide_password, resolve_tracking_uri, sqlite_file, with_password
 
 DOWNLOAD_TIMEOUT_S = 3600
 _REQUEST_TIMEOUT_S = 20
@@ -69,7 +69,7 @@ def _download(uri: str, folder: str, name: str, version: str | None, alias: str 
     from mlflow.artifacts import download_artifacts
     from mlflow.exceptions import MlflowException
 
-    from tpu_ray.tracking.store import connect
+    from tpu_ray.tracking.mlflow.store import connect
 
     client = connect(uri)
     try:

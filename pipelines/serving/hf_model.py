@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import Manifest
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 
 class HuggingFaceModel:

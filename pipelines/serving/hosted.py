@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import tpu_ray
-from pipelines.data.shipping import File, folder_on_this_host, ship
 from pipelines.serving.pyfunc import LanguageModel, load
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import MANIFEST, WEIGHTS, Manifest
-from tpu_ray.timeouts import Timeouts
+from tpu_ray.core.timeouts import Timeouts
+from tpu_ray.core.transfer import File, folder_on_this_host, ship
 
 # Long enough for a failed replica to let go of the slice, and short enough for someone who is waiting at a prompt.
 SLICE_BUSY_S = 30

@@ -11,7 +11,7 @@ from ray.serve.exceptions import RayServeException
 
 from tpu_ray.cluster.connection import ray_kept_quiet
 from tpu_ray.cluster.ray_internals import serve_http_options, serve_only_listens_at
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.frameworks.rendezvous import host_and_port
 from tpu_ray.slices.identity import is_loopback
 

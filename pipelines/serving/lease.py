@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 NOT_SHARED = "Ray's workers on this node can't use the command's temporary folder"
 

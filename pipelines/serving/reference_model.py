@@ -15,7 +15,7 @@ from pipelines.serving.decoding import PROMPT_BLOCK, decode
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import Manifest
 from pipelines.serving.weights import read_weights
-from tpu_ray.frameworks.jax.programs import DATA_AXIS, data_mesh
+from tpu_ray.frameworks.jax.mesh import DATA_AXIS, data_mesh
 
 _WHOLE, _BY_COLUMN = jax.P(), jax.P(None, None, DATA_AXIS)
 

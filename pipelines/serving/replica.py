@@ -13,10 +13,9 @@ from starlette.responses import JSONResponse
 from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.lease import Lease
 from pipelines.serving.request import MOST_BODY_BYTES, Request, TooLarge
-from tpu_ray.diagnosis.finding import GangError
-from tpu_ray.errors import InputError
-from tpu_ray.redaction import redact
-from tpu_ray.text import size
+from tpu_ray.core.errors import GangError, InputError
+from tpu_ray.core.redaction import redact
+from tpu_ray.core.text import size
 
 # A client that is cut off while it sends sees a broken pipe, and not our answer.
 _MOST_DISCARDED_BYTES = 64 * 2**20

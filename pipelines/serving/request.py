@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 DEFAULT_NEW_TOKENS = 32
 MOST_NEW_TOKENS = 2048  # Whatever the context: every other client waits meanwhile.

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from tpu_ray.errors import InputError, newer_format
+from tpu_ray.core.errors import InputError, newer_format
 
 FORMAT_VERSION = 1
 MANIFEST = "tpu_ray_model.json"

@@ -4,14 +4,14 @@ import json
 from collections import Counter
 from dataclasses import asdict
 
-from pipelines.assumptions.judgements import JUDGEMENTS
-from pipelines.assumptions.seen import Seen
-from pipelines.assumptions.trials import look_at_hosts, try_runtimes
-from pipelines.assumptions.verdict import Verdict, judge
 from pipelines.job import Job
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
-from tpu_ray.redaction import redact_tree
-from tpu_ray.text import SCREEN_COLUMNS, clipped, columns
+from tpu_ray.assumptions.judgements import JUDGEMENTS
+from tpu_ray.assumptions.seen import Seen
+from tpu_ray.assumptions.trials import look_at_hosts, try_runtimes
+from tpu_ray.assumptions.verdict import Verdict, judge
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.redaction import redact_tree
+from tpu_ray.core.text import SCREEN_COLUMNS, clipped, columns
 
 _RECORD = "assumptions.json"
 _FORMAT_VERSION = 1

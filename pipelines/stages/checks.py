@@ -1,11 +1,10 @@
 """The stages that look before anything is spent on training."""
 
 from pipelines.job import Job
+from tpu_ray.checkpoint.sharing import prove_shared
+from tpu_ray.core.text import size
 from tpu_ray.diagnosis.memory_report import memory_metrics, totals
-from tpu_ray.gang.proof import prove_collective
-from tpu_ray.memory.measure import measure
-from tpu_ray.text import size
-from tpu_ray.training.storage import prove_shared
+from tpu_ray.gang.device_checks import measure, prove_collective
 
 
 def preflight(job: Job) -> str:

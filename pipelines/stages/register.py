@@ -9,10 +9,10 @@ from pathlib import Path
 from pipelines.job import Job
 from pipelines.serving.stored import MLMODEL, WEIGHTS, Architecture, Manifest
 from pipelines.workloads.lm_config import ModelConfig
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
-from tpu_ray.text import size
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.text import size
 from tpu_ray.tracking.files import link_or_copy, tree_bytes
-from tpu_ray.training.weights import fetch_weights
+from tpu_ray.training.export import fetch_weights
 
 # Their weights are fetched a block at a time. An `export` would gather the optimizer's state too, on one host.
 _REFERENCE = {

@@ -15,16 +15,15 @@ from pipelines.job import Job
 from pipelines.preparation import bytes_progress
 from pipelines.recipe import Recipe
 from pipelines.serving.stored import mlflow_model_problem
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
-from tpu_ray.memory.picture import draw_memory
-from tpu_ray.training.checkpoints import Checkpoints
+from tpu_ray.checkpoint.identity import storable
+from tpu_ray.checkpoint.manager import Checkpoints
+from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder, prove_shared
+from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
+from tpu_ray.tracking.memory_chart import draw_memory
+from tpu_ray.training.controller import Training
+from tpu_ray.training.export import fetch_export, fetch_weights
 from tpu_ray.training.export_checks import broken_export
-from tpu_ray.training.exports import fetch_export
-from tpu_ray.training.identity import storable
-from tpu_ray.training.loop import Training
-from tpu_ray.training.remote import Trainers
-from tpu_ray.training.storage import hosts_see_drivers_folder, prove_shared
-from tpu_ray.training.weights import fetch_weights
+from tpu_ray.training.worker_group import Trainers
 
 _CANNOT_RESUME = Diagnosis(
     Cause.STORAGE_NOT_SHARED,

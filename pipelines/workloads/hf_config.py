@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 
 @dataclass(frozen=True)

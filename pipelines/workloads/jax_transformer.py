@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec
 
 from pipelines.workloads.jax_attention import causal_attention, in_blocks, rotate
 from pipelines.workloads.lm_config import ModelConfig
-from tpu_ray.frameworks.jax.programs import DATA_AXIS
+from tpu_ray.frameworks.jax.mesh import DATA_AXIS
 
 
 def _constrain(array: jax.Array, *axes: str) -> jax.Array:

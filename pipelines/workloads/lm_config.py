@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 _DTYPES = ("float32", "bfloat16")
 _COUNTS = (

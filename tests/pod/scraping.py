@@ -9,7 +9,7 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.waiting import wait_until
-from tpu_ray.emulator.registry import token_file
+from tpu_ray.cluster.local.registry import token_file
 
 
 @contextmanager

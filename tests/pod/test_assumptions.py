@@ -3,7 +3,7 @@
 import json
 import re
 
-from pipelines.assumptions.judgements import JUDGEMENTS
+from tpu_ray.assumptions.judgements import JUDGEMENTS
 
 
 def test_on_the_emulator_every_trial_runs_and_nothing_is_claimed_for_a_tpu(user, two_v4_16):

@@ -16,9 +16,9 @@ from tests.pod.browser import CHROMIUM, needs_chromium, page_at
 from tests.pod.scraping import exporting_often, scrape, scrape_when
 from tests.standins.mlflow_server import mlflow_server
 from tests.waiting import wait_until
+from tpu_ray.cluster.local.registry import token_file
 from tpu_ray.cluster.ray_internals import dashboard_url
-from tpu_ray.emulator.registry import token_file
-from tpu_ray.gang import gauges
+from tpu_ray.gang import metrics
 
 SLICE = "emulated-v4-16-0"
 NAMES = [f"{SLICE} worker 0", f"{SLICE} worker 1"]
@@ -208,7 +208,7 @@ def test_where_drivers_stop_exporting_an_actor_does_it_and_ends_with_the_gang(po
     def exporters():
         return state.list_actors(filters=[("state", "=", "ALIVE"), ("class_name", "=", "Gauges")])
 
-    monkeypatch.setattr(gauges, "DRIVERS_KEEP_EXPORTING", False)
+    monkeypatch.setattr(metrics, "DRIVERS_KEEP_EXPORTING", False)
     with tpu_ray.reserve("v4-16", framework=None) as gang:
         gang.run(tpu_ray.report, 5)
         [step] = scrape_when(ray.get_runtime_context().get_job_id(), step=5)["step"]

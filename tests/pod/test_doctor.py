@@ -16,8 +16,8 @@ from tests.standins.hosts import install_package
 from tests.standins.metadata import fake_metadata, gce_values
 from tests.standins.network import linked_namespaces
 from tests.waiting import wait_until
+from tpu_ray.cluster.local import registry
 from tpu_ray.cluster.survey import survey
-from tpu_ray.emulator import registry
 from tpu_ray.slices.shape import resolve_slice
 
 

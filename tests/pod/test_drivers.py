@@ -13,9 +13,9 @@ import tpu_ray
 from tests.pod.pods import is_running, live_placement_groups
 from tests.pod.test_gang import failure_of
 from tests.waiting import wait_until
+from tpu_ray.cluster.local import registry
 from tpu_ray.cluster.survey import survey
-from tpu_ray.emulator import registry
-from tpu_ray.emulator.choice import joined
+from tpu_ray.deploy.connect import joined
 
 
 @pytest.fixture(scope="module", autouse=True)

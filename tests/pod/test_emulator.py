@@ -15,7 +15,7 @@ import pytest
 from tests.pod.commands import TEST_WORKLOADS
 from tests.pod.pods import is_running
 from tests.waiting import wait_until
-from tpu_ray.emulator import registry
+from tpu_ray.cluster.local import registry
 
 TRACE = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind", "-e", "signal=none"]
 

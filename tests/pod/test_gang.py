@@ -16,7 +16,7 @@ import ray
 import tpu_ray
 from tests.pod.pods import is_running, live_placement_groups
 from tests.waiting import wait_until
-from tpu_ray.emulator.choice import joined
+from tpu_ray.deploy.connect import joined
 
 
 @pytest.fixture(scope="module")

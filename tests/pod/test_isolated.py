@@ -10,7 +10,7 @@ import pytest
 
 import tpu_ray
 from tests.pod.test_gang import failure_of
-from tpu_ray.emulator.choice import joined
+from tpu_ray.deploy.connect import joined
 from tpu_ray.runtime.context import sum_of_ranks
 
 

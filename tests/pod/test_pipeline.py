@@ -18,13 +18,13 @@ from tests.greedy import checkpoints_own
 from tests.pod.commands import EXAMPLE
 from tests.standins.mlflow_server import mlflow_server
 from tpu_ray import GangError
-from tpu_ray.emulator.choice import joined
-from tpu_ray.gang.crew import Crew
-from tpu_ray.gang.hosts import probe
+from tpu_ray.checkpoint.sharing import prove_shared
+from tpu_ray.deploy.connect import joined
+from tpu_ray.gang.actors import probe
+from tpu_ray.gang.controller import Crew
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.training.storage import prove_shared
 
 STEPS = 14
 

@@ -13,7 +13,7 @@ from pipelines.serving.pyfunc import load
 from pipelines.serving.request import Request
 from tests.pod.pods import live_placement_groups
 from tests.unit.test_tracking_mlflow import couriers
-from tpu_ray.emulator.choice import joined
+from tpu_ray.deploy.connect import joined
 
 
 def test_a_users_export_is_registered_and_the_slice_does_not_wait_for_mlflow(user, v4_8, tmp_path):

@@ -1,7 +1,7 @@
 """Secrets that the user's code prints, or raises."""
 
 import tpu_ray
-from tpu_ray.emulator import registry
+from tpu_ray.cluster.local import registry
 
 SCRIPT = """
 import os, sys, tpu_ray

@@ -24,8 +24,8 @@ from tests.pod.commands import REPOSITORY
 from tests.pod.pods import live_placement_groups
 from tests.waiting import wait_until
 from tpu_ray.cluster.ray_internals import serve_http_options
-from tpu_ray.emulator.choice import joined
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.deploy.connect import joined
 
 PROMPTS = ["import ", "d", "    def __init__(", "# The é", "class Reader:\n    def read(self):\n        ret"]
 COUNT = 8

@@ -12,9 +12,8 @@ import pytest
 
 import tpu_ray
 from tests.standins.pythons import python_with_only
-from tpu_ray.emulator.choice import joined
-from tpu_ray.gang.proof import prove_collective
-from tpu_ray.memory.measure import measure
+from tpu_ray.deploy.connect import joined
+from tpu_ray.gang.device_checks import measure, prove_collective
 from tpu_ray.slices.shape import resolve_slice
 
 MIB = 2**20
@@ -65,7 +64,7 @@ def test_a_sum_reaches_every_device(gang):
 
 def test_hosts_share_the_batch_and_agree_on_the_mean(gang):
     def mean_of_own_rows():
-        from tpu_ray.frameworks.torch_xla.link import Link
+        from tpu_ray.frameworks.torch_xla.mesh import Link
 
         link = Link(emulated=True)
         rows = link.rows(16)

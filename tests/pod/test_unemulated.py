@@ -12,9 +12,9 @@ from tests.pod.pods import live_placement_groups
 from tests.pod.scraping import exporting_often, scrape_when
 from tests.pod.test_gang import failure_of
 from tests.waiting import wait_until
-from tpu_ray.emulator import registry
+from tpu_ray.cluster.local import registry
+from tpu_ray.cluster.local.node import Machine
 from tpu_ray.emulator.hardware import host_variables, install_chips
-from tpu_ray.emulator.machine import Machine
 from tpu_ray.slices.shape import resolve_slice
 
 

@@ -38,13 +38,13 @@ def public_surface():
     from pipelines.job import Job
     from pipelines.serve import serve
     from tpu_ray.cli.main import app
-    from tpu_ray.diagnosis.finding import Cause, Diagnosis
+    from tpu_ray.core.errors import Cause, Diagnosis
+    from tpu_ray.core.timeouts import Timeouts
     from tpu_ray.emulator.pod import Pod
     from tpu_ray.gang.calls import PendingCall
     from tpu_ray.gang.gang import Gang
     from tpu_ray.gang.spec import CHECK_NAMES
     from tpu_ray.runtime.context import Host
-    from tpu_ray.timeouts import Timeouts
 
     named = {name: getattr(tpu_ray, name) for name in tpu_ray.__all__}
     given = {"gang": Gang, "call": PendingCall, "pod": Pod, "host": Host, "diagnosis": Diagnosis, "serve": serve}

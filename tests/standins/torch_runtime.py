@@ -12,8 +12,8 @@ from pathlib import Path
 import cloudpickle
 
 from tpu_ray.frameworks.torch_xla.framework import TorchXla
-from tpu_ray.runtime import pickling
-from tpu_ray.runtime.libraries import load_libpython
+from tpu_ray.runtime import serialization
+from tpu_ray.runtime.imports import load_libpython
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def _serve():
         request = pickle.load(sys.stdin.buffer)
         if (pid := os.fork()) == 0:
             try:
-                answers.write(pickling.dumps((None, pickle.loads(request)())))
+                answers.write(serialization.dumps((None, pickle.loads(request)())))
             except BaseException:
                 answers.write(pickle.dumps((traceback.format_exc(), None)))
             os._exit(0)

@@ -15,8 +15,8 @@ from tests.pod.commands import REPOSITORY
 from tests.standins.network import linked_namespaces
 from tests.standins.wheelhouse import SITE_PACKAGES, build_python_download, build_wheelhouse
 from tests.waiting import wait_until
+from tpu_ray.cluster.local.registry import CONFINED_TO_LOOPBACK
 from tpu_ray.emulator.hardware import host_variables, install_chips
-from tpu_ray.emulator.registry import CONFINED_TO_LOOPBACK
 from tpu_ray.slices.inventory import EMULATED_LABEL
 
 HOME = "/home/tpu"

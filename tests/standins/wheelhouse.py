@@ -18,7 +18,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tpu_ray.cluster.bringup.wheel import wheel_of
+from tpu_ray.deploy.wheel import wheel_of
 
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tpu_ray import redaction
+from tpu_ray.core import redaction
 
 
 @pytest.fixture(autouse=True)

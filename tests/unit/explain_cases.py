@@ -1,6 +1,6 @@
 """Error messages as programs print them, with model-labelled causes."""
 
-from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.core.errors import Cause
 
 ERRORS = {
     Cause.HOST_MISSING: [

@@ -9,13 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from ray.experimental.tqdm_ray import safe_print
 
-from tpu_ray.diagnosis.evidence import Exited
+from tpu_ray.core.messages import Call, Exited, Reply
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.host.actor import MOST_CALLS, HostActor
-from tpu_ray.host.news import News
-from tpu_ray.runtime import pickling
+from tpu_ray.host.status import News
+from tpu_ray.runtime import serialization
 from tpu_ray.runtime.context import this_runtime
-from tpu_ray.runtime.messages import Call, Reply
 from tpu_ray.slices.shape import resolve_slice
 
 LAUNCH = Launch(0, 1, resolve_slice("v4-8"), None, True, "127.0.0.1", 0, ("127.0.0.1", 1), frozenset(), {}, (), False)
@@ -30,7 +29,7 @@ def actor():
 
 
 def call(actor, number, function, *args, generation=1):
-    answer = actor.call(pickle.dumps((generation, *Call(number, [pickling.dumps((function, args, {}))], {}, []))))
+    answer = actor.call(pickle.dumps((generation, *Call(number, [serialization.dumps((function, args, {}))], {}, []))))
     return News(*pickle.loads(answer)) if answer else None
 
 

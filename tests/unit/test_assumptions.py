@@ -11,17 +11,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipelines.assumptions.judgements import JUDGEMENTS
-from pipelines.assumptions.seen import Death, Release, Seen, Started, Trained
-from pipelines.assumptions.verdict import judge
 from tests.standins.hosts import healthy_hosts, with_variables
 from tests.standins.metadata import fake_metadata
+from tpu_ray.assumptions.judgements import JUDGEMENTS
+from tpu_ray.assumptions.seen import Death, Release, Seen, Started, Trained
+from tpu_ray.assumptions.verdict import judge
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.diagnosis.facts import Holder
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
-from tpu_ray.diagnosis.memory import DeviceMemory
 from tpu_ray.diagnosis.memory_report import MemoryReport, Probe
 from tpu_ray.host.probes.network import listening_ports
-from tpu_ray.host.probes.notice import notice_values
+from tpu_ray.host.probes.preemption import notice_values
 from tpu_ray.slices.inventory import TOPOLOGY_LABEL, WORKER_LABEL, TpuNode
 from tpu_ray.slices.shape import resolve_slice
 
@@ -175,7 +175,7 @@ def test_the_probes_read_ports_and_notice_keys(monkeypatch):
     assert port not in listening_ports(os.getpid())
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
     assert notice_values() is None
-    monkeypatch.setattr("tpu_ray.host.probes.notice.NOTICE_TIMEOUT_S", 30)
+    monkeypatch.setattr("tpu_ray.host.probes.preemption.NOTICE_TIMEOUT_S", 30)
     with fake_metadata() as metadata:
         monkeypatch.setenv("GCE_METADATA_IP", metadata.address)
         assert notice_values() == CALM
@@ -184,9 +184,9 @@ def test_the_probes_read_ports_and_notice_keys(monkeypatch):
 @pytest.mark.slow
 def test_one_that_does_not_hold_fails_the_run_and_is_on_one_screen_and_in_the_record(tmp_path, monkeypatch):
     from pipelines.stages import assumptions as stage
-    from tpu_ray.reporting.observer import TerminalObserver
-    from tpu_ray.reporting.terminal import Terminal
+    from tpu_ray.tracking.observer import TerminalObserver
     from tpu_ray.tracking.run_folder import RunFolder
+    from tpu_ray.tracking.terminal import Terminal
 
     seen = replace(as_assumed("v4-4096"), sums_after_restart=FAILURE, listening=[[8471], []] * 512)
     monkeypatch.setattr(stage, "look_at_hosts", lambda crew: seen)

@@ -8,13 +8,13 @@ import sys
 import pytest
 
 from tests.waiting import wait_until
-from tpu_ray.diagnosis.agreement import Devices, diagnose_devices, diagnose_losses, diagnose_state
-from tpu_ray.diagnosis.evidence import Exited, HostView, Phase, Progress, Raised, Stack, Unreachable
+from tpu_ray.core.messages import Devices, Exited, HostView, Phase, Progress, Raised, Stack, Unreachable
+from tpu_ray.core.redaction import remember
+from tpu_ray.diagnosis.agreement import diagnose_devices, diagnose_losses, diagnose_state
 from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
 from tpu_ray.host.probes.stack import is_dead, is_stopped, read_stack
-from tpu_ray.redaction import remember
 
 WAITING = Stack(("train.py:9 in main", "/env/jax/_src/array.py:640 in _value"), "x", on_lock=True)
 READING = Stack(("train.py:7 in main",), "data = file.read()")
@@ -113,7 +113,7 @@ def test_stacks_are_read_where_py_spy_may_not_attach(tmp_path, monkeypatch):
     (tmp_path / "py-spy").write_text("#!/bin/sh\necho 'Permission Denied' >&2; exit 1")
     (tmp_path / "py-spy").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    code = "from tpu_ray.runtime.serve import *\nshow_stack_on_signal()\ndef spin(): sum(range(10**15))\nspin()"
+    code = "from tpu_ray.runtime.main import *\nshow_stack_on_signal()\ndef spin(): sum(range(10**15))\nspin()"
     with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
         try:
             wait_until(lambda: read_stack(process.pid, tmp_path).frames[-1:] == ("<string>:3 in spin",))

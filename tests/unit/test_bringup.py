@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 from tests.standins.gcloud import install_gcloud
 from tests.standins.metadata import fake_metadata, gce_values
 from tpu_ray.cli.main import app
-from tpu_ray.cluster.bringup import remote
-from tpu_ray.cluster.bringup.requirements import Requirements
-from tpu_ray.cluster.bringup.wheel import own_wheel
-from tpu_ray.cluster.this_vm import ThisVm
+from tpu_ray.cluster.local.single_host import ThisVm
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.redaction import redact
+from tpu_ray.deploy import remote
+from tpu_ray.deploy.requirements import Requirements
+from tpu_ray.deploy.wheel import own_wheel
 from tpu_ray.emulator.hardware import host_variables
-from tpu_ray.errors import InputError
-from tpu_ray.redaction import redact
 from tpu_ray.slices.shape import resolve_slice
 
 REPOSITORY = Path(__file__).parents[2]
@@ -126,7 +126,7 @@ def test_the_wheel_is_the_same_from_a_checkout_and_from_an_installed_copy(tmp_pa
     # A wheel and a git URL both leave this. The second is what `up` finds when it is run again on worker 0.
     for index, wheel in enumerate((built, io.BytesIO(content))):
         zipfile.ZipFile(wheel).extractall(site := tmp_path / f"site{index}")
-        program = "import sys; from tpu_ray.cluster.bringup.wheel import *; sys.stdout.buffer.write(own_wheel()[1])"
+        program = "import sys; from tpu_ray.deploy.wheel import *; sys.stdout.buffer.write(own_wheel()[1])"
         again = subprocess.check_output([sys.executable, "-S", "-c", program], env={**os.environ, "PYTHONPATH": site})
         assert code_in(io.BytesIO(again)) == code_in(built)
     assert again == content

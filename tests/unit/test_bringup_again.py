@@ -12,17 +12,17 @@ import pytest
 
 from tests.standins.gcloud import install_gcloud
 from tests.waiting import wait_until
-from tpu_ray.cluster.bringup.gcloud import Gcloud
-from tpu_ray.cluster.bringup.payload import Payload
-from tpu_ray.cluster.bringup.remote import lock, node, steps
-from tpu_ray.cluster.bringup.remote.home import Failure
-from tpu_ray.cluster.bringup.sequence import bring_up, take_down
-from tpu_ray.cluster.bringup.transport import Step
-from tpu_ray.diagnosis.finding import GangError
+from tpu_ray.core.errors import GangError
+from tpu_ray.deploy.gcloud import Gcloud
+from tpu_ray.deploy.payload import Payload
+from tpu_ray.deploy.remote import lock, node, steps
+from tpu_ray.deploy.remote.home import Failure
+from tpu_ray.deploy.transport import Step
+from tpu_ray.deploy.up import bring_up, take_down
 
 HOLD_THE_LOCK = """
 import subprocess
-from tpu_ray.cluster.bringup.remote.lock import locked
+from tpu_ray.deploy.remote.lock import locked
 with locked(False):
     child = subprocess.Popen(["sleep", "60"], start_new_session=True)
     print(child.pid, flush=True)

@@ -11,8 +11,8 @@ import pytest
 
 from tests.standins.gcs import fake_gcs
 from tests.standins.workers import WorkerDied, forked_workers
-from tpu_ray.errors import InputError
-from tpu_ray.training.checkpoint_store import CheckpointStore
+from tpu_ray.checkpoint.store import CheckpointStore
+from tpu_ray.core.errors import InputError
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.standins.gcs import fake_gcs
-from tpu_ray.errors import InputError
-from tpu_ray.frameworks.checkpoint_folder import Folder
-from tpu_ray.training.checkpoint_store import CheckpointStore, DamagedCheckpoint
+from tpu_ray.checkpoint.store import CheckpointStore, DamagedCheckpoint
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import Folder
 
 
 @pytest.fixture(params=["local", pytest.param("gs", marks=pytest.mark.slow)])

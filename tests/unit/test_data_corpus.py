@@ -20,7 +20,7 @@ from pipelines.data.corpus import Corpus
 from pipelines.data.prepare import prepare_corpus
 from pipelines.data.sources import standard_library
 from tpu_ray import Rows
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 TEXT = "the quick brown fox\n" * 100
 

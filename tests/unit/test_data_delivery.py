@@ -12,13 +12,14 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from pipelines.data import delivery, shipping
+from pipelines.data import delivery
 from pipelines.data.corpus import Corpus
 from pipelines.data.delivery import check_deliverable, deliver
 from pipelines.data.prepare import prepare_corpus
 from tests.standins.gcs import _Refusal, fake_gcs
 from tpu_ray import Rows
-from tpu_ray.errors import InputError
+from tpu_ray.core import transfer
+from tpu_ray.core.errors import InputError
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +106,7 @@ def test_a_shared_mount_is_used_in_place_whatever_its_size(corpus, hosts, expect
 
 
 def test_shipped_copies_arrive_in_chunks_and_outlast_a_restart(corpus, hosts, expected, monkeypatch):
-    monkeypatch.setattr(shipping, "CHUNK_BYTES", 10000)
+    monkeypatch.setattr(transfer, "CHUNK_BYTES", 10000)
     progress = []
     delivered = deliver(corpus, hosts.run, lambda *call: progress.append(call), ship=True)
     assert progress == [(done, corpus.num_bytes) for done in (10000, 20000, corpus.num_bytes)]

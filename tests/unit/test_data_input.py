@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from pipelines.data import decoding, documents
 from pipelines.data.prepare import prepare_corpus
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 LINES = [f"Line {number}: café, naïve, 東京 and 🙂 \u2028 \x85 all stay." for number in range(40)]
 TEXT = "".join(f"{line}\n" for line in LINES)

@@ -8,8 +8,8 @@ import nbformat
 import pytest
 from IPython.core.formatters import DisplayFormatter
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
-from tpu_ray.diagnosis.memory import DeviceMemory, HostMemory
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.messages import DeviceMemory, HostMemory
 from tpu_ray.diagnosis.memory_report import MemoryReport, Readings
 from tpu_ray.gang.gang import Gang
 from tpu_ray.gang.spec import GangSpec

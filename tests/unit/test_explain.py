@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.diagnosis.explain import explain
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.diagnosis.known_errors import SIGNATURES
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.signatures import recognise

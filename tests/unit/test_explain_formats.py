@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
+from tpu_ray.core.errors import Cause, Severity
 from tpu_ray.diagnosis.explain import explain
-from tpu_ray.diagnosis.finding import Cause, Severity
 from tpu_ray.diagnosis.logs.phrases import Phrase, PhraseIndex
 from tpu_ray.diagnosis.logs.windows import CHUNK_BYTES
 from tpu_ray.diagnosis.signatures import recognise

@@ -9,8 +9,7 @@ import pytest
 
 from tests.standins.workers import forked_workers
 from tests.unit.test_jax_lm import workload
-from tpu_ray.diagnosis.finding import Cause, GangError
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import Cause, GangError, InputError
 from tpu_ray.fit.predict import predict, state_bytes
 from tpu_ray.fit.process import child_environment
 from tpu_ray.fit.search import largest_batch, smallest_slices

@@ -14,8 +14,7 @@ import psutil
 import pytest
 
 from tests.waiting import wait_until
-from tpu_ray.diagnosis.finding import Cause, GangError
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import Cause, GangError, InputError
 from tpu_ray.fit.process import call_in_child, child_environment
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_ray.diagnosis.finding import Cause
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import Cause, InputError
 from tpu_ray.fit.predict import predict
 from tpu_ray.fit.report import Fit
 from tpu_ray.fit.search import MOST_ROWS_PER_DEVICE, next_rows

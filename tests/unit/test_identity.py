@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from tpu_ray.errors import InputError
-from tpu_ray.training import store_calls
-from tpu_ray.training.checkpoint_store import CheckpointStore
-from tpu_ray.training.identity import Claim, adopt, storable
+from tpu_ray.checkpoint import writer
+from tpu_ray.checkpoint.identity import Claim, adopt, storable
+from tpu_ray.checkpoint.store import CheckpointStore
+from tpu_ray.core.errors import InputError
 
 
 def claim(key, resume, steps=9, **settings):
@@ -75,7 +75,7 @@ def test_a_superseded_launch_leaves_its_successors_save_alone(folder):
     (folder / "step-00000009/state").mkdir(parents=True)
     CheckpointStore(str(folder)).become_writer("launch 2")
     with pytest.raises(InputError, match="taken it over"):
-        store_calls.discard(str(folder), 9, "launch 1")
+        writer.discard(str(folder), 9, "launch 1")
     assert (folder / "step-00000009").exists()
-    store_calls.discard(str(folder), 9, "launch 2")
+    writer.discard(str(folder), 9, "launch 2")
     assert not (folder / "step-00000009").exists()

@@ -11,7 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from pipelines.workloads.lm_config import ModelConfig
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.workload import Rows, Workload
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +53,8 @@ def rows(step, split="train", count=32):
 def train(devices, sharded):
     import jax
 
-    from tpu_ray.frameworks.jax.programs import Programs, data_mesh
+    from tpu_ray.frameworks.jax.mesh import data_mesh
+    from tpu_ray.frameworks.jax.programs import Programs
 
     lm = workload()
     programs = Programs(lm, data_mesh(jax.devices()[:devices]), seed=0, batch_size=32, sharded=sharded)
@@ -170,7 +171,8 @@ def test_rotated_heads_score_by_distance_alone():
 def test_large_presets_have_their_size_and_lower_for_cpu(name, billions):
     import jax
 
-    from tpu_ray.frameworks.jax.programs import Programs, data_mesh
+    from tpu_ray.frameworks.jax.mesh import data_mesh
+    from tpu_ray.frameworks.jax.programs import Programs
 
     lm = workload(name)
     programs = Programs(lm, data_mesh(jax.devices()[:1]), seed=0, batch_size=1, sharded=True)

@@ -2,11 +2,12 @@
 
 import pytest
 
-from tpu_ray.diagnosis.memory import DeviceMemory, diagnose_growth, diagnose_imbalance, diagnose_need
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.messages import DeviceMemory
+from tpu_ray.diagnosis.memory import diagnose_growth, diagnose_imbalance, diagnose_need
 from tpu_ray.diagnosis.memory_report import MemoryReport, memory_metrics
-from tpu_ray.errors import InputError
+from tpu_ray.gang.device_checks import parse_probe
 from tpu_ray.host.probes import memory as ram
-from tpu_ray.memory.measure import parse_probe
 from tpu_ray.slices.shape import resolve_slice
 
 GIB = 2**30

@@ -7,13 +7,13 @@ import pytest
 from tpu_ray.gang import metrics
 from tpu_ray.gang.metrics import MeteredObserver
 from tpu_ray.gang.observer import Observer
-from tpu_ray.runtime import memory_meter
+from tpu_ray.runtime import context
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    for module in (metrics, memory_meter):
+    for module in (metrics, context):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -52,7 +52,7 @@ def test_memory_is_read_at_intervals_and_more_rarely_if_that_is_slow(clock, read
         clock.now += reading_s
         return []
 
-    meter, sent = memory_meter.MemoryMeter(), []
+    meter, sent = context.MemoryMeter(), []
     framework = SimpleNamespace(has_started_devices=lambda: True, device_memory=read)
     while clock.now < 400:
         meter.read_if_due(framework, SimpleNamespace(send=sent.append))

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_ray.gang.folding import fold
+from tpu_ray.core.text import plain, ranges
 from tpu_ray.gang.observer import is_chatter
-from tpu_ray.gang.output import HostOutput
-from tpu_ray.host.output import OutputBuffer
-from tpu_ray.text import plain, ranges
+from tpu_ray.gang.output import HostOutput, fold
+from tpu_ray.host.status import OutputBuffer
 
 
 def test_identical_lines_are_folded_even_after_lines_that_differ():

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.standins.hosts import JAX, TORCH, healthy_hosts, python_with, with_variables
+from tpu_ray.core.errors import Cause, Severity
 from tpu_ray.diagnosis.checks import CHECKS, run_checks, stale_variables, variables_table
 from tpu_ray.diagnosis.facts import Holder, Package, PythonFacts, Source
-from tpu_ray.diagnosis.finding import Cause, Severity
 from tpu_ray.slices.generations import GENERATIONS
 from tpu_ray.slices.identity import LISTED_VARIABLES
 from tpu_ray.slices.shape import resolve_slice, shapes_of

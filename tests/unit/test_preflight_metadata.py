@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.standins.metadata import fake_metadata
 from tpu_ray.emulator.hardware import install_chips
-from tpu_ray.host.probes.notice import preemption_notice
+from tpu_ray.host.probes.preemption import preemption_notice
 from tpu_ray.slices import identity, metadata, pci
 from tpu_ray.slices.shape import resolve_slice
 
@@ -17,7 +17,7 @@ hosts = st.lists(hostnames | st.ip_addresses().map(str), min_size=1, max_size=5)
 def server(monkeypatch):
     """Takes the real server's place too, so that even a broken gate could reach nothing else."""
     # A full garbage collection in a process that has run other tests can outlast the usual half second.
-    monkeypatch.setattr("tpu_ray.host.probes.notice.NOTICE_TIMEOUT_S", 30)
+    monkeypatch.setattr("tpu_ray.host.probes.preemption.NOTICE_TIMEOUT_S", 30)
     with fake_metadata() as server:
         monkeypatch.setattr(metadata, "GCE_ADDRESS", server.address)
         monkeypatch.setenv("GCE_METADATA_IP", server.address)

@@ -10,9 +10,9 @@ import pytest
 
 from tests.standins.hosts import healthy_hosts, with_variables
 from tests.standins.network import linked_namespaces
+from tpu_ray.core.errors import Cause, Severity
 from tpu_ray.diagnosis.checks.network import MOST_PEERS, check_links, plan_links
 from tpu_ray.diagnosis.facts import Target
-from tpu_ray.diagnosis.finding import Cause, Severity
 from tpu_ray.host.probes.network import RAY_WORKER_PORTS, Listeners, dial, free_port
 from tpu_ray.slices.shape import resolve_slice
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from tests.standins.hosts import install_package
 from tests.standins.metadata import fake_metadata, gce_values
+from tpu_ray.core.errors import Cause, Severity, first_error
 from tpu_ray.diagnosis.checks import run_checks, stale_variables, variables_table
 from tpu_ray.diagnosis.facts import Source, Variable
-from tpu_ray.diagnosis.finding import Cause, Severity, first_error
 from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.host.probes import chips
 from tpu_ray.host.probes.gather import gather_facts
@@ -273,6 +273,6 @@ def test_failing_metadata_only_warns(become):
 
 
 def test_probes_import_neither_ray_nor_a_framework():
-    program = "import sys; from tpu_ray.host.probes import gather, network, notice; print(*sys.modules)"
+    program = "import sys; from tpu_ray.host.probes import gather, network, preemption; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert not {"ray", "jax", "torch", "numpy"} & set(modules.split())

@@ -1,6 +1,6 @@
 import os
 
-from tpu_ray.training.program_cache import ProgramCache
+from tpu_ray.training.compile import ProgramCache
 
 
 def test_an_entry_comes_back_whole_or_not_at_all(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tpu_ray.redaction import inherited_secrets, redact, remember_env, secrets_in_arguments
+from tpu_ray.core.redaction import inherited_secrets, redact, remember_env, secrets_in_arguments
 
 
 @pytest.mark.parametrize(

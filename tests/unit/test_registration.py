@@ -20,8 +20,8 @@ from tests.standins.mlflow_server import OutageProxy, mlflow_server
 from tests.unit.test_stored_model import write_version_1
 from tests.unit.test_tracking_mlflow import connect, end
 from tpu_ray.cli.sync import sync_run
-from tpu_ray.errors import InputError
-from tpu_ray.tracking import tracker
+from tpu_ray.core.errors import InputError
+from tpu_ray.tracking.mlflow import tracker
 from tpu_ray.tracking.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("clean_surroundings")

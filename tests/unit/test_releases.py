@@ -9,11 +9,11 @@ import ray
 
 import tpu_ray
 from tpu_ray.cluster import ray_internals
-from tpu_ray.cluster.dashboard_address import cluster_behind
+from tpu_ray.cluster.connection import cluster_behind
 from tpu_ray.cluster.releases import require_supported_ray
-from tpu_ray.reporting.ray_job import ray_job_warnings
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.tracking.uri import resolve_tracking_uri
+from tpu_ray.tracking.mlflow.uri import resolve_tracking_uri
+from tpu_ray.tracking.ray_job import ray_job_warnings
 
 
 def test_the_declared_range_is_the_one_that_is_enforced():

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tpu_ray.diagnosis.finding import GangError
-from tpu_ray.training.checkpoint_store import CheckpointStore
-from tpu_ray.training.checkpoints import Checkpoints
-from tpu_ray.training.trainer import StateCheck
+from tpu_ray.checkpoint.manager import Checkpoints
+from tpu_ray.checkpoint.store import CheckpointStore
+from tpu_ray.core.errors import GangError
+from tpu_ray.training.worker import StateCheck
 
 SOUND = StateCheck({"w": 1}, frozenset())
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tpu_ray.diagnosis.finding import Cause
-from tpu_ray.scripts.execution import Execution
-from tpu_ray.training.retry import Failure, RetryPolicy, decide
+from tpu_ray.cli.scripts.execution import Execution
+from tpu_ray.core.errors import Cause
+from tpu_ray.gang.policies import Failure, RetryPolicy, decide
 
 
 def actions(policy, history):

@@ -12,28 +12,28 @@ from PIL import Image
 
 from tests.records import read_events
 from tests.standins.hosts import JAX, healthy_hosts, python_with, with_variables
+from tpu_ray.cli.scripts.execution import Execution
+from tpu_ray.core.errors import Diagnosis, GangError, findings_json
+from tpu_ray.core.messages import HostView, NewInputs, Phase, Progress, Raised, Stack, Unreachable
 from tpu_ray.diagnosis import agreement, memory
 from tpu_ray.diagnosis.availability import slices_table, why_unavailable
 from tpu_ray.diagnosis.checks import run_checks, variables_table
 from tpu_ray.diagnosis.checks.network import check_links, plan_links
-from tpu_ray.diagnosis.evidence import HostView, NewInputs, Phase, Progress, Raised, Stack, Unreachable
 from tpu_ray.diagnosis.explain import explain
 from tpu_ray.diagnosis.facts import Holder, Package
 from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
-from tpu_ray.diagnosis.finding import Diagnosis, GangError, findings_json
 from tpu_ray.diagnosis.memory_report import MemoryReport, memory_metrics
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
-from tpu_ray.gang.folding import fold
 from tpu_ray.gang.observer import worth_showing
-from tpu_ray.host.probes.long_values import complete, hand_over, hold_back
-from tpu_ray.memory.picture import draw_memory
-from tpu_ray.reporting.observer import TerminalObserver
-from tpu_ray.reporting.terminal import Terminal
-from tpu_ray.scripts.execution import Execution
+from tpu_ray.gang.output import fold
+from tpu_ray.host.probes.gather import complete, hand_over, hold_back
 from tpu_ray.slices.inventory import POD_TYPE_LABEL, SLICE_LABEL, WORKER_LABEL, TpuNode, group_into_slices
 from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.tracking.memory_chart import draw_memory
+from tpu_ray.tracking.observer import TerminalObserver
 from tpu_ray.tracking.run_folder import RunFolder
+from tpu_ray.tracking.terminal import Terminal
 
 pytestmark = pytest.mark.slow
 

@@ -19,9 +19,9 @@ from pipelines.serving import application, hosted, instance, replica
 from pipelines.serving.lease import Lease
 from pipelines.serving.request import Request
 from tests.unit.test_stored_model import write_version_1
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.gang.calls import PendingCall
-from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.tracking.terminal import Terminal
 
 HEAD = "192.0.2.1"
 

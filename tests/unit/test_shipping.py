@@ -6,11 +6,11 @@ import tarfile
 
 import pytest
 
-from tpu_ray.errors import InputError
+from tpu_ray.cli.scripts import workdir
+from tpu_ray.cli.scripts.bundle import MOST_BYTES, bundle_program
+from tpu_ray.core.errors import InputError
 from tpu_ray.gang.local_code import LocalCode
 from tpu_ray.runtime.script import Program
-from tpu_ray.scripts import workplace
-from tpu_ray.scripts.bundle import MOST_BYTES, bundle_program
 
 
 def write(root, files):
@@ -61,5 +61,5 @@ def test_a_scripts_folder_that_was_half_unpacked_is_unpacked_again(tmp_path, mon
         for name in ("first.py", "second.py"):
             files.add(__file__, name)
     with pytest.raises(tarfile.ReadError):
-        workplace.unpack("job", archive.getvalue()[:2000])
-    assert sorted(os.listdir(workplace.unpack("job", archive.getvalue()))) == ["first.py", "second.py"]
+        workdir.unpack("job", archive.getvalue()[:2000])
+    assert sorted(os.listdir(workdir.unpack("job", archive.getvalue()))) == ["first.py", "second.py"]

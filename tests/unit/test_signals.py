@@ -3,7 +3,7 @@
 import multiprocessing
 import signal
 
-from tpu_ray.training.interrupts import Interrupts
+from tpu_ray.core.signals import Interrupts
 
 
 def test_a_child_that_a_stage_forks_can_be_terminated_at_once():

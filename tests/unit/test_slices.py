@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tpu_ray.core.errors import InputError
 from tpu_ray.diagnosis.availability import why_unavailable
-from tpu_ray.errors import InputError
 from tpu_ray.slices.generations import GENERATIONS
 from tpu_ray.slices.inventory import TpuNode, group_into_slices
 from tpu_ray.slices.shape import resolve_slice, shapes_of

@@ -3,7 +3,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from tpu_ray.gang.spawned import Handle, SpawnedObjects
+from tpu_ray.gang.calls import Handle, SpawnedObjects
 
 
 def test_threads_that_submit_at_once_release_each_object_once():

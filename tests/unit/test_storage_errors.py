@@ -6,7 +6,7 @@ import pytest
 
 from tests.unit.explain_cases import traceback
 from tests.unit.test_explain import CHAIN, ECHO
-from tpu_ray.diagnosis.evidence import Raised
+from tpu_ray.core.messages import Raised
 from tpu_ray.diagnosis.failure import diagnose_trouble
 
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"

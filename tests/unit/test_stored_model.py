@@ -10,7 +10,7 @@ from pipelines.serving.pyfunc import load
 from pipelines.serving.request import Completion, Request, TooLarge
 from pipelines.serving.stored import MANIFEST, WEIGHTS, Architecture, Manifest
 from tests.greedy import greedy, jax_losses, tiny_model
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 # On both sides of a block of the prompt, and up to the last position.
 PROMPTS = ["d", "def main(", "é" * 16, "x" * 33, "import os, sys; " * 2 + "ab", "0123456789" * 4 + "1234567"]

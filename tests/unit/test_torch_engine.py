@@ -11,7 +11,7 @@ import yaml
 from pipelines.data.prepare import prepare_corpus
 from tests.standins.gcs import fake_gcs
 from tests.unit.torch_hosts import BATCH_SIZE, Assorted, Driven, as_hosts, compiles, plain_steps, torch_workers
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.fit.predict import predict
 from tpu_ray.fit.spec import FitSpec
 from tpu_ray.slices.shape import resolve_slice

@@ -17,15 +17,13 @@ from tests.standins.libtpu_metrics import TOTAL, USED, metrics_service
 from tests.standins.torch_runtime import forking_torch_xla
 from tests.waiting import wait_until
 from tpu_ray import frameworks
-from tpu_ray.diagnosis.agreement import Devices, diagnose_devices
-from tpu_ray.diagnosis.evidence import Phase
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.messages import Devices, Phase, Warned
+from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.frameworks.torch_xla.framework import TorchXla
-from tpu_ray.runtime import pickling
-from tpu_ray.runtime.imports import when_imported
-from tpu_ray.runtime.libraries import load_library
-from tpu_ray.runtime.messages import Warned
+from tpu_ray.runtime import serialization
+from tpu_ray.runtime.imports import load_library, when_imported
 from tpu_ray.runtime.progress import ProgressReporter
 from tpu_ray.slices.shape import resolve_slice
 
@@ -105,7 +103,7 @@ def test_one_mesh_spans_a_whole_slice(run):
         import torch_xla
 
         from tpu_ray.frameworks.torch_xla.devices import sum_over_devices
-        from tpu_ray.frameworks.torch_xla.link import Link
+        from tpu_ray.frameworks.torch_xla.mesh import Link
 
         link = Link(emulated=False)
         with pytest.raises(InputError, match="24 can't be split evenly over 16"):
@@ -121,7 +119,7 @@ def test_one_mesh_spans_a_whole_slice(run):
 def test_a_damaged_pattern_names_its_device(run):
     def damage_one_word():
         from tpu_ray.frameworks.torch_xla.devices import damaged, pattern
-        from tpu_ray.frameworks.torch_xla.link import Link
+        from tpu_ray.frameworks.torch_xla.mesh import Link
 
         link = Link(emulated=True)
         words = pattern(link, 10_000).cpu().numpy()
@@ -191,7 +189,7 @@ def test_tensors_go_to_a_host_as_they_are_and_come_back_as_numpy(run, make):
     def both_ways():
         import torch
 
-        sent = pickle.loads(pickling.dumps(torch.nn.Linear(1, 1)))
+        sent = pickle.loads(serialization.dumps(torch.nn.Linear(1, 1)))
         make(ALONE)
         two = torch.tensor(2.0)
         return (

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
-from pipelines.data.shipping import folder_on_this_host
 from pipelines.workloads.hf_config import check_arguments
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.transfer import folder_on_this_host
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.records import read_events
-from tpu_ray import redaction
-from tpu_ray.errors import InputError
-from tpu_ray.tracking.batch import Batch, StepSet
+from tpu_ray.core import redaction
+from tpu_ray.core.errors import InputError
+from tpu_ray.tracking.mlflow.batch import Batch, StepSet
 from tpu_ray.tracking.run_folder import RunFolder, events_from
 
 

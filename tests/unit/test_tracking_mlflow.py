@@ -16,17 +16,17 @@ import pytest
 from tests.records import recorded_run_id
 from tests.standins.mlflow_server import OutageProxy, mlflow_server
 from tests.waiting import wait_until
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.tracking.mlflow.sync import deliver
+from tpu_ray.tracking.mlflow.tracker import Tracker
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.sync import deliver
-from tpu_ray.tracking.tracker import Tracker
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("clean_surroundings")]
 
 DOOMED_DRIVER = """
 import os, signal, sys
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.tracker import Tracker
+from tpu_ray.tracking.mlflow.tracker import Tracker
 
 folder = RunFolder(sys.argv[1])
 Tracker(folder, tracking_uri=sys.argv[2], experiment=sys.argv[3], run_name="doomed", run_key=sys.argv[3]).start()

@@ -3,11 +3,11 @@ import shlex
 import pytest
 
 from tests.records import recorded_run_id
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
+from tpu_ray.tracking.mlflow.sync import deliver
+from tpu_ray.tracking.mlflow.tracker import Tracker
+from tpu_ray.tracking.mlflow.uri import check_tracking_uri, resolve_tracking_uri
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.sync import deliver
-from tpu_ray.tracking.tracker import Tracker
-from tpu_ray.tracking.uri import check_tracking_uri, resolve_tracking_uri
 
 pytestmark = pytest.mark.usefixtures("clean_surroundings")
 

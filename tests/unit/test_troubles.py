@@ -1,8 +1,8 @@
 import pytest
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.gang.calls import GangCall, Kind
-from tpu_ray.gang.troubles import Troubles, Verdict
+from tpu_ray.gang.failures import Troubles, Verdict
 
 RAISED, ECHO = Cause.USER_ERROR, Cause.PEER_FAILED
 

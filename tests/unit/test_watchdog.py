@@ -1,9 +1,9 @@
 """When the watchdog speaks, on a clock of the test's own."""
 
-from tpu_ray.diagnosis.evidence import Phase, Progress
+from tpu_ray.core.messages import Phase, Progress
+from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.gang.calls import GangCall, Kind
 from tpu_ray.gang.watchdog import Watchdog
-from tpu_ray.timeouts import Timeouts
 
 
 def alarms(progress, until=4000, kind=Kind.STEP, changes=None, stopped=False):

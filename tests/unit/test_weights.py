@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_ray.frameworks.protocol import Pieces
-from tpu_ray.training import weights
-from tpu_ray.training.trainer import Trainer
+from tpu_ray.training import export
+from tpu_ray.training.worker import Trainer
 
 
 class Hosts:
@@ -38,7 +38,7 @@ class Hosts:
 
 
 def fetched(hosts, folder):
-    weights.fetch_weights(hosts, ["params/w", "opt_state/w"], folder / "weights.npz")
+    export.fetch_weights(hosts, ["params/w", "opt_state/w"], folder / "weights.npz")
     with np.load(folder / "weights.npz") as stored:
         assert list(stored) == ["params/w"]
         return stored["params/w"]
@@ -54,7 +54,7 @@ def test_any_array_split_anywhere_arrives_as_it_is(tmp_path_factory, shape, max_
         halves = (slice(cut, None), slice(0, cut))
         places = [[tuple(half if own == axis else slice(None) for own in range(array.ndim))] for half in halves]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(weights, "MAX_BLOCK_BYTES", max_bytes)
+        patch.setattr(export, "MAX_BLOCK_BYTES", max_bytes)
         np.testing.assert_array_equal(fetched(Hosts(array, places), tmp_path_factory.mktemp("w")), array, strict=True)
 
 

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.standins.hosts import healthy_hosts, with_variables
-from tpu_ray.diagnosis.agreement import Devices, diagnose_devices
+from tpu_ray.core.messages import Devices
+from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.diagnosis.facts import Source
 from tpu_ray.gang import preflight
-from tpu_ray.gang.launch import plan_launches
+from tpu_ray.gang.runtime_config import plan_launches
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
 

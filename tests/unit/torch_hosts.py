@@ -100,7 +100,7 @@ class Driven:
 
     def __init__(self, workload, *, sharded=True, seed=0):
         from tpu_ray.frameworks.torch_xla.engine import TorchEngine
-        from tpu_ray.frameworks.torch_xla.link import Link
+        from tpu_ray.frameworks.torch_xla.mesh import Link
 
         phases = SimpleNamespace(phase=lambda _: nullcontext())
         self.workload = workload

@@ -4,10 +4,10 @@ import os
 import shlex
 import signal
 
-from tpu_ray.reporting.outcome import INTERRUPTED, caught
-from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.core.signals import Interrupts
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.training.interrupts import Interrupts
+from tpu_ray.tracking.outcome import INTERRUPTED, caught
+from tpu_ray.tracking.terminal import Terminal
 
 
 def keep_pod_up(slice_name: str, num_slices: int) -> int:
@@ -16,8 +16,8 @@ def keep_pod_up(slice_name: str, num_slices: int) -> int:
         shape = resolve_slice(slice_name)
 
         from tpu_ray.cluster.connection import ray_kept_quiet
+        from tpu_ray.cluster.local import registry
         from tpu_ray.cluster.ray_internals import HAS_TOKEN_AUTHENTICATION, dashboard_url
-        from tpu_ray.emulator import registry
         from tpu_ray.emulator.pod import emulate
 
         with ray_kept_quiet(), emulate(shape.name, num_slices) as pod:

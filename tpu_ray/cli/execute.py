@@ -10,24 +10,23 @@ from typing import NoReturn
 
 from tpu_ray import frameworks
 from tpu_ray.cli.options import SliceOptions
-from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.emulator.choice import cluster_for
-from tpu_ray.errors import InputError
-from tpu_ray.gang.crew import Crew
+from tpu_ray.cli.scripts.bundle import bundle_program
+from tpu_ray.cli.scripts.execution import Execution
+from tpu_ray.core.errors import Diagnosis, InputError
+from tpu_ray.core.redaction import secrets_in_arguments
+from tpu_ray.core.signals import Interrupts
+from tpu_ray.deploy.connect import cluster_for
+from tpu_ray.gang.controller import Crew
 from tpu_ray.host.probes.chips import safe_command
-from tpu_ray.redaction import secrets_in_arguments
-from tpu_ray.reporting.observer import TerminalObserver
-from tpu_ray.reporting.outcome import Outcome, caught, fail_and_exit, warnings_shown
-from tpu_ray.reporting.record import RunRecord
-from tpu_ray.reporting.terminal import Terminal
 from tpu_ray.runtime.script import Program
-from tpu_ray.scripts.bundle import bundle_program
-from tpu_ray.scripts.execution import Execution
-from tpu_ray.tracking.home import records_folder
+from tpu_ray.tracking.mlflow.tracker import Tracker
+from tpu_ray.tracking.mlflow.uri import check_tracking_uri
+from tpu_ray.tracking.observer import TerminalObserver
+from tpu_ray.tracking.outcome import Outcome, caught, fail_and_exit, warnings_shown
+from tpu_ray.tracking.ray_job import records_folder
+from tpu_ray.tracking.record import RunRecord
 from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.tracker import Tracker
-from tpu_ray.tracking.uri import check_tracking_uri
-from tpu_ray.training.interrupts import Interrupts
+from tpu_ray.tracking.terminal import Terminal
 
 
 def _parse(words: list[str]) -> Program:

@@ -4,8 +4,8 @@ import sys
 from contextlib import nullcontext
 
 from tpu_ray.cli.report import reported
+from tpu_ray.core.errors import InputError
 from tpu_ray.diagnosis.explain import explain
-from tpu_ray.errors import InputError
 
 
 def explain_log(file: str, as_json: bool) -> int:

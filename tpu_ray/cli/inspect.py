@@ -7,14 +7,13 @@ from contextlib import closing, contextmanager
 from tpu_ray.cli.options import SliceOptions
 from tpu_ray.cli.report import Report, reported
 from tpu_ray.cluster.survey import silent_nodes, survey
+from tpu_ray.core.errors import InputError
+from tpu_ray.deploy.connect import cluster_for, find_cluster, joined
 from tpu_ray.diagnosis.availability import diagnose_slice, slices_table
-from tpu_ray.emulator.choice import cluster_for, find_cluster, joined
-from tpu_ray.errors import InputError
-from tpu_ray.gang.crew import Crew
-from tpu_ray.gang.proof import prove_collective
+from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.device_checks import measure, parse_probe, prove_collective
 from tpu_ray.gang.spec import GangSpec
-from tpu_ray.memory.measure import measure, parse_probe
-from tpu_ray.reporting.observer import TerminalObserver
+from tpu_ray.tracking.observer import TerminalObserver
 
 # A report should say what is so now, not queue for a slice.
 _NO_QUEUEING = {"slice_busy_s": 0, "slice_join_s": 0}

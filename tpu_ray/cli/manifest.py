@@ -2,9 +2,9 @@
 
 import yaml
 
-from tpu_ray.cluster.manifest import ray_cluster, shape_for_gke, worker_group
-from tpu_ray.reporting.outcome import caught
-from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.deploy.manifest import ray_cluster, shape_for_gke, worker_group
+from tpu_ray.tracking.outcome import caught
+from tpu_ray.tracking.terminal import Terminal
 
 
 def print_manifest(slice_name: str, image: str, name: str | None, topology: str | None, group_only: bool) -> int:

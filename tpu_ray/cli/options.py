@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 
 if TYPE_CHECKING:
     from tpu_ray.gang.spec import GangSpec
@@ -27,9 +27,9 @@ class SliceOptions:
     timeouts: list[str] | None
 
     def spec(self, **default_timeouts: float) -> "GangSpec":
+        from tpu_ray.core.timeouts import Timeouts
         from tpu_ray.gang.spec import GangSpec
         from tpu_ray.slices.shape import resolve_slice
-        from tpu_ray.timeouts import Timeouts
 
         given = _pairs(self.timeouts, "--timeout")
         try:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from tpu_ray.diagnosis.finding import Diagnosis, findings_json
-from tpu_ray.redaction import redact_tree
-from tpu_ray.reporting.outcome import BAD_INPUT, FINE, Outcome, caught, fail_and_exit
-from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.core.errors import Diagnosis, findings_json
+from tpu_ray.core.redaction import redact_tree
+from tpu_ray.tracking.outcome import BAD_INPUT, FINE, Outcome, caught, fail_and_exit
+from tpu_ray.tracking.terminal import Terminal
 
 
 class Report:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tpu_ray.reporting.outcome import DIAGNOSED, caught, warnings_shown
-from tpu_ray.reporting.terminal import Terminal
-from tpu_ray.tracking.sync import deliver, registered_models
+from tpu_ray.tracking.mlflow.sync import deliver, registered_models
+from tpu_ray.tracking.outcome import DIAGNOSED, caught, warnings_shown
+from tpu_ray.tracking.terminal import Terminal
 
 
 def sync_run(folder: Path, tracking_uri: str | None) -> int:

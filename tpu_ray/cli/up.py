@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpu_ray.cluster.bringup import sequence
-from tpu_ray.cluster.bringup.gcloud import Gcloud
-from tpu_ray.cluster.bringup.payload import Payload
-from tpu_ray.cluster.bringup.remote.home import FOLDER
-from tpu_ray.cluster.bringup.remote.node import DASHBOARD_PORT
-from tpu_ray.cluster.bringup.ssh import Ssh
-from tpu_ray.cluster.bringup.transport import Transport
-from tpu_ray.errors import InputError
-from tpu_ray.reporting.outcome import caught
-from tpu_ray.reporting.terminal import Terminal
+from tpu_ray.core.errors import InputError
+from tpu_ray.deploy import up
+from tpu_ray.deploy.gcloud import Gcloud
+from tpu_ray.deploy.payload import Payload
+from tpu_ray.deploy.remote.home import FOLDER
+from tpu_ray.deploy.remote.node import DASHBOARD_PORT
+from tpu_ray.deploy.ssh import Ssh
+from tpu_ray.deploy.transport import Transport
+from tpu_ray.tracking.outcome import caught
+from tpu_ray.tracking.terminal import Terminal
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ def pod_up(options: PodOptions, framework: str, requirements: Path | None, force
         hosts, payload = options.transport(), Payload()
         payload.request(framework, requirements)
         if dry_run:
-            terminal.say(sequence.rehearsal(hosts, sequence.UP_STEPS))
+            terminal.say(up.rehearsal(hosts, up.UP_STEPS))
         else:
-            terminal.say(_what_next(hosts, sequence.bring_up(hosts, payload, force, terminal.say), framework))
+            terminal.say(_what_next(hosts, up.bring_up(hosts, payload, force, terminal.say), framework))
     return outcome.exit_code
 
 
@@ -60,7 +60,7 @@ def pod_down(options: PodOptions, dry_run: bool) -> int:
     terminal = Terminal()
     with caught(terminal) as outcome:
         if dry_run:
-            terminal.say(sequence.rehearsal(options.transport(), sequence.DOWN_STEPS))
+            terminal.say(up.rehearsal(options.transport(), up.DOWN_STEPS))
         else:
-            sequence.take_down(options.transport(), terminal.say)
+            up.take_down(options.transport(), terminal.say)
     return outcome.exit_code

@@ -8,7 +8,7 @@ import ray
 
 from tpu_ray.cluster.connection import ray_answers
 from tpu_ray.cluster.ray_internals import gcs_ping
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
 
 _PAUSE_S = 1
 _PING_S = 2

@@ -6,7 +6,7 @@ import ray
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.ray_internals import FIRST_RELEASE_WITH_TPU7X, FIRST_UNSUPPORTED_RELEASE, OLDEST_RELEASE
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.slices.shape import SliceShape
 
 

@@ -15,11 +15,11 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from tpu_ray.cluster.releases import require_supported_ray
 from tpu_ray.cluster.survey import autoscaler_could_add, silent_nodes, survey
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.diagnosis.availability import why_unavailable
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
 from tpu_ray.slices.inventory import POD_TYPE_LABEL, SLICE_LABEL, LiveSlice, TpuNode, head_resource
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.timeouts import Timeouts
 
 _POLL_S = 0.2
 # A group over idle nodes is placed at once. One that is still pending has lost a race.

@@ -8,9 +8,9 @@ from ray.util.placement_group import PlacementGroup
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import MAX_DIALS, answers
+from tpu_ray.core.text import plain
 from tpu_ray.slices.inventory import SLICE_LABEL, LiveSlice, TpuNode, group_into_slices, head_resource
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.text import plain
 
 
 def _is_tpu_resource(name: str) -> bool:

@@ -4,12 +4,11 @@ import difflib
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 
-from tpu_ray.diagnosis.evidence import Progress
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
-from tpu_ray.text import name_hosts
+from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.messages import Devices, Progress
+from tpu_ray.core.text import name_hosts
 
 _MOST_LINES = 8
 _LONGEST_LINE = 200
@@ -21,17 +20,6 @@ _SAME_MODEL_FIX = (
     "Derive all state from the seed, and compute on the global batch, not on a host's own rows "
     "(in shard_map, average with jax.lax.pmean)."
 )
-
-
-@dataclass(frozen=True)
-class Devices:
-    """What a started runtime sees."""
-
-    platform: str
-    process_index: int
-    process_count: int
-    local_count: int
-    global_count: int
 
 
 def odd_ones_out(values: Sequence[Hashable]) -> list[int]:

@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.text import SCREEN_ROWS, columns, fitted, height, ranges
 from tpu_ray.slices.inventory import LiveSlice
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.text import SCREEN_ROWS, columns, fitted, height, ranges
 
 _MOST_HOLDERS = 2
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
 
 _FIX = "Check the data, and continue from the last checkpoint with a lower learning rate."
 _MOST_NAMES = 8

@@ -2,7 +2,7 @@
 
 from typing import BinaryIO
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.logs.windows import Log
 from tpu_ray.diagnosis.signatures import diagnose

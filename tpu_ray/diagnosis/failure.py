@@ -3,11 +3,11 @@
 import signal
 from dataclasses import replace
 
-from tpu_ray.diagnosis.evidence import Exited, Raised, Trouble, Unreachable
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.messages import Exited, Raised, Trouble, Unreachable
+from tpu_ray.core.redaction import redact
 from tpu_ray.diagnosis.signatures import recognise
 from tpu_ray.diagnosis.storage import diagnose_storage_exception
-from tpu_ray.redaction import redact
 
 _LONGEST_EVIDENCE = 6000
 _LONGEST_MESSAGE = 300

@@ -1,12 +1,12 @@
 """What memory readings say."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
-from tpu_ray.text import size
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
+from tpu_ray.core.messages import DeviceMemory
+from tpu_ray.core.text import size
 
 READINGS_FOR_GROWTH = 6
 _IMBALANCE = 1.25
@@ -14,28 +14,6 @@ _IMBALANCE = 1.25
 _NOTICEABLE_SHARE = 0.01
 _NOTICEABLE_GROWTH = 1.05
 _NOTICEABLE_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class DeviceMemory:
-    """None is a reading that can't be had."""
-
-    rank: int
-    device: str
-    bytes_used: int | None
-    bytes_limit: int | None
-    peak_bytes: int | None
-    emulated: bool
-
-
-@dataclass(frozen=True)
-class HostMemory:
-    bytes_used: int
-    bytes_limit: int
-
-    @property
-    def bytes_available(self) -> int:
-        return max(0, self.bytes_limit - self.bytes_used)
 
 
 def diagnose_need(bytes_needed: int | None, readings: Sequence[DeviceMemory]) -> Diagnosis | None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tpu_ray.diagnosis.memory import DeviceMemory, HostMemory
-from tpu_ray.markup import Bar, Cell, table
-from tpu_ray.text import SCREEN_ROWS, columns, size
+from tpu_ray.core.markup import Bar, Cell, table
+from tpu_ray.core.messages import DeviceMemory, HostMemory
+from tpu_ray.core.text import SCREEN_ROWS, columns, size
 
 _FIELDS = ("bytes_used", "peak_bytes", "bytes_limit")
 # Past these, metrics have only the slice's figures, and a table the fullest hosts. JSON always has everything.

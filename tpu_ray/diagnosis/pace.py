@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from statistics import median
 
-from tpu_ray.diagnosis.evidence import Progress
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
+from tpu_ray.core.messages import Progress
 
 STEPS_COMPARED = 20
 _RECOMPILES_TOLERATED = 4

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.diagnosis.known_errors import SIGNATURES
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 from tpu_ray.diagnosis.logs.phrases import Phrase, PhraseIndex, expand, squeeze
-from tpu_ray.diagnosis.logs.voices import Traceback, Voice, voices, without_prefixes
+from tpu_ray.diagnosis.logs.streams import Traceback, Voice, voices, without_prefixes
 from tpu_ray.diagnosis.logs.windows import CHUNK_BYTES, Window, windows
 
 MOST_VOICES = 4096

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from tpu_ray.diagnosis.evidence import HostView, Phase
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
-from tpu_ray.text import name_hosts
+from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.messages import HostView, Phase
+from tpu_ray.core.text import name_hosts
 
 _FRAMEWORK_FRAME = re.compile(r"/(?:jax|jaxlib|orbax|torch_xla|torch/distributed|tpu_ray/frameworks)/")
 _WAITING_LINE = re.compile(r"block_until_ready|device_get|all_?reduce|all_?gather|barrier|psum|\.item\(")

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
 
 _CAUSED = "\nThe above exception was the direct cause of the following exception:\n"
 _DURING = "\nDuring handling of the above exception, another exception occurred:\n"

@@ -13,19 +13,18 @@ import ray
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import connected
+from tpu_ray.cluster.local.node import Machine
+from tpu_ray.cluster.local.registry import enrolled
 from tpu_ray.cluster.releases import require_supported_ray
-from tpu_ray.diagnosis.finding import GangError
-from tpu_ray.emulator.enrolment import enrolled
+from tpu_ray.core.errors import GangError, InputError
+from tpu_ray.core.markup import table
+from tpu_ray.core.text import size
 from tpu_ray.emulator.hardware import host_variables, install_chips
-from tpu_ray.emulator.machine import Machine
-from tpu_ray.errors import InputError
 from tpu_ray.gang.gang import close_gangs
 from tpu_ray.host.probes.memory import host_memory
-from tpu_ray.markup import table
 from tpu_ray.slices.inventory import EMULATED_LABEL
 from tpu_ray.slices.pci import HOST_ROOT_VARIABLE
 from tpu_ray.slices.shape import SliceShape, resolve_slice
-from tpu_ray.text import size
 
 # A node, its actor and a runtime with a small model in it.
 _BYTES_PER_HOST = 600 * 2**20

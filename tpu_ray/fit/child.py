@@ -31,7 +31,7 @@ def _answer(folder: Path) -> dict[str, Any]:
     request = json.loads((folder / "request.json").read_text())
     sys.path[:] = dict.fromkeys([*request["sys_path"], *sys.path])
     try:
-        from tpu_ray.errors import InputError
+        from tpu_ray.core.errors import InputError
 
         function = getattr(import_module(request["module"]), request["function"])
     except ImportError as error:

@@ -8,10 +8,11 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import PartitionSpec
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.fit.flops import count_flops
 from tpu_ray.fit.state import bytes_per_device, state_bytes_by_role
-from tpu_ray.frameworks.jax.programs import Programs, data_mesh, split_largest_axis
+from tpu_ray.frameworks.jax.mesh import data_mesh, split_largest_axis
+from tpu_ray.frameworks.jax.programs import Programs
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.workload import Rows, Workload
 

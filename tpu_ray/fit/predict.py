@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.fit.process import call_in_child
 from tpu_ray.fit.report import Fit
 from tpu_ray.fit.spec import FitSpec, require_positive

@@ -13,10 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
-from tpu_ray.errors import InputError
-from tpu_ray.redaction import remember_env
-from tpu_ray.runtime import pickling
+from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
+from tpu_ray.core.redaction import remember_env
+from tpu_ray.runtime import serialization
 
 COMPILE_TIMEOUT_S = 900.0
 """For one compile, with its imports and tracing."""
@@ -59,7 +58,7 @@ def call_in_child(
 ) -> Any:
     """Arguments go by cloudpickle. The result comes back as JSON, so reading it can't import a framework."""
     try:
-        pickled = pickling.dumps(arguments)
+        pickled = serialization.dumps(arguments)
     except Exception as error:
         raise InputError(f"The workload can't be sent to the compiler's process: {error}") from error
     remember_env(env or {})

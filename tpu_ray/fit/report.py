@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.text import size
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.text import size
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from math import isqrt
 
+from tpu_ray.core.text import size
 from tpu_ray.fit.predict import predict, state_bytes
 from tpu_ray.fit.report import Fit
 from tpu_ray.fit.spec import FitSpec, require_positive
 from tpu_ray.slices.generations import GENERATIONS, Generation
 from tpu_ray.slices.shape import SliceShape, shapes_of
-from tpu_ray.text import size
 
 Progress = Callable[[str], None]
 

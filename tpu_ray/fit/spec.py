@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.fit.process import COMPILE_TIMEOUT_S
 from tpu_ray.workload import Workload
 

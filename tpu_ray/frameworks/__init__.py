@@ -6,7 +6,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.frameworks.protocol import Framework
 
 # By name: the module whose arrays it converts, and its class.

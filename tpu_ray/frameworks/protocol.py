@@ -8,10 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from tpu_ray.diagnosis.agreement import Devices
-from tpu_ray.diagnosis.evidence import Phase, Raised
-from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.core.errors import Diagnosis
+from tpu_ray.core.messages import DeviceMemory, Devices, Phase, Raised
 from tpu_ray.slices.shape import SliceShape
 
 if TYPE_CHECKING:

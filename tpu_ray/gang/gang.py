@@ -5,19 +5,20 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from tpu_ray.cluster.reservation import require_connection
+from tpu_ray.core.markup import table
+from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.diagnosis.memory_report import Readings
-from tpu_ray.gang.calls import PendingCall
-from tpu_ray.gang.crew import Crew
-from tpu_ray.gang.display import gang_html, gang_line
+from tpu_ray.gang.calls import Handle, PendingCall
+from tpu_ray.gang.controller import Crew
 from tpu_ray.gang.observer import Observer
-from tpu_ray.gang.spawned import Handle
 from tpu_ray.gang.spec import GangSpec
-from tpu_ray.runtime import pickling
+from tpu_ray.runtime import serialization
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.timeouts import Timeouts
 
 _RESTART = "The gang's runtimes were stopped. Call gang.restart() to start new ones."
 _open_gangs: set["Gang"] = set()
+
+_MOST_HOSTS = 16
 
 
 def reserve(
@@ -111,7 +112,9 @@ class Gang:
         spawned = _Spawned(self, getattr(cls, "__name__", "object"))
         key = self._crew.objects.register(spawned)
         self._wait(
-            self._crew.submit(pickling.spawn, key, cls, args, kwargs or {}, name=spawned._name, timeout_s=timeout_s)
+            self._crew.submit(
+                serialization.spawn, key, cls, args, kwargs or {}, name=spawned._name, timeout_s=timeout_s
+            )
         )
         return spawned
 
@@ -176,10 +179,39 @@ class _Spawned(Handle):
         def call(*args: Any, **kwargs: Any) -> list[Any]:
             name = f"{self._name}.{method}"
             return self._gang._wait(
-                self._gang._crew.submit(pickling.call_method, self, method, args, kwargs, name=name)
+                self._gang._crew.submit(serialization.call_method, self, method, args, kwargs, name=name)
             )
 
         return call
 
     def __repr__(self) -> str:
         return f"<{self._name} on every host>"
+
+
+def gang_line(crew: Crew) -> str:
+    spec = crew.spec
+    if not crew.holds_slice:
+        return f"Gang on {spec.shape.name}: released"
+    count = f"{spec.num_slices} x " if spec.num_slices > 1 else ""
+    emulated = " (emulated)" if crew.slices[0].emulated else ""
+    hosts = len(crew.hosts.nodes)
+    parts = f"{hosts} host{'s' * (hosts > 1)}, {spec.num_devices} device{'s' * (spec.num_devices > 1)}"
+    return f"Gang on {count}{spec.shape.name}{emulated}: {parts}, {spec.framework or 'no framework'}, {_state(crew)}"
+
+
+def gang_html(crew: Crew) -> str:
+    hosts = [(live, node) for live in crew.slices for node in live.members] if crew.holds_slice else []
+    rows = [
+        [str(rank), live.name, str(node.worker_id), node.address, f"{node.resources['TPU']:g}"]
+        for rank, (live, node) in enumerate(hosts[:_MOST_HOSTS])
+    ]
+    notes = [f"The first {len(rows)} of {len(hosts)} hosts are shown."] if len(rows) < len(hosts) else []
+    return table(gang_line(crew), rows, ["host", "slice", "worker id", "address", "chips"] if rows else [], notes)
+
+
+def _state(crew: Crew) -> str:
+    if crew.monitor is None:
+        return "stopped. Call restart()"
+    if failure := crew.monitor.failure:
+        return f"stopped: {failure.diagnosis.summary}. Call restart()"
+    return "running"

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from tpu_ray.errors import InputError
-from tpu_ray.text import size
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.text import size
 
 MOST_BYTES = 64 * 2**20
 # Files that nothing has imported yet come along too, in case a call does, but never at much cost.

@@ -3,16 +3,35 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ray
+from ray.util.metrics import Gauge
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.diagnosis.memory import DeviceMemory
-from tpu_ray.gang.gauges import OF_DEVICE, OF_GANG, Sample, open_gauges
+from tpu_ray.cluster.ray_internals import DRIVERS_KEEP_EXPORTING
+from tpu_ray.core.errors import Diagnosis
+from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.gang.observer import Observer
 from tpu_ray.slices.inventory import LiveSlice
+
+# These names and labels are public. Ray puts "ray_" before each name.
+_GANG_LABELS = ("slice", "emulated", "job_id")
+_DEVICE_LABELS = (*_GANG_LABELS, "rank", "device")
+OF_GANG = {
+    "tpu_ray_step": "The last step that has finished.",
+    "tpu_ray_step_time_seconds": "The time that a step takes.",
+    "tpu_ray_restarts": "How often the gang's runtimes have been restarted.",
+}
+OF_DEVICE = {
+    "tpu_ray_device_memory_used_bytes": "Device memory in use.",
+    "tpu_ray_device_memory_peak_bytes": "The most device memory that has been in use.",
+    "tpu_ray_device_memory_limit_bytes": "The device's usable memory.",
+}
+
+Sample = tuple[str, float, dict[str, str]]
+"""A gauge's name, its value and its labels."""
 
 # Ray drops a gauge that was not set since its last export, which is every 10 s unless configured otherwise.
 _SHORTEST_PAUSE_S = 1
@@ -20,6 +39,26 @@ _LONGEST_PAUSE_S = 5
 _PAUSE_PER_WORK = 100
 # Reports arrive in batches, so the time of a step is a mean over this many refreshes.
 _MARKS_KEPT = 6
+
+
+class Gauges:
+    def __init__(self) -> None:
+        self._by_name = {name: Gauge(name, meaning, _GANG_LABELS) for name, meaning in OF_GANG.items()}
+        self._by_name |= {name: Gauge(name, meaning, _DEVICE_LABELS) for name, meaning in OF_DEVICE.items()}
+
+    def set(self, samples: list[Sample]) -> None:
+        for name, value, labels in samples:
+            self._by_name[name].set(value, labels)
+
+
+def open_gauges() -> Callable[[list[Sample]], object]:
+    """They last as long as what is returned."""
+    if DRIVERS_KEEP_EXPORTING:
+        return Gauges().set
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    options = {"num_cpus": 0, "scheduling_strategy": here, "max_restarts": -1, "enable_task_events": False}
+    actor = ray.remote(Gauges).options(**options).remote()
+    return lambda samples: actor.set.remote(samples)  # type: ignore[attr-defined]
 
 
 class Figures:

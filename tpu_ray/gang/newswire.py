@@ -10,11 +10,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from tpu_ray.core.messages import Call
+from tpu_ray.gang.actors import Hosts
 from tpu_ray.gang.calls import GangCall
-from tpu_ray.gang.hosts import Hosts
 from tpu_ray.host.actor import MOST_CALLS
-from tpu_ray.host.news import News
-from tpu_ray.runtime.messages import Call
+from tpu_ray.host.status import News
 
 _SHORTEST_WAIT_S = 0.02
 _LONGEST_WAIT_S = 0.25

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tpu_ray.cluster.ray_internals import ray_prints_actor_output
-from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.diagnosis.memory import DeviceMemory
-from tpu_ray.gang.folding import thin
-from tpu_ray.text import name_hosts
+from tpu_ray.core.errors import Diagnosis
+from tpu_ray.core.messages import DeviceMemory
+from tpu_ray.core.text import name_hosts
+from tpu_ray.gang.output import thin
 
 _log = logging.getLogger("tpu_ray")
 _WARNING_WAIT_S = 0.5

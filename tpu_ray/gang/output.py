@@ -1,14 +1,17 @@
 """One log from all hosts, with identical lines folded. It has a thread of its own, since a terminal may block."""
 
 import logging
+import math
+import re
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from heapq import heappop, heappush
+from itertools import count
 
-from tpu_ray.gang.folding import fold
-from tpu_ray.redaction import redact
-from tpu_ray.text import plain
+from tpu_ray.core.redaction import redact
+from tpu_ray.core.text import plain
 
 # Lines wait this long for the other hosts to print the same.
 _QUIET_S = 0.5
@@ -16,6 +19,9 @@ _LONGEST_WAIT_S = 2
 _MOST_WAITING_CHARACTERS = 16 * 2**20
 _MOST_WAITING_LINES = 400_000
 _FLUSH_TIMEOUT_S = 20
+
+_MOST_ALIKE = 16
+_WORD = re.compile(r"\w+")
 
 
 def _lines(text: str) -> list[str]:
@@ -85,3 +91,57 @@ class HostOutput:
             self._characters = self._line_count = 0
             self._showing, self._hurry = bool(printed), False
             return printed
+
+
+def fold(printed: dict[int, list[str]]) -> Iterator[tuple[list[int], str]]:
+    """Keeps each host's own order. A line goes out once every host that has it has got to it."""
+    queues = {rank: deque(lines) for rank, lines in sorted(printed.items()) if lines}
+    to_come = {rank: Counter(lines) for rank, lines in queues.items()}
+    hosts_with = Counter(line for counts in to_come.values() for line in counts)
+    heads: dict[str, list[int]] = defaultdict(list)
+    # Complete lines first. If hosts disagree on the order there is none, and the one that most wait at goes first.
+    candidates: list[tuple[float, int, str, int]] = []
+    order = count()
+
+    def advance(ranks: Iterable[int]) -> None:
+        reached = [(queues[rank].popleft(), rank) for rank in ranks if queues[rank]]
+        for line, rank in reached:
+            heads[line].append(rank)
+        for line in dict.fromkeys(line for line, _ in reached):
+            waiting = len(heads[line])
+            heappush(candidates, (-math.inf if waiting == hosts_with[line] else -waiting, next(order), line, waiting))
+
+    advance(queues)
+    while candidates:
+        _, _, line, waiting = heappop(candidates)
+        if waiting != len(heads.get(line, ())):
+            continue
+        ranks = sorted(heads.pop(line))
+        yield ranks, line
+        for rank in ranks:
+            to_come[rank][line] -= 1
+            hosts_with[line] -= not to_come[rank][line]
+        advance(ranks)
+
+
+def thin(lines: list[tuple[list[int], str]]) -> Iterator[tuple[list[int], str]]:
+    """Where many hosts print lines that differ only in their numbers, one host's stand for all."""
+    if len({ranks[0] for ranks, _ in lines}) <= _MOST_ALIKE:
+        yield from lines
+        return
+    forms = [_WORD.sub(lambda word: word[0] if word[0].isalpha() else "0", line) for _, line in lines]
+    alike: dict[str, list[list[int]]] = defaultdict(list)
+    for form, (ranks, _) in zip(forms, lines, strict=True):
+        alike[form].append(ranks)
+    speakers = {
+        form: min(firsts) for form, groups in alike.items() if len(firsts := {own[0] for own in groups}) > _MOST_ALIKE
+    }
+    left_out: list[list[int]] = []
+    for form, (ranks, line) in zip(forms, lines, strict=True):
+        if speakers.get(form, ranks[0]) == ranks[0]:
+            yield ranks, line
+        else:
+            left_out.append(ranks)
+    if left_out:
+        hosts = sorted({rank for ranks in left_out for rank in ranks})
+        yield hosts, f"[{len(left_out)} more lines like these, with other numbers, are in the log]"

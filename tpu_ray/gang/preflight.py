@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import ray
 
+from tpu_ray.core.errors import Diagnosis
 from tpu_ray.diagnosis.checks import run_checks, stale_variables, variables_table
 from tpu_ray.diagnosis.checks.common import errors_first
 from tpu_ray.diagnosis.checks.network import check_links, plan_links
 from tpu_ray.diagnosis.facts import HostFacts, Source
-from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.gang.hosts import Hosts, probe
-from tpu_ray.gang.launch import choose_coordinator
+from tpu_ray.gang.actors import Hosts, probe
+from tpu_ray.gang.runtime_config import choose_coordinator
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
-from tpu_ray.host.probes.long_values import complete, gather_briefly, hand_over
+from tpu_ray.host.probes.gather import complete, gather_briefly, hand_over
 from tpu_ray.host.probes.network import dial
 from tpu_ray.slices.identity import CHIP_BOUNDS
 from tpu_ray.slices.wiring import ties_to_other_hosts

@@ -5,12 +5,13 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from tpu_ray import frameworks, redaction
+from tpu_ray import frameworks
+from tpu_ray.core import redaction
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.diagnosis.checks import CHECKS
-from tpu_ray.errors import InputError
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.slices.wiring import JOINS_SLICES, ties_to_other_hosts
-from tpu_ray.timeouts import Timeouts
 
 CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "finite", "memory")
 
@@ -73,5 +74,5 @@ class GangSpec:
         if self.for_script or self.framework is None:
             return ()
         framework = frameworks.framework_class(self.framework)
-        training = (*framework.training_modules, "tpu_ray.training.trainer") if self.for_training else ()
+        training = (*framework.training_modules, "tpu_ray.training.worker") if self.for_training else ()
         return (*framework.modules, *training)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from tpu_ray.diagnosis.evidence import Phase, Progress
+from tpu_ray.core.messages import Phase, Progress
+from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.gang.calls import GangCall, Kind
-from tpu_ray.timeouts import Timeouts
 
 STALL_WARNING_S = 10
 _WARN_AFTER_STEPS = 3

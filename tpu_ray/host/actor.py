@@ -3,6 +3,8 @@
 Each request has a thread of its own: Ray spends twice as long on a call to an asyncio actor.
 """
 
+import ctypes
+import mmap
 import os
 import pickle
 import shutil
@@ -16,18 +18,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tpu_ray import redaction
-from tpu_ray.diagnosis.evidence import Exited, Progress, Stack
+from tpu_ray.core import redaction
+from tpu_ray.core.messages import Call, Exited, Notice, Progress, Stack
 from tpu_ray.frameworks.protocol import Launch
-from tpu_ray.host.masks import restore_chip_variables
-from tpu_ray.host.news import Outbox
-from tpu_ray.host.output import OutputBuffer
-from tpu_ray.host.parcels import unmap
 from tpu_ray.host.probes.network import Listeners
-from tpu_ray.host.probes.notice import preemption_notice
+from tpu_ray.host.probes.preemption import preemption_notice
 from tpu_ray.host.probes.stack import is_stopped, read_stack
-from tpu_ray.host.processes import ForkServer, RuntimeProcess, in_background
-from tpu_ray.runtime.messages import Call, Notice
+from tpu_ray.host.process import ForkServer, RuntimeProcess, in_background
+from tpu_ray.host.status import Outbox, OutputBuffer
+from tpu_ray.host.visible_chips import restore_chip_variables
 
 T = TypeVar("T")
 
@@ -41,6 +40,7 @@ _NOTICE_POLL_S = 1
 _MOST_LOGGED = 2**16
 # Outlives the actor, however it dies, and then removes its folder.
 _CLEANER = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf -- "$1") >/dev/null 2>&1 &'
+_libc = ctypes.CDLL(None)
 
 
 class HostActor:
@@ -173,3 +173,13 @@ class HostActor:
             if reason := preemption_notice():
                 self._outbox.post(Notice(reason, takes_host=True))
             time.sleep(_NOTICE_POLL_S)
+
+
+def unmap(stored: np.ndarray) -> None:
+    """Each page of the store that a process has touched counts as its memory, until this.
+
+    Only for what `store` has put: shared pages keep their content, where a process's own would lose it.
+    """
+    skipped = -stored.ctypes.data % mmap.PAGESIZE
+    length = max(0, stored.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(stored.ctypes.data + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

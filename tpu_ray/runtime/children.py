@@ -18,12 +18,10 @@ import cloudpickle
 
 import tpu_ray
 from tpu_ray import frameworks
-from tpu_ray.diagnosis.evidence import Phase, Progress
+from tpu_ray.core.messages import Phase, Progress, Reported
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.runtime import context
-from tpu_ray.runtime.imports import when_imported
-from tpu_ray.runtime.libraries import load_libpython
-from tpu_ray.runtime.messages import Reported
+from tpu_ray.runtime.imports import load_libpython, when_imported
 from tpu_ray.runtime.progress import ProgressReporter
 
 _LONGEST_MESSAGE = 2**18

@@ -1,15 +1,34 @@
 """What code running on a host can ask about it."""
 
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.core.messages import DeviceMemory, MemoryRead, Reported
 from tpu_ray.frameworks.protocol import Framework, Launch
 from tpu_ray.runtime.channel import Sender
-from tpu_ray.runtime.memory_meter import MemoryMeter
-from tpu_ray.runtime.messages import Reported
 from tpu_ray.runtime.progress import ProgressReporter
+
+_EVERY_S = 10
+# Slow readings come more rarely, so that they take no more than 1% of the time.
+_PAUSE_PER_WORK = 100
+
+
+class MemoryMeter:
+    def __init__(self) -> None:
+        self._due_at = 0.0
+
+    def read_if_due(self, framework: Framework, channel: Sender) -> None:
+        began = time.monotonic()
+        # To start the devices takes every host, and is for the user's code to do.
+        if began < self._due_at or not framework.has_started_devices():
+            return
+        self._due_at = began + _EVERY_S
+        with suppress(Exception):  # Nobody asked for this reading, so it must not end a job.
+            channel.send(MemoryRead(framework.device_memory()))
+        self._due_at = began + max(_EVERY_S, _PAUSE_PER_WORK * (time.monotonic() - began))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from importlib import import_module
 
 from tpu_ray import frameworks
 from tpu_ray.frameworks.protocol import Launch
-from tpu_ray.runtime.libraries import load_libpython
-from tpu_ray.runtime.serve import serve, show_stack_on_signal
+from tpu_ray.runtime.imports import load_libpython
+from tpu_ray.runtime.main import serve, show_stack_on_signal
 
 _LONGEST_REQUEST = 2**20
 _DESCRIPTORS = 4

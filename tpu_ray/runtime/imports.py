@@ -1,9 +1,13 @@
-"""Acting on a module when the user's code imports it, and not before."""
+"""Acts on a module when the user's code imports it, and loads the shared libraries that an import may not find."""
 
+import ctypes
 import sys
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -39,3 +43,17 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
         action(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Hook(name, action))
+
+
+def load_libpython() -> None:
+    """torch_xla links to it, and the Pythons of uv and conda keep it off the loader's path."""
+    name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so.1.0"
+    load_library(name, [sysconfig.get_config_var("LIBDIR") or "/", Path(sys.base_prefix, "lib")])
+
+
+def load_library(name: str, folders: Iterable[str | Path]) -> None:
+    """Once loaded, it answers to its name. If it is nowhere, the import that needs it gives the better error."""
+    for path in (name, *(str(Path(folder, name)) for folder in folders)):
+        with suppress(OSError):
+            ctypes.CDLL(path)
+            return

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tpu_ray.diagnosis.evidence import NewInputs, Phase, Progress, Raised
-from tpu_ray.diagnosis.finding import Diagnosis
-from tpu_ray.runtime.messages import GaveUp, Warned
+from tpu_ray.core.errors import Diagnosis
+from tpu_ray.core.messages import GaveUp, NewInputs, Phase, Progress, Raised, Warned
 
 Send = Callable[[Progress | Warned | GaveUp], None]
 Show = Callable[[dict[str, Any]], None]

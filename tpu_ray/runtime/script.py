@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from tpu_ray.runtime.context import this_runtime
-from tpu_ray.runtime.serve import Finished
+from tpu_ray.runtime.main import Finished
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from tpu_ray.redaction import is_secret_name
+from tpu_ray.core.redaction import is_secret_name
 from tpu_ray.slices.metadata import read_metadata
 
 LIBTPU_PORT = 8471

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.slices.shape import SliceShape, resolve_slice
 
 SLICE_LABEL = "ray.io/tpu-slice-name"

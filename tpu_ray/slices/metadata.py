@@ -6,7 +6,7 @@ from contextlib import closing
 from http import HTTPStatus
 from pathlib import Path
 
-from tpu_ray.slices.at_once import at_once
+from tpu_ray.core.parallel import at_once
 from tpu_ray.slices.pci import host_root, tpu_functions
 
 GCE_ADDRESS = "169.254.169.254"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
-from tpu_ray.errors import InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.slices.generations import GENERATIONS, GIB, Generation, Topology
 
 _NAME = re.compile(r"(?:tpu[-_ ]?)?v?(\d[a-z]*)[-_ ](\d{1,9})", re.ASCII)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from tpu_ray.errors import newer_format
+from tpu_ray.core.errors import newer_format
 
 FORMAT_VERSION = 1
 SLOWEST_UPLOAD_BYTES_PER_S = 2**18

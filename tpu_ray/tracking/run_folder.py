@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.background import WriteQueue
-from tpu_ray.errors import InputError
-from tpu_ray.redaction import redact
-from tpu_ray.text import plain
+from tpu_ray.core.errors import InputError
+from tpu_ray.core.redaction import redact
+from tpu_ray.core.text import plain
+from tpu_ray.core.write_queue import WriteQueue
 from tpu_ray.tracking.files import FORMAT_VERSION, LineFile, ReservedFile, check_version, link_or_copy, replace_text
 from tpu_ray.tracking.launch import EVENTS, LOG, SUMMARY, Launch, launches
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
 
 # What transformers and peft write beside a model's weights.
 _MARKS_OF_A_MODEL = ("tokenizer_config.json", "adapter_config.json", "generation_config.json")

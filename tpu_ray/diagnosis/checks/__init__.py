@@ -6,6 +6,7 @@ Start here. Each check takes a `common.PodFacts` and yields findings; `chips.py`
 from collections.abc import Collection
 from dataclasses import replace
 
+from tpu_ray.core.errors import Diagnosis
 from tpu_ray.diagnosis.checks.chips import check_chips_free, check_device_files, check_tpu_count
 from tpu_ray.diagnosis.checks.common import PodFacts, errors_first, merge
 from tpu_ray.diagnosis.checks.pins import check_pins
@@ -14,7 +15,6 @@ from tpu_ray.diagnosis.checks.table import variables_table
 from tpu_ray.diagnosis.checks.variables import check_variables
 from tpu_ray.diagnosis.checks.versions import check_packages, check_versions
 from tpu_ray.diagnosis.facts import HostFacts
-from tpu_ray.diagnosis.finding import Diagnosis
 from tpu_ray.slices.shape import SliceShape
 
 __all__ = ["CHECKS", "run_checks", "stale_variables", "variables_table"]

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.diagnosis.checks.common import PodFacts, error_if
 from tpu_ray.diagnosis.facts import Holder, HostFacts
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.slices.pci import files_per_chip
 
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from tpu_ray.core.errors import Diagnosis, Severity
+from tpu_ray.core.redaction import redact
+from tpu_ray.core.text import name_hosts, plain
 from tpu_ray.diagnosis.facts import HostFacts
-from tpu_ray.diagnosis.finding import Diagnosis, Severity
-from tpu_ray.redaction import redact
 from tpu_ray.slices.identity import count_entries
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.text import name_hosts, plain
 
 
 @dataclass(frozen=True)

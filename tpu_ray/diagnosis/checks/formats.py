@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
+from tpu_ray.core.errors import InputError
 from tpu_ray.diagnosis.checks.common import PodFacts
 from tpu_ray.diagnosis.checks.stale import bounds_fit
-from tpu_ray.errors import InputError
 from tpu_ray.slices import identity
 from tpu_ray.slices.shape import resolve_slice
 

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.diagnosis.checks.common import error_if, errors_first, merge, shorten
 from tpu_ray.diagnosis.checks.stale import live_variables
 from tpu_ray.diagnosis.facts import HostFacts, Target
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.slices import identity
 from tpu_ray.slices.shape import SliceShape
 

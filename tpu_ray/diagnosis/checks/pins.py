@@ -10,9 +10,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.diagnosis.checks.common import PodFacts
 from tpu_ray.diagnosis.facts import PACKAGES, Package, PythonFacts
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 
 NEEDED_PACKAGES: dict[str | None, tuple[str, ...]] = {
     "jax": ("jax", "jaxlib", "libtpu"),

@@ -3,10 +3,10 @@
 import sys
 from collections import defaultdict
 
+from tpu_ray.core.text import SCREEN_COLUMNS, SCREEN_ROWS, fitted, height, ranges
 from tpu_ray.diagnosis.checks.common import shorten
 from tpu_ray.diagnosis.facts import HostFacts
 from tpu_ray.slices.identity import LISTED_VARIABLES, parse_number
-from tpu_ray.text import SCREEN_COLUMNS, SCREEN_ROWS, fitted, height, ranges
 
 _FROM_TPU7X = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT")
 _ALWAYS_SHOWN = ("TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", *_FROM_TPU7X, "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
+from tpu_ray.core.text import name_hosts
 from tpu_ray.diagnosis.checks.common import PodFacts, error_if, group_ranks, odd_ranks, shorten, usual_value
 from tpu_ray.diagnosis.checks.formats import Misfit, misfits
 from tpu_ray.diagnosis.checks.stale import live_variables, stale_variables
 from tpu_ray.diagnosis.facts import HostFacts, Source, Variable
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.slices.identity import COMPILER_FLAGS, HOST_BOUNDS
-from tpu_ray.text import name_hosts
 
 _PEER_LISTS = ("TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
 _SAME_WITHIN_A_SLICE = (*_PEER_LISTS, "TPU_TOPOLOGY", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")

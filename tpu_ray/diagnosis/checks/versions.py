@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Iterator
 
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
+from tpu_ray.core.text import name_hosts
 from tpu_ray.diagnosis.checks.common import PodFacts, error_if, group_ranks, odd_ranks, shorten, usual_value
 from tpu_ray.diagnosis.checks.pins import NEEDED_PACKAGES, broken_pins, pip_install
 from tpu_ray.diagnosis.facts import PACKAGES, HostFacts
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, Severity
 from tpu_ray.slices.identity import LIBRARY_PATHS
-from tpu_ray.text import name_hosts
 
 
 def check_packages(pod: PodFacts) -> Iterator[Diagnosis]:

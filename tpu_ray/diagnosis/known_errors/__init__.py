@@ -3,12 +3,12 @@
 Start at `signature.py`, which says what an entry holds.
 """
 
-from tpu_ray.diagnosis.known_errors import cluster, echoes, installation, running, starting
+from tpu_ray.diagnosis.known_errors import cluster, installation, running, secondary_errors, starting
 
 SIGNATURES = (
     *starting.SIGNATURES,
     *installation.SIGNATURES,
     *running.SIGNATURES,
     *cluster.SIGNATURES,
-    *echoes.SIGNATURES,
+    *secondary_errors.SIGNATURES,
 )

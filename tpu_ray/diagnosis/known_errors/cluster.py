@@ -1,6 +1,6 @@
 """Errors from Ray, Kubernetes and the cloud, and processes that died."""
 
-from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.core.errors import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _FATAL_SIGNAL = "{SIGSEGV|SIGABRT|SIGBUS|SIGILL|SIGFPE}"

@@ -1,6 +1,6 @@
 """The usual fix for each cause."""
 
-from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.core.errors import Cause
 
 _DOCTOR = "`tpu-ray doctor --slice S`"
 _EXEC = "`tpu-ray exec --slice S script.py`"

@@ -1,6 +1,6 @@
 """Errors from packages, variables, and calls that this version or mode lacks."""
 
-from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.core.errors import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _SLICE_VARIABLE = "{TPU_WORKER_|TPU_PROCESS_|TPU_CHIPS_PER_|TPU_HOST_BOUNDS|TPU_VISIBLE_|TPU_ACCELERATOR_TYPE}"

@@ -1,6 +1,6 @@
 """Errors from a job that has started: memory, programs, checkpoints and chips."""
 
-from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.core.errors import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _EXHAUSTED = "{RESOURCE_EXHAUSTED|Resource exhausted|ResourceExhaustedError}:"

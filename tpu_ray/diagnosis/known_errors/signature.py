@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.core.errors import Cause
 
 
 class Role(Enum):

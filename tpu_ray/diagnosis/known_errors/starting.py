@@ -1,6 +1,6 @@
 """Errors from opening the chips and joining the other hosts."""
 
-from tpu_ray.diagnosis.finding import Cause
+from tpu_ray.core.errors import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _DEVICE = "{/dev/accel|/dev/vfio/}"

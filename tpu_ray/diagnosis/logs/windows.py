@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from tpu_ray.text import plain
+from tpu_ray.core.text import plain
 
 CHUNK_BYTES = 1 << 19
 CONTEXT_CHARACTERS = 1 << 14

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.core.messages import DeviceMemory
 
 
 def _split_over(devices: list[jax.Device]) -> NamedSharding:

@@ -7,7 +7,7 @@ import jax
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.frameworks.protocol import Launch
 
 

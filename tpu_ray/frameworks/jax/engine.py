@@ -10,13 +10,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from tpu_ray.frameworks.batches import describe_batch
-from tpu_ray.frameworks.jax.cache_key import cache_key
+from tpu_ray.frameworks.checkpointer import is_hyperparameter
 from tpu_ray.frameworks.jax.checkpoint import StateFiles
 from tpu_ray.frameworks.jax.checksums import checksum_program
-from tpu_ray.frameworks.jax.executables import Executables, Key
-from tpu_ray.frameworks.jax.programs import Programs, data_mesh
+from tpu_ray.frameworks.jax.executables import Executables, Key, cache_key
+from tpu_ray.frameworks.jax.mesh import data_mesh
+from tpu_ray.frameworks.jax.programs import Programs
 from tpu_ray.frameworks.protocol import Pieces
-from tpu_ray.frameworks.state_layout import is_hyperparameter
 from tpu_ray.workload import Workload
 
 _INIT, _CHECKSUMS = ("init", ""), ("checksums", "")

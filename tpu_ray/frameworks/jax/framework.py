@@ -7,10 +7,9 @@ from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tpu_ray.diagnosis.agreement import Devices, diagnose_devices
-from tpu_ray.diagnosis.evidence import Phase
-from tpu_ray.diagnosis.finding import GangError
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.core.errors import GangError
+from tpu_ray.core.messages import DeviceMemory, Devices, Phase
+from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.frameworks.protocol import Engine, ImportHook, Launch, Phases
 from tpu_ray.frameworks.rendezvous import await_coordinator, host_and_port
 

@@ -19,11 +19,16 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from tpu_ray.errors import newer_format
-from tpu_ray.frameworks.background_save import SAVE_TIMEOUT_S, BackgroundSave, failure_for_others
-from tpu_ray.frameworks.checkpoint_folder import Folder
+from tpu_ray.core.errors import newer_format
+from tpu_ray.core.files import Folder
+from tpu_ray.frameworks.checkpointer import (
+    SAVE_TIMEOUT_S,
+    BackgroundSave,
+    array_kind,
+    failure_for_others,
+    require_same_arrays,
+)
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
-from tpu_ray.frameworks.state_layout import array_kind, require_same_arrays
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
 
 FORMAT_VERSION = 1

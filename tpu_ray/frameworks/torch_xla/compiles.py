@@ -5,7 +5,7 @@ import time
 
 import torch_xla.debug.metrics as metrics
 
-from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.core.messages import Phase
 from tpu_ray.frameworks.protocol import Phases
 
 _LOOK_EVERY_S = 0.1

@@ -8,8 +8,8 @@ import torch
 import torch_xla
 import torch_xla.distributed.spmd as xs
 
-from tpu_ray.frameworks.torch_xla.link import Link, local_ordinals
 from tpu_ray.frameworks.torch_xla.memory import device_names
+from tpu_ray.frameworks.torch_xla.mesh import Link, local_ordinals
 
 _SCRAMBLE = 1640531527
 

@@ -11,16 +11,16 @@ import torch.distributed as dist
 import torch_xla
 from torch.optim import Optimizer
 
-from tpu_ray.diagnosis.evidence import Phase
+from tpu_ray.core.messages import Phase
 from tpu_ray.frameworks.batches import describe_batch, map_arrays
+from tpu_ray.frameworks.checkpointer import is_hyperparameter
 from tpu_ray.frameworks.protocol import Phases, Pieces
-from tpu_ray.frameworks.state_layout import is_hyperparameter
 from tpu_ray.frameworks.torch_xla import shards, stepping
 from tpu_ray.frameworks.torch_xla.checkpoint import StateFiles
 from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum, is_finite
 from tpu_ray.frameworks.torch_xla.exporting import lent_on_cpu, without_process_group
 from tpu_ray.frameworks.torch_xla.hyperparameters import reset_hyperparameters
-from tpu_ray.frameworks.torch_xla.link import Link
+from tpu_ray.frameworks.torch_xla.mesh import Link
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
 from tpu_ray.frameworks.torch_xla.state import Contents, State, optimizers, prime, require_state
 from tpu_ray.workload import Workload

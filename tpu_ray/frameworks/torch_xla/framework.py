@@ -3,16 +3,14 @@
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tpu_ray.diagnosis.agreement import Devices
-from tpu_ray.diagnosis.evidence import Phase
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.core.messages import DeviceMemory, Devices, Phase
 from tpu_ray.frameworks.protocol import Engine, ImportHook, Launch, Phases
 from tpu_ray.frameworks.torch_xla.scripts import ScriptWatch, devices_started
 from tpu_ray.frameworks.torch_xla.tensors import without_torch
 from tpu_ray.frameworks.torch_xla.topology import Inherited
 
 if TYPE_CHECKING:
-    from tpu_ray.frameworks.torch_xla.link import Link
+    from tpu_ray.frameworks.torch_xla.mesh import Link
     from tpu_ray.workload import Workload
 
 
@@ -51,7 +49,7 @@ class TorchXla:
 
             from tpu_ray.frameworks.torch_xla.compiles import watch_compiles
             from tpu_ray.frameworks.torch_xla.group import join_hosts
-            from tpu_ray.frameworks.torch_xla.link import Link
+            from tpu_ray.frameworks.torch_xla.mesh import Link
         # An isolated host leaves the default process group to the user, for whatever its stages send each other.
         if not self._launch.isolated:
             with self._phases.phase(Phase.JOINING):

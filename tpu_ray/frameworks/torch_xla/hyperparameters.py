@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from tpu_ray.frameworks.state_layout import is_hyperparameter
+from tpu_ray.frameworks.checkpointer import is_hyperparameter
 from tpu_ray.frameworks.torch_xla.state import Contents, State
 
 # By name, since some optimizers keep running totals in their groups too.

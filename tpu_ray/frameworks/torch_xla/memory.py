@@ -10,7 +10,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
-from tpu_ray.diagnosis.memory import DeviceMemory
+from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.frameworks.protocol import Launch
 from tpu_ray.frameworks.torch_xla.libtpu_metrics import read_hbm
 

@@ -9,8 +9,8 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from tpu_ray.diagnosis.evidence import Raised
-from tpu_ray.diagnosis.finding import Cause, Diagnosis, GangError, Severity
+from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
+from tpu_ray.core.messages import Raised
 from tpu_ray.frameworks.protocol import ImportHook, Launch, Phases
 
 # After one child raises, `launch` gets this long to pass the error on by itself.
@@ -37,7 +37,7 @@ class ScriptWatch:
         leave_jax_alone()
         self._watch_launch(pjrt)
         if self._launch.emulated:
-            from tpu_ray.frameworks.torch_xla.emulated_launch import link_threads
+            from tpu_ray.frameworks.torch_xla.emulated import link_threads
 
             link_threads()
         # A data worker that was forked from a busy runtime may have inherited its counters locked.

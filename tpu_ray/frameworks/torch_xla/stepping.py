@@ -9,7 +9,7 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
-from tpu_ray.frameworks.torch_xla.link import Link
+from tpu_ray.frameworks.torch_xla.mesh import Link
 from tpu_ray.frameworks.torch_xla.state import State, optimizers, submodules
 
 _XLA = torch_xla._XLAC

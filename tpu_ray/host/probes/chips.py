@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from tpu_ray.core.redaction import MASK, is_secret_name, redact
+from tpu_ray.core.text import plain
 from tpu_ray.diagnosis.facts import Holder
-from tpu_ray.redaction import MASK, is_secret_name, redact
 from tpu_ray.slices.pci import DEVICE_IDS, google_functions, host_root, tpu_functions
-from tpu_ray.text import plain
 
 _POLL_INTERVAL_S = 0.05
 _SHORTEST_OPEN_TIMEOUT_S = 0.5

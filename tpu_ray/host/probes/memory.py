@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from tpu_ray.diagnosis.memory import HostMemory
+from tpu_ray.core.messages import HostMemory
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

@@ -13,8 +13,8 @@ from typing import Self
 
 import psutil
 
+from tpu_ray.core.parallel import at_once
 from tpu_ray.diagnosis.facts import Target
-from tpu_ray.slices.at_once import at_once
 from tpu_ray.slices.identity import is_loopback
 
 RAY_WORKER_PORTS = range(10002, 20000)

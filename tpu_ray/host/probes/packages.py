@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Mapping
 from importlib.metadata import Distribution
 
+from tpu_ray.core.redaction import redact
 from tpu_ray.diagnosis.facts import PACKAGES, Package, PythonFacts
-from tpu_ray.redaction import redact
 
 PYTHON_TIMEOUT_S = 10.0
 _MARK = "tpu_ray:"

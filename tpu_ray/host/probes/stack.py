@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from tpu_ray.diagnosis.evidence import Stack
-from tpu_ray.runtime.serve import STACK_FILE, STACK_SIGNAL
+from tpu_ray.core.messages import Stack
+from tpu_ray.runtime.main import STACK_FILE, STACK_SIGNAL
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _DUMP_TIMEOUT_S = 1.5

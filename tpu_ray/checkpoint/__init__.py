@@ -1,0 +1,4 @@
+"""Checkpoints: the folder that holds them, whose they are, and how a gang saves and restores them.
+
+Start at `store.py`. `manager.py` is the driver's side, and `writer.py` the hosts'.
+"""

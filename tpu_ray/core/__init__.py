@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, messages, deadlines, redaction, text and files."""

@@ -1,0 +1,181 @@
+"""What a runtime, its actor and the driver say to each other. Users' objects travel only as opaque bytes."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from tpu_ray.core.errors import Diagnosis
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What a started runtime sees."""
+
+    platform: str
+    process_index: int
+    process_count: int
+    local_count: int
+    global_count: int
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """None is a reading that can't be had."""
+
+    rank: int
+    device: str
+    bytes_used: int | None
+    bytes_limit: int | None
+    peak_bytes: int | None
+    emulated: bool
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    bytes_used: int
+    bytes_limit: int
+
+    @property
+    def bytes_available(self) -> int:
+        return max(0, self.bytes_limit - self.bytes_used)
+
+
+class Phase(StrEnum):
+    IMPORTING = "importing"
+    JOINING = "waiting for its peers"
+    FINDING_DEVICES = "starting its devices"
+    COMPILING = "compiling"
+    SAVING = "saving"
+    LOADING = "loading"
+
+
+@dataclass(frozen=True)
+class NewInputs:
+    """A host is holding a step back, because its batch has other shapes than the step's program takes."""
+
+    step: int
+    before: str
+    now: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    dispatched: int | None = None
+    finished: int | None = None
+    phase: Phase | None = None
+    longest_step_s: float | None = None
+    """Of the recent steps in which nothing was compiled, saved or loaded."""
+    recompiles: int = 0
+    """How many of the recent steps compiled something."""
+    reported_in: int | None = None
+    """The number of the call that last used `report`."""
+    new_inputs: NewInputs | None = None
+    ended: bool = False
+    """Its script has ended, though its process may be waiting for the others to exit."""
+    isolated: bool = False
+    """Its runtime has no peers, so it is in no collective with them."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: tuple[str, ...] = ()
+    """Of the main thread, innermost last. Empty if it could not be read."""
+    source_line: str = ""
+    stopped: bool = False
+    on_lock: bool = False
+    """The kernel has the main thread waiting for another thread, as a collective would."""
+
+
+@dataclass(frozen=True)
+class HostView:
+    rank: int
+    progress: Progress
+    stack: Stack | None
+    """None if the host's actor did not answer."""
+    idle: bool = False
+    """It has returned from every call."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    """The runtime is alive, and its call raised."""
+
+    message: str
+    traceback: str
+    diagnosis: Diagnosis | None = None
+    """Where our own code raised, and knows the cause."""
+
+
+@dataclass(frozen=True)
+class Exited:
+    code: int
+    """Negative for a signal."""
+    last_output: str = ""
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Unreachable:
+    """The host's actor is dead or silent."""
+
+    reason: str
+    node_answers: bool
+    preempted: bool = False
+
+
+Trouble = Raised | Exited | Unreachable
+
+
+class Call(NamedTuple):
+    """It travels as a plain tuple, as pickle is slow to look a class up."""
+
+    number: int
+    parcels: list[bytes]
+    """First the function with the arguments that all hosts share; then this host's own, and ObjectRefs' values."""
+    code: dict[str, bytes]
+    """The user's local files that the host does not have yet."""
+    released: list[int]
+    """Spawned objects that the driver has let go of."""
+
+
+class Reply(NamedTuple):
+    """It travels as a plain tuple too, and is the only message from a runtime that does."""
+
+    number: int
+    outcome: bytes | Raised
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Reported:
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class MemoryRead:
+    readings: list[DeviceMemory]
+
+
+@dataclass(frozen=True)
+class Warned:
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    """A part of the running call has raised, and the call itself may never return to say so."""
+
+    raised: Raised
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A preemption is coming."""
+
+    reason: str
+    takes_host: bool

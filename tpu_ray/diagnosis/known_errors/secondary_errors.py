@@ -1,0 +1,91 @@
+"""What healthy hosts print when another one fails."""
+
+from tpu_ray.core.errors import Cause
+from tpu_ray.diagnosis.known_errors.signature import Role, Signature
+
+_BROKEN = "{Connection reset|Connection closed|Socket closed|Broken pipe|Read error|Timed out|timeout}"
+
+
+def _echo(summary: str, phrases: list[str], *alternatives: Cause) -> Signature:
+    summary += " This is only an echo: the cause is on another host."
+    return Signature(Cause.PEER_FAILED, Role.ECHO, summary, phrases, alternatives=alternatives, witnessed=True)
+
+
+SIGNATURES = (
+    _echo(
+        "A collective lost a peer.",
+        [
+            "Gloo {all-reduce|all-gather|all-to-all|reduce-scatter|collective permute|broadcast} failed",
+            "Gloo {context initialization|connectFullMesh|ReduceScatter|AllReduce|AllGather} failed",
+            f"gloo/transport/ ... {_BROKEN}",
+            "gloo/transport/ ... {Socket unexpectedly closed|Connection refused|pair is closed}",
+            "{gloo::IoException|This is typically caused by a remote worker}",
+            "Connection closed by peer [",
+            "Timed out waiting ... ms for {recv|send} operation to complete",
+            "Application timeout caused pair closure",
+            "{DistNetworkError|DistStoreError}: ... {Connection reset|Broken pipe|failed to recv|timeout}",
+            "{TCPStore.cpp|[c10d]} ... {recvValue|sendBytes} failed",
+            "Failed to meet rendezvous",
+        ],
+        Cause.HOST_CRASHED,
+        Cause.HOST_STALLED,
+        Cause.HOST_LOST,
+    ),
+    _echo(
+        "JAX's coordination service lost a process.",
+        [
+            "Terminating process because the {JAX distributed service|coordinator detected}",
+            "JAX distributed service detected fatal errors",
+            "CoordinationService/{PollForError|Heartbeat|ShutdownTask|Barrier|GetKeyValue|ReportErrorToTask|WatchJobState}",
+            "{Polled an error from coordination service|Error polled from coordination service}",
+            "Coordination {service |}agent {in error status|is set to ERROR|is in error state}",
+            "{has been set to ERROR in coordination service|Error reported from /job:}",
+            "{/job:jax_worker|Task} ... heartbeat timeout. This indicates",
+            "/job:jax_worker ... heartbeat timeout",
+            "{tasks are unhealthy|stopped sending heartbeats|The tasks have crashed}",
+            "Failed to {send RPC to|disconnect from} coordination service",
+            "Coordination service has stopped",
+            "{tried to connect with a different incarnation|Incarnation ID mismatch|wrong service incarnation}",
+            # A bare 'Socket closed' could come from any client.
+            "gRPC Socket closed ... grpc_status:14",
+            "{Additional GRPC error information|^:UNKNOWN:Error received from peer} ... Socket closed",
+            "RuntimeError: {Bad StatusOr access: |}UNAVAILABLE: ... {Socket closed|Connection reset by peer}",
+        ],
+        Cause.HOST_CRASHED,
+        Cause.PREEMPTED,
+        Cause.HOST_LOST,
+    ),
+    _echo(
+        "Another host never reached a barrier.",
+        [
+            "Barrier timed out",
+            "Barrier failed {because|from a task error}",
+            "Shutdown barrier {in coordination service |}{has failed|failed|timed out}",
+            "GetKeyValue() timed out",
+            "GetKeyValue timed out",
+            "Timed out while waiting for async_ ... barrier",
+            "{Timeout|Timed out} waiting {at|for} barrier",
+            "TimeoutError: Timeout waiting for key",
+        ],
+        Cause.HOST_STALLED,
+        Cause.HOST_CRASHED,
+        Cause.STORAGE_NOT_SHARED,
+    ),
+    _echo(
+        "The TPU runtime stopped the slice after a failure somewhere in it.",
+        [
+            "{SLICE_FAILURE_|Detected slice failure|Slice health check failed}",
+            "Lost connection to the SliceBuilder controller",
+            "SliceBuilder controller {lost connection|missed|detected TPU slice error}",
+            "SliceBuilder {detects hardware error|is fully stopped due to|detects software-injected}",
+            "{Session master detected|Session is failing with the following status}",
+            "Terminating the libtpu controller proc",
+            "{Terminating the process|Aborting (w/ restart)|Aborting (w/o restart)} due to failed heartbeat",
+            "{Some workers have halted with an unrecoverable error|Induced error triggered by}",
+            "program continuator has halted unexpectedly",
+        ],
+        Cause.HOST_CRASHED,
+        Cause.PREEMPTED,
+        Cause.HARDWARE_FAULT,
+    ),
+)

@@ -1,0 +1,140 @@
+"""One actor on each host of a reservation."""
+
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tpu_ray.cluster.connection import MAX_DIALS, answers
+from tpu_ray.cluster.reservation import Reservation
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.messages import Unreachable
+from tpu_ray.core.redaction import secrets_in_env
+from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.host.actor import THREADS, HostActor
+from tpu_ray.host.visible_chips import REWRITTEN_BY_RAY
+
+# One a second from every host, they would bury the calls in the dashboard's list of tasks.
+ray.method(enable_task_events=False)(HostActor.poll)
+_Actor = ray.remote(HostActor)
+_CLOSE_TIMEOUT_S = 5
+# A message to a host and its answer cost the driver under a millisecond.
+_ROUND_S_PER_HOST = 0.004
+
+Request = Callable[[int, Any], Any]
+"""Given a rank and its actor, makes one remote call."""
+
+
+def probe(actor: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Starts one of our own functions in the actor. The dashboard lists it under the function's name."""
+    return actor.probe.options(name=function.__name__).remote(function, *args, **kwargs)
+
+
+def _errors(outcomes: list[Any]) -> dict[int, Exception]:
+    return {rank: outcome for rank, outcome in enumerate(outcomes) if isinstance(outcome, Exception)}
+
+
+class Hosts:
+    def __init__(self, reservation: Reservation, spec: GangSpec) -> None:
+        self.reservation = reservation
+        self.nodes = reservation.nodes
+        self._spec = spec
+        self.actors = [self._create(rank) for rank in range(len(self.nodes))]
+
+    @property
+    def round_s(self) -> float:
+        """How often all hosts can be asked something, with the driver still mostly idle."""
+        return min(len(self.nodes) * _ROUND_S_PER_HOST, self._spec.timeouts.heartbeat_s / 4)
+
+    def revive(self) -> None:
+        """Replaces actors that are dead or silent. Raises if their node has gone too."""
+        outcomes = self.try_all(lambda _, actor: actor.ping.remote(), self._spec.timeouts.heartbeat_s)
+        errors = _errors(outcomes)
+        if lost := first_causes([f for f in self.diagnose(errors) if f.cause in (Cause.HOST_LOST, Cause.PREEMPTED)]):
+            raise GangError(lost[0], lost)
+        for rank in errors:
+            ray.kill(self.actors[rank])
+            self.actors[rank] = self._create(rank)
+
+    def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
+        """Each host's answer, or the exception that stands in for it."""
+        refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.actors)]
+        asked = [ref for ref in refs if ref is not None]
+        ready = set(ray.wait(asked, num_returns=len(asked), timeout=timeout_s)[0] if asked else ())
+        outcomes: list[Any] = []
+        for ref in refs:
+            try:
+                outcomes.append(
+                    ray.get(ref) if ref and ref in ready else TimeoutError(f"no answer within {timeout_s:g} s")
+                )
+            except RayError as error:
+                outcomes.append(error)
+        return outcomes
+
+    def ask_all(self, request: Request) -> list[Any]:
+        outcomes = self.try_all(request, self._spec.timeouts.actor_s)
+        if findings := first_causes(self.diagnose(_errors(outcomes))):
+            raise GangError(findings[0], findings)
+        return outcomes
+
+    def ask_one(self, rank: int, request: Request) -> Any:
+        outcome = self.try_all(request, self._spec.timeouts.actor_s, set(range(len(self.nodes))) - {rank})[rank]
+        if isinstance(outcome, Exception):
+            raise GangError(self._diagnose(rank, outcome))
+        return outcome
+
+    def probe_all(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return self.ask_all(lambda _, actor: probe(actor, function, *args))
+
+    def diagnose(self, errors: Mapping[int, Exception]) -> list[Diagnosis]:
+        """All at once, since dialling a VM that has gone takes seconds."""
+        with ThreadPoolExecutor(MAX_DIALS) as pool:
+            return list(pool.map(self._diagnose, errors.keys(), errors.values())) if errors else []
+
+    def _diagnose(self, rank: int, error: Exception) -> Diagnosis:
+        if isinstance(error, RayTaskError) or "ModuleNotFoundError" in str(error):
+            fix = "Install the same tpu_ray on every host as on the driver, and check that host's disk and variables."
+            return Diagnosis(Cause.BAD_ENVIRONMENT, "the host's actor failed", fix, [rank], str(error))
+        if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+            summary = "the job's runtime_env could not be set up"
+            return Diagnosis(Cause.BAD_ENVIRONMENT, summary, "Correct the runtime_env.", [rank], str(error))
+        node = self.nodes[rank]
+        # Ray takes many seconds to declare a node dead, and its port tells at once.
+        node_answers = answers(node.address, node.raylet_port)
+        preempted = isinstance(error, RayActorError) and error.preempted
+        return diagnose_trouble(rank, Unreachable(str(error), node_answers, preempted), "")
+
+    def close(self, unreachable: Collection[int]) -> None:
+        """Killing an actor ends its runtime too. Asking first means that it has ended when this returns."""
+        if not ray.is_initialized():
+            return
+        try:
+            self.try_all(lambda _, actor: actor.close.remote(), _CLOSE_TIMEOUT_S, unreachable)
+        finally:
+            for actor in self.actors:
+                with suppress(RayError, ValueError):
+                    ray.kill(actor)
+            self.reservation.release()
+
+    def _create(self, rank: int) -> Any:
+        node = self.nodes[rank]
+        slice_name = self.reservation.slices[rank * len(self.reservation.slices) // len(self.nodes)].name
+        title = f"{slice_name} worker {node.worker_id}"
+        job_variables = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        job_masks = {name: job_variables[name] for name in REWRITTEN_BY_RAY if name in job_variables}
+        secrets = [*self._spec.secrets, *secrets_in_env(job_variables)]
+        return _Actor.options(
+            name=title,
+            # A name is unique in its namespace, and Ray may not have buried this host's last actor yet.
+            namespace=f"tpu_ray-{uuid.uuid4().hex[:12]}",
+            num_cpus=0,
+            max_concurrency=THREADS,
+            resources={"TPU": node.resources["TPU"]},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.reservation.group, rank),
+        ).remote(title, self._spec.python, dict(self._spec.env), job_masks, secrets)

@@ -1,0 +1,226 @@
+"""A gang's life: reserve, check, start, restart, move, release. `Gang` is its public face."""
+
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from tpu_ray.cluster.head_watch import HeadWatch
+from tpu_ray.cluster.ray_internals import draining_nodes
+from tpu_ray.cluster.reservation import reserve_slices
+from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity, first_error
+from tpu_ray.core.messages import Notice
+from tpu_ray.core.redaction import remember_all, remember_env
+from tpu_ray.diagnosis.agreement import diagnose_devices
+from tpu_ray.diagnosis.checks.chips import held_by
+from tpu_ray.diagnosis.failure import first_causes
+from tpu_ray.diagnosis.memory_report import MemoryReport
+from tpu_ray.gang.actors import Hosts
+from tpu_ray.gang.calls import GangCall, Kind, PendingCall, SpawnedObjects, pack
+from tpu_ray.gang.dispatcher import Monitor
+from tpu_ray.gang.local_code import LocalCode
+from tpu_ray.gang.metrics import MeteredObserver
+from tpu_ray.gang.observer import Observer
+from tpu_ray.gang.output import HostOutput
+from tpu_ray.gang.preflight import Preflight, run_preflight
+from tpu_ray.gang.runtime_config import plan_launches
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.host.probes.chips import wait_for_release
+from tpu_ray.host.probes.memory import host_memory
+from tpu_ray.runtime.context import device_memory
+from tpu_ray.runtime.main import start_framework
+from tpu_ray.slices.inventory import LiveSlice
+
+# A node that was announced for maintenance may survive it, and is fit for use again.
+_AVOID_S = 300
+_UNWIND_S = 10
+_RELEASED = "The gang has been released. Reserve a new one."
+
+
+class Crew:
+    def __init__(self, spec: GangSpec, observer: Observer) -> None:
+        self.spec = spec
+        self.observer = MeteredObserver(observer)
+        self.objects = SpawnedObjects()
+        self.monitor: Monitor | None = None
+        self.on_head_lost: Callable[[Diagnosis], None] = lambda lost: self.observer.warning(
+            replace(lost, severity=Severity.WARNING)
+        )
+        """Called on a thread of its own. By default calls go on, as a server's should, for as long as Ray lets them."""
+        self._head_watch: HeadWatch | None = None
+        self._closing = threading.Event()
+        self._hosts: Hosts | None = None
+        self._preflight: Preflight | None = None
+        self._output = HostOutput(observer.output)
+        self._code = LocalCode()
+        self._generation = 0
+        self._avoid_until: dict[str, float] = {}
+
+    @property
+    def hosts(self) -> Hosts:
+        if self._hosts is None:
+            raise RuntimeError(_RELEASED)
+        return self._hosts
+
+    @property
+    def slices(self) -> list[LiveSlice]:
+        return self.hosts.reservation.slices
+
+    @property
+    def holds_slice(self) -> bool:
+        return self._hosts is not None
+
+    def running(self) -> Monitor:
+        if self.monitor is None:
+            raise RuntimeError("The gang has no runtimes. Call gang.restart()." if self._hosts else _RELEASED)
+        return self.monitor
+
+    def nodes_to_avoid(self) -> list[str]:
+        return [node_id for node_id, until in self._avoid_until.items() if until > time.monotonic()]
+
+    def notices(self) -> dict[int, Notice]:
+        """Preemptions that have been announced, by rank. One host's takes the whole slice."""
+        draining = draining_nodes()
+        drained = Notice("Ray is draining its node", takes_host=True)
+        ranks = [rank for rank, node in enumerate(self.hosts.nodes) if node.node_id in draining]
+        return {**(self.monitor.notices if self.monitor else {}), **dict.fromkeys(ranks, drained)}
+
+    def reserve(self, *, replacing: bool = False) -> None:
+        spec = self.spec
+        remember_env(ray.get_runtime_context().runtime_env.get("env_vars", {}))
+        self._head_watch = self._head_watch or HeadWatch(
+            spec.timeouts.head_s, self.observer.status, lambda lost: self.on_head_lost(lost)
+        )
+        reservation = reserve_slices(
+            spec.shape, spec.num_slices, spec.timeouts, self.observer.status, self.nodes_to_avoid, replacing=replacing
+        )
+        with ExitStack() as undo:
+            undo.callback(reservation.release)
+            self._hosts, self._preflight = Hosts(reservation, spec), None
+            undo.pop_all()
+        self.observer.placed(reservation.slices)
+        for secrets in self.hosts.ask_all(lambda _, actor: actor.inherited_secrets.remote()):
+            remember_all(secrets)
+
+    def check(self) -> Preflight:
+        """Runs once for each set of hosts. Raises, with all findings, if any is an error."""
+        if self._preflight is None:
+            self._preflight = run_preflight(self.hosts, self.spec)
+            tables = {"variables": self._preflight.variables, "all_variables": self._preflight.all_variables}
+            self.observer.event("preflight", **tables)
+            for finding in self._preflight.findings:
+                if finding.severity is Severity.WARNING:
+                    self.observer.warning(finding)
+        if error := first_error(self._preflight.findings):
+            findings, self._preflight = self._preflight.findings, None
+            raise GangError(error, findings)
+        return self._preflight
+
+    def start(self) -> None:
+        """New runtimes on the hosts that are held, in place of any that run."""
+        self._retire_runtimes()
+        checked = self.check()
+        stale = checked.stale_variables
+        self._wait_for_chips()
+        launches = plan_launches(self.hosts, self.spec, checked.values)
+        self._generation += 1
+        self._code = LocalCode(self.spec.bring)
+        self.objects.forget()
+        self.hosts.ask_all(lambda rank, actor: actor.start.remote(self._generation, launches[rank], stale[rank]))
+        self.monitor = Monitor(self.hosts, self._generation, self.spec.timeouts, self.observer, self._output)
+        seen = self.submit(start_framework, name="start", kind=Kind.START, own_deadline="init_s").result()
+        if seen[0] is not None and "devices" not in self.spec.skip_checks:
+            live = self.slices[0]
+            platform = "cpu" if live.emulated else "tpu"
+            if finding := diagnose_devices(seen, platform, live.shape.devices_per_host, isolated=self.spec.isolated):
+                finding = replace(finding, check="devices")
+                self.monitor.stop(finding)
+                raise GangError(finding)
+
+    def leave(self, ranks: Collection[int]) -> None:
+        """Gives the slice up, and keeps away from these hosts of it."""
+        self._avoid_until |= {self.hosts.nodes[rank].node_id: time.monotonic() + _AVOID_S for rank in ranks}
+        self._release()
+
+    def submit(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        kwargs: dict[str, Any] | None = None,
+        name: str | None = None,
+        kind: Kind = Kind.PLAIN,
+        timeout_s: float | None = None,
+        own_deadline: str | None = None,
+    ) -> PendingCall:
+        num_hosts, monitor = len(self.hosts.nodes), self.running()
+        if own_deadline:
+            timeout_s = getattr(self.spec.timeouts, own_deadline)
+        packed = pack(function, args, kwargs or {}, num_hosts, self.objects.reduce, timeout_s)
+        name = name or getattr(function, "__name__", None) or type(function).__name__
+        call = GangCall(name, packed, kind, timeout_s, own_deadline, released=self.objects.take_released())
+        # Under the lock, so that no other thread's call gets ahead of the files that it needs.
+        with self._code.lock:
+            call.code = self._code.unsent()
+            monitor.submit(call)
+        # Only the user's own call waits for its output to be shown.
+        return PendingCall(call.future, (lambda: None) if kind is Kind.STEP or own_deadline else self._output.flush)
+
+    def run(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> list[Any]:
+        """A call of tpu_ray's own, which always has a deadline."""
+        return self.submit(function, *args, name=name, own_deadline="slow_phase_s").result()
+
+    def read_memory(self) -> MemoryReport:
+        devices = [reading for host in self.run(device_memory) for reading in host]
+        self.observer.memory(devices)
+        return MemoryReport(devices, self.hosts.probe_all(host_memory))
+
+    def stop_runtimes(self, why: str) -> None:
+        if self.monitor:
+            self.monitor.stop(Diagnosis(Cause.USER_ERROR, why, "Call gang.restart() to start new runtimes."))
+
+    def abort(self, reason: Diagnosis) -> None:
+        """For another thread. Fails the calls, and gives the owner a while to tidy up as far as `close`."""
+        if monitor := self.monitor:
+            monitor.stop(reason)
+            self._closing.wait(_UNWIND_S)
+
+    def close(self) -> None:
+        self._closing.set()
+        try:
+            self._release()
+        finally:
+            if self._head_watch:
+                self._head_watch.close()
+            self.observer.close()
+            self._output.close()
+
+    def _release(self) -> None:
+        hosts, self._hosts = self._hosts, None
+        try:
+            self.stop_runtimes("the gang was released while this call was running")
+        finally:
+            monitor, self.monitor = self.monitor, None
+            if hosts:
+                hosts.close(monitor.unreachable if monitor else ())
+
+    def _retire_runtimes(self) -> None:
+        self.stop_runtimes("the gang was restarted while this call was running")
+        self.monitor = None
+        if self._generation:
+            self.hosts.revive()
+
+    def _wait_for_chips(self) -> None:
+        """The kernel frees them seconds after their owner has gone, and libtpu does not try twice."""
+        if "chips_free" in self.spec.skip_checks:
+            return
+        limit_s = self.spec.timeouts.chips_free_s
+        holding = self.hosts.probe_all(wait_for_release, limit_s)
+        hosts = zip(holding, self.check().facts, strict=True)
+        if findings := first_causes(
+            [replace(held_by(own[0], facts), check="chips_free") for own, facts in hosts if own]
+        ):
+            raise GangError(findings[0], findings)

@@ -1,0 +1,44 @@
+"""Watches for announced preemptions while steps run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ray.exceptions import RayError
+
+from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.messages import Notice
+from tpu_ray.gang.controller import Crew
+
+_POLL_S = 0.5
+_FIX = "Once there is a slice again, run the command with resume=RUN_FOLDER, or auto with checkpoint.dir."
+
+
+class NoticeWatch:
+    """Asks Ray's GCS from a thread of its own, so that no step waits for the answer."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._crew, self._monitor = crew, crew.running()
+        self._polled: dict[int, Notice] = {}
+
+    @contextmanager
+    def polling(self) -> Iterator[None]:
+        done = threading.Event()
+        threading.Thread(target=self._poll, args=[done], name="tpu-ray-notices", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def preemption(self) -> Diagnosis | None:
+        notices = self._monitor.notices | self._polled
+        if not notices:
+            return None
+        summary = f"a preemption was announced: {notices[min(notices)].reason}"
+        return Diagnosis(Cause.PREEMPTED, summary, _FIX, sorted(notices))
+
+    def _poll(self, done: threading.Event) -> None:
+        while not done.is_set():
+            with suppress(RayError, RuntimeError):  # The gang may have been released meanwhile.
+                self._polled |= self._crew.notices()
+            done.wait(_POLL_S)

@@ -1,0 +1,67 @@
+"""What each host is told when its runtime starts."""
+
+from collections.abc import Mapping
+
+from tpu_ray.core.errors import InputError
+from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.gang.actors import Hosts, probe
+from tpu_ray.gang.spec import GangSpec
+from tpu_ray.host.probes.network import free_port
+from tpu_ray.slices.identity import parse_port
+from tpu_ray.slices.wiring import isolating_variables, multislice_variables
+
+# The port that firewall rules for TPU pods usually leave open.
+_COORDINATOR_PORT = 8482
+
+
+def _process_id(rank: int, hosts: Hosts) -> int:
+    """A real slice numbers its processes as it likes, so the emulator must not let them equal the ranks."""
+    return (rank + 1) % len(hosts.nodes) if hosts.reservation.slices[0].emulated else rank
+
+
+def choose_coordinator(hosts: Hosts, spec: GangSpec) -> tuple[int, int]:
+    """Its rank and port. The port is 0 where the runtimes don't meet."""
+    rank = next(rank for rank in range(len(hosts.nodes)) if _process_id(rank, hosts) == 0)
+    if spec.isolated or spec.framework is None:
+        return rank, 0
+    if given := spec.env.get("JAX_COORDINATOR_PORT"):
+        if not (port := parse_port(given)):
+            raise InputError(f"JAX_COORDINATOR_PORT must be a port number, not {given!r}.")
+        return rank, port
+    # Emulated gangs share one address, and two of them would race for the usual port.
+    preferred = None if hosts.reservation.slices[0].emulated else _COORDINATOR_PORT
+    address = hosts.nodes[rank].address
+    return rank, hosts.ask_one(rank, lambda _, actor: probe(actor, free_port, address, preferred))
+
+
+def plan_launches(hosts: Hosts, spec: GangSpec, found: list[Mapping[str, str]]) -> list[Launch]:
+    """`found` has each host's own variables."""
+    live = hosts.reservation.slices[0]
+    coordinator_rank, port = choose_coordinator(hosts, spec)
+
+    def fresh_variables(rank: int) -> dict[str, str]:
+        if spec.isolated:
+            return isolating_variables(live.shape, found[rank])
+        if spec.num_slices > 1:
+            return multislice_variables(live.shape, spec.num_slices, rank, hosts.nodes[0].address, found)
+        return {}
+
+    return [
+        Launch(
+            rank=rank,
+            num_hosts=len(hosts.nodes),
+            shape=live.shape,
+            framework=spec.framework,
+            emulated=live.emulated,
+            address=node.address,
+            process_id=0 if spec.isolated else _process_id(rank, hosts),
+            coordinator=(hosts.nodes[coordinator_rank].address, port),
+            user_variables=frozenset(spec.env),
+            fresh_variables=fresh_variables(rank),
+            preload=spec.preload,
+            for_script=spec.for_script,
+            check_devices="devices" not in spec.skip_checks,
+            isolated=spec.isolated,
+        )
+        for rank, node in enumerate(hosts.nodes)
+    ]

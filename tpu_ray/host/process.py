@@ -1,0 +1,182 @@
+"""The actor's side of its fork server and runtime."""
+
+import json
+import os
+import pickle
+import selectors
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import cloudpickle
+import psutil
+
+import tpu_ray
+from tpu_ray.core.messages import Call, Exited, Started
+from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.host.probes.memory import out_of_memory_kills
+from tpu_ray.host.probes.stack import is_dead
+from tpu_ray.host.status import Outbox, OutputBuffer
+from tpu_ray.runtime.channel import Channel
+
+_BOOT = Path(tpu_ray.__file__).parent / "runtime" / "boot.py"
+_BORROWED = {module.__name__: str(Path(module.__file__ or "").parents[1]) for module in (tpu_ray, cloudpickle)}
+_PIPE_BYTES = 2**16
+_LAST_MESSAGES_S = 0.5
+
+
+def in_background(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
+class ForkServer:
+    def __init__(self, python: str, env: dict[str, str], output: OutputBuffer, on_output: Callable[[], None]) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        printed, printing = os.pipe()
+        os.set_blocking(printed, False)
+        self._printed = open(printed, "rb", buffering=0)  # noqa: SIM115
+        self._reading = threading.Lock()
+        self._output = output
+        self._on_output = on_output
+        try:
+            self.process = subprocess.Popen(
+                [python, "-P", _BOOT, str(theirs.fileno()), json.dumps(_BORROWED)],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=printing,
+                stderr=printing,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        finally:
+            theirs.close()
+            os.close(printing)
+        in_background(self._follow_output)
+
+    def flush_output(self) -> None:
+        """Afterwards the buffer has all that has been printed, as whole lines."""
+        self._read_output()
+        self._output.end_line()
+
+    def fork(self, launch: Launch, descriptors: list[int]) -> None:
+        with suppress(OSError):  # If it has died, `answer` says so.
+            socket.send_fds(self._control, [pickle.dumps(launch)], descriptors)
+
+    def answer(self) -> int | None:
+        """First the runtime's pid, then its exit code. None if the fork server itself has died."""
+        with suppress(OSError, ValueError):
+            return int(self._control.recv(64))
+        return None
+
+    def end(self) -> int:
+        self.process.kill()
+        return self.process.wait()
+
+    def close(self) -> None:
+        self.end()
+        self._control.close()
+
+    def _follow_output(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._printed, selectors.EVENT_READ)
+            while selector.select() and self._read_output():
+                pass
+        with self._reading:
+            self._printed.close()
+
+    def _read_output(self) -> bool:
+        """False once no process is left that could print."""
+        with self._reading:
+            chunk: bytes | None = b"" if self._printed.closed else self._printed.read(_PIPE_BYTES)
+            if chunk:
+                self._output.add(chunk)
+                self._on_output()
+        return chunk != b""
+
+
+class RuntimeProcess:
+    def __init__(self, server: ForkServer, launch: Launch, output: OutputBuffer, outbox: Outbox) -> None:
+        """The outbox gets the runtime's messages, and last of all its exit."""
+        self.pid: int | None = None
+        self._server = server
+        self._output = output
+        self._post = outbox.post
+        self._next_call = 0
+        self._ended = False
+        self._turn = threading.Condition()
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours.detach())
+        watched, self._lifeline = os.pipe()
+        server.fork(launch, [theirs.fileno(), watched, *outbox.mailbox.descriptors])
+        theirs.close()
+        os.close(watched)
+        self._life = in_background(self._live)
+
+    def send(self, call: Call) -> None:
+        """Waits for the calls before it, since Ray delivers them in any order."""
+        with self._turn:
+            self._turn.wait_for(lambda: self._next_call == call.number or self._ended)
+            with suppress(OSError):  # The runtime has gone, and its exit will say why.
+                self._channel.send(tuple(call))
+            self._next_call += 1
+            self._turn.notify_all()
+
+    def has_died(self) -> bool:
+        """The kernel knows it a while before the outbox does."""
+        return self.pid is not None and is_dead(self.pid)
+
+    def stop(self) -> None:
+        if self.pid is None:
+            self._server.end()
+        elif self._life.is_alive():
+            self._kill()
+        self._life.join()
+
+    def _live(self) -> None:
+        kills_before, code = out_of_memory_kills(), None
+        self.pid = self._server.answer()
+        if self.pid is not None:
+            self._post(Started(self.pid))
+        relay = in_background(self._relay_messages)
+        if self.pid is not None:
+            code = self._server.answer()
+            self._kill()
+        if code is None:
+            code = self._server.end()
+        os.close(self._lifeline)
+        relay.join(_LAST_MESSAGES_S)
+        # A process that has escaped the kill may still hold the other end.
+        self._channel.hang_up()
+        relay.join()
+        with self._turn:
+            self._ended = True
+            self._channel.close()
+            self._turn.notify_all()
+        self._server.flush_output()
+        out_of_memory = code == -signal.SIGKILL and out_of_memory_kills() > kills_before
+        self._post(Exited(code, self._output.last_words(), out_of_memory))
+
+    def _kill(self) -> None:
+        """Its process group, and any child that has left the group."""
+        assert self.pid is not None
+        family = []
+        with suppress(psutil.Error):
+            family = [runtime := psutil.Process(self.pid), *runtime.children(recursive=True)]
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+
+    def _relay_messages(self) -> None:
+        while message := self._channel.receive():
+            if isinstance(message, tuple):
+                self._server.flush_output()
+            self._post(message)
+            del message  # It may be a large result.

@@ -1,0 +1,134 @@
+"""A runtime's life: take a call, run it, reply."""
+
+import faulthandler
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tpu_ray import frameworks
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.messages import Call, Devices, Raised, Reply
+from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.runtime import context, serialization
+from tpu_ray.runtime.channel import Channel, Mailbox
+from tpu_ray.runtime.children import adopt_children
+from tpu_ray.runtime.imports import when_imported
+from tpu_ray.runtime.progress import ProgressReporter
+
+# Not SIGUSR1 or SIGUSR2, which users' own code may want.
+STACK_SIGNAL = signal.SIGRTMIN + 4
+STACK_FILE = "stack.txt"
+
+# When the actor dies, however it dies, its end of the lifeline closes and the whole process group is killed.
+_GUARDIAN = "exec 3<&0; (trap '' HUP INT TERM; read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &"
+_OUR_FRAMES = (str(Path(__file__).parent), "<frozen runpy>")
+
+
+class Finished(BaseException):
+    """Ends the runtime as a script ends: after its threads and exit handlers."""
+
+
+def show_stack_on_signal() -> None:
+    """The handler is native code, so it works while the GIL is held, and needs no right to trace."""
+    stacks = os.open(Path(tempfile.gettempdir(), STACK_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    faulthandler.enable(all_threads=False)
+
+
+def serve(launch: Launch, channel_descriptor: int, lifeline: int, *mailbox_descriptors: int) -> None:
+    os.setsid()
+    subprocess.run(["/bin/sh", "-c", _GUARDIAN], stdin=lifeline, check=True)
+    os.close(lifeline)
+    launch.set_variables(launch.fresh_variables)
+    when_imported("ray", _forbid_ray_init)
+
+    channel = Channel(channel_descriptor)
+    progress = ProgressReporter(channel.send, Mailbox(*mailbox_descriptors).put, isolated=launch.isolated)
+    framework = frameworks.framework_class(launch.framework)(launch, progress) if launch.framework else None
+    code_folder = Path(tempfile.gettempdir(), "code")
+    code_folder.mkdir(exist_ok=True)
+    sys.path.insert(0, str(code_folder))
+    runtime = context.Runtime(launch, framework, channel, progress, code_folder)
+    context.activate(runtime)
+    progress.announce()
+    try:
+        while fields := channel.receive():
+            call = Call(*fields)
+            channel.send(tuple(Reply(call.number, _run(runtime, call))))
+    except Finished:
+        return
+    os._exit(0)
+
+
+def start_framework() -> Devices | None:
+    """The first call on every runtime."""
+    runtime = context.this_runtime()
+    if runtime.framework is None:
+        return None
+    if runtime.launch.for_script:
+        if runtime.framework.scripts_start_children:
+            adopt_children(runtime)
+        runtime.framework.start_on_import(when_imported)
+        return None
+    return runtime.framework.start()
+
+
+def _run(runtime: context.Runtime, call: Call) -> bytes | Raised:
+    runtime.call_number, runtime.attachments = call.number, call.parcels[1:]
+    try:
+        for key in call.released:
+            runtime.objects.pop(key, None)
+        _write_code(runtime.code_folder, call.code)
+        function, args, kwargs = pickle.loads(call.parcels[0])
+        return serialization.dumps(function(*args, **kwargs))
+    except Finished:
+        raise
+    except BaseException as error:
+        return _describe(error)
+    finally:
+        runtime.attachments = []
+
+
+def _write_code(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        # Python takes a file of the same size, written in the same second, for unchanged.
+        for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+            compiled.unlink()
+    if files:
+        importlib.invalidate_caches()
+
+
+def _describe(error: BaseException) -> Raised:
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    message = f"{type(error).__name__}: {error}"
+    return Raised(message, text, error.diagnosis if isinstance(error, GangError) else None)
+
+
+def _forbid_ray_init(ray: ModuleType) -> None:
+    """`ray.get` and the like call `ray.init` by themselves, so this covers them too."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise GangError(
+            Diagnosis(
+                Cause.UNSUPPORTED_CALL,
+                "Ray was used inside a gang call, but a runtime is not a Ray worker",
+                "Use Ray on the driver. An ObjectRef that is passed to gang.run arrives as its value.",
+                evidence="".join(traceback.format_stack(limit=6)[:-1]),
+            )
+        )
+
+    ray.init = refuse  # type: ignore[attr-defined]

@@ -1,0 +1,107 @@
+"""Uploads a launch's files, and registers its model. Only the uploader imports this."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, Run
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+
+from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S, tree_bytes
+from tpu_ray.tracking.launch import LOG, Launch
+from tpu_ray.tracking.mlflow.run_writer import RunWriter
+from tpu_ray.tracking.run_folder import is_inside
+
+DIGEST_TAG = "tpu_ray.state_digest"
+_MLMODEL = "MLmodel"
+
+
+def upload(
+    writer: RunWriter, launch: Launch, name: str, *, started_ms: int, newest: bool, allow: Callable[[float], None]
+) -> bool:
+    """False if the folder has no such file. `allow` is told how many seconds the upload may take.
+
+    The run's top level shows its newest launch. Every launch also keeps its log and texts under launches/.
+    """
+    if not is_inside(name):
+        return False
+    kept = launch.kept_copy(name).is_file()
+    source = launch.kept_copy(name) if kept else launch.folder / name
+    if not source.exists():
+        return False
+    started = datetime.fromtimestamp(started_ms / 1000, UTC)
+    places = [PurePosixPath()] if newest else []
+    if kept or name == LOG or not newest:
+        places.insert(0, PurePosixPath("launches", f"{started:%Y-%m-%d_%H-%M-%S}.{started_ms % 1000:03}"))
+    with tempfile.TemporaryDirectory() as aside:
+        if name == LOG:
+            source = _own_part_of_log(launch, Path(aside))
+        files = [path for path in source.rglob("*") if path.is_file()] if source.is_dir() else [source]
+        allow(len(places) * sum(path.stat().st_size for path in files) / SLOWEST_UPLOAD_BYTES_PER_S)
+        for place in places:
+            if source.is_dir():
+                writer.client.log_artifacts(writer.run_id, str(source), str(place / name))
+            else:
+                parent = (place / name).parent
+                writer.client.log_artifact(writer.run_id, str(source), str(parent) if parent.parts else None)
+    return True
+
+
+def _own_part_of_log(launch: Launch, aside: Path) -> Path:
+    """A copy, which also keeps the file from growing while it is sent."""
+    start = launch.start_of(LOG) or 0
+    end = Launch(launch.folder, launch.number + 1).start_of(LOG)
+    with (launch.folder / LOG).open("rb") as log, (aside / LOG).open("wb") as copy:
+        log.seek(start)
+        shutil.copyfileobj(log, copy)
+        if end is not None:
+            copy.truncate(min(copy.tell(), max(end - start, 0)))
+    return aside / LOG
+
+
+def register(writer: RunWriter, folder: Path, order: dict[str, Any], allow: Callable[[float], None]) -> str:
+    """Gives the version's URI. Safe to repeat: one state of one run is logged once, and is one version of a name."""
+    client, run, name, tags = writer.client, writer.fetch(), order["name"], {DIGEST_TAG: order["digest"]}
+    for version in client.search_model_versions(f"run_id = '{writer.run_id}'"):
+        if version.name == name and client.get_model_version(name, version.version).tags.items() >= tags.items():
+            return f"models:/{name}/{version.version}"
+
+    model = _logged_model(client, run, tags)
+    if model.status != LoggedModelStatus.READY:
+        allow(tree_bytes(folder) / SLOWEST_UPLOAD_BYTES_PER_S)
+        _upload(client, model, folder)
+        if model.model_id not in [output.model_id for output in (run.outputs.model_outputs if run.outputs else [])]:
+            client.log_outputs(writer.run_id, [LoggedModelOutput(model.model_id, order["step"])])
+        client.finalize_logged_model(model.model_id, "READY")
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+    source = f"models:/{model.model_id}"
+    version = client.create_model_version(name, source, writer.run_id, tags, model_id=model.model_id)
+    return f"models:/{name}/{version.version}"
+
+
+def _logged_model(client: MlflowClient, run: Run, tags: dict[str, str]) -> LoggedModel:
+    experiment_id, run_id = run.info.experiment_id, run.info.run_id
+    for model in client.search_logged_models([experiment_id], f"source_run_id = '{run_id}'"):
+        if model.tags.items() >= tags.items():
+            return model
+    return client.create_logged_model(experiment_id, "model", run_id, tags)
+
+
+def _upload(client: MlflowClient, model: LoggedModel, folder: Path) -> None:
+    """Files with no MLmodel get one with no flavor. Either way, it is made to say where it belongs."""
+    described = Model.load(folder / _MLMODEL) if (folder / _MLMODEL).exists() else Model()
+    described.run_id, described.model_id = model.source_run_id, model.model_id
+    described.artifact_path, described.model_size_bytes = model.artifact_location, tree_bytes(folder)
+    client.log_model_artifacts(model.model_id, str(folder))
+    with tempfile.TemporaryDirectory() as aside:
+        described.save(Path(aside, _MLMODEL))
+        client.log_model_artifacts(model.model_id, aside)
