@@ -1,4 +1,4 @@
-"""Peak memory of the driver, its MLflow courier and the largest actor, at ten times the steps and the corpus."""
+"""Peak memory of the driver, its MLflow uploader and the largest actor, at ten times the steps and the corpus."""
 
 import json
 from collections import defaultdict
@@ -12,8 +12,8 @@ from benchmarks.jobs import Bench, Run, dense_job, wait_for
 
 STEPS = 1000
 CORPUS_BYTES = 50 * 10**6
-MOST_GROWTH = 1.05
-MOST_ACTOR_MB = 150
+MAX_GROWTH = 1.05
+MAX_ACTOR_MB = 150
 
 
 def _peak_mb(process: psutil.Process) -> float:
@@ -24,12 +24,12 @@ def _peak_mb(process: psutil.Process) -> float:
 def _resident_mb(run: Run, step: int) -> dict[str, float]:
     """Up to that step. Pages of Ray's object store count once a process has touched them."""
     wait_for(lambda: len(run.events.named("step")) >= step)
-    # The courier has done its imports once it has a run.
+    # The uploader has done its imports once it has a run.
     wait_for(lambda: json.loads((run.folder / "launches/1/mlflow.json").read_text())["run_id"])
     # An actor is the parent of its runtime's fork server.
     actors = [psutil.Process(event["pid"]).parents()[1] for event in run.events.named("runtime_started")]
     driver = psutil.Process(run.process.pid)
-    processes = {"the driver": [driver], "its courier": driver.children(), "an actor": actors}
+    processes = {"the driver": [driver], "its uploader": driver.children(), "an actor": actors}
     return {who: max(map(_peak_mb, own)) for who, own in processes.items()}
 
 
@@ -65,8 +65,6 @@ def measure(bench: Bench) -> list[bool]:
         run = train(10 * CORPUS_BYTES, 2 * STEPS)
         add(more_text, "ten times", _resident_mb(run, STEPS))
         run.finish()
-    met = [
-        compare(f"Memory of {who} with {what}, MB", own, at_most=MOST_GROWTH) for (who, what), own in samples.items()
-    ]
+    met = [compare(f"Memory of {who} with {what}, MB", own, at_most=MAX_GROWTH) for (who, what), own in samples.items()]
     largest = max(max(values) for (who, _), own in samples.items() if who == "an actor" for values in own.values())
-    return [*met, judge("the largest actor, MB:", largest, at_most=MOST_ACTOR_MB)]
+    return [*met, judge("the largest actor, MB:", largest, at_most=MAX_ACTOR_MB)]

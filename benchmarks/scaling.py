@@ -10,7 +10,7 @@ import tpu_ray
 from benchmarks.calls import fan_out, plain_actors
 from benchmarks.figures import Samples, judge, show
 from benchmarks.jobs import Bench
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.preflight import run_preflight
 from tpu_ray.gang.spec import GangSpec
@@ -18,7 +18,7 @@ from tpu_ray.slices.shape import SliceShape, resolve_slice
 
 SLICES = [resolve_slice(name) for name in ("v4-32", "v4-64", "v4-128", "v4-256")]
 # Linear would be 1. The rest is for noise.
-MOST_GROWTH_PER_HOST = 1.15
+MAX_GROWTH_PER_HOST = 1.15
 # It has no target, and shows how much of the growth is Ray's and this machine's.
 CONTROL = "a fan-out to plain actors"
 
@@ -31,14 +31,14 @@ def _cpu_ms(work: Callable[[], object], times: int) -> float:
 
 
 def _costs(shape: SliceShape, rounds: int) -> Samples:
-    with closing(Crew(GangSpec(shape, None), Observer())) as crew:
-        crew.reserve()
-        crew.check()
-        preflights = [_cpu_ms(lambda: run_preflight(crew.hosts, crew.spec), 8) for _ in range(rounds)]
-        crew.start()
+    with closing(GangController(GangSpec(shape, None), Observer())) as controller:
+        controller.reserve()
+        controller.check()
+        preflights = [_cpu_ms(lambda: run_preflight(controller.hosts, controller.spec), 8) for _ in range(rounds)]
+        controller.start()
         costs = {
             "a preflight": preflights,
-            "an empty call": [_cpu_ms(lambda: crew.submit(int).result(), 100) for _ in range(rounds)],
+            "an empty call": [_cpu_ms(lambda: controller.submit(int).result(), 100) for _ in range(rounds)],
             "an idle second": [_cpu_ms(lambda: time.sleep(1), 2) for _ in range(rounds)],
         }
     with plain_actors() as actors:
@@ -60,5 +60,5 @@ def measure(bench: Bench) -> list[bool]:
         if what == CONTROL:
             judge("time per host, at 32 against 4 hosts:", growth)
         else:
-            met.append(judge("time per host, at 32 against 4 hosts:", growth, at_most=MOST_GROWTH_PER_HOST))
+            met.append(judge("time per host, at 32 against 4 hosts:", growth, at_most=MAX_GROWTH_PER_HOST))
     return met

@@ -30,7 +30,7 @@ JOB = (
     "recovery.backoff_s=0",
 )
 WEIGHTS = {"kill": 10, "stop": 3, "sigterm": 3, "actor": 2, "node": 1, "drain": 1}
-MOST_GROWTH = 1.1
+MAX_GROWTH = 1.1
 
 
 def strike(kind: str, rank: int, runtime: psutil.Process, pod: Pod) -> None:
@@ -98,7 +98,7 @@ def main() -> None:
     for name, series in resident.items():
         early, late = (statistics.median(part) for part in (series[: len(series) // 4], series[-len(series) // 4 :]))
         print(f"{name}: {early / 2**20:.0f} MiB in the first quarter, {late / 2**20:.0f} MiB in the last")
-        flat = flat and late <= early * MOST_GROWTH
+        flat = flat and late <= early * MAX_GROWTH
     sys.exit(0 if same_losses and same_weights and flat and not left else 1)
 
 

@@ -7,12 +7,12 @@ from omegaconf import MISSING
 
 
 @dataclass
-class PipelineConfig:
+class PipelineSection:
     stages: list[str] = MISSING
 
 
 @dataclass
-class DataConfig:
+class DataSection:
     path: str | None = None
     """A text or JSON Lines file, a folder or a glob; local or gs://. Null is Python's own standard library."""
     text_field: str = "text"
@@ -21,7 +21,7 @@ class DataConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainSection:
     steps: int = 40
     seed: int = 0
     batch_size: int = MISSING
@@ -38,7 +38,7 @@ class TrainConfig:
 
 
 @dataclass
-class CheckpointConfig:
+class CheckpointSection:
     dir: str | None = None
     """A folder that all hosts share, or a gs:// URL. Null is the run folder, if the hosts can see it."""
     every: int = 20
@@ -47,7 +47,7 @@ class CheckpointConfig:
 
 
 @dataclass
-class RecoveryConfig:
+class RecoverySection:
     max_failures: int = 10
     max_preemptions: int = 100
     max_without_progress: int = 3
@@ -57,7 +57,7 @@ class RecoveryConfig:
 
 
 @dataclass
-class RuntimeConfig:
+class RuntimeSection:
     env: dict[str, str] = field(default_factory=dict)
     """Variables for the runtimes, set before any import."""
     python: str | None = None
@@ -65,7 +65,7 @@ class RuntimeConfig:
 
 
 @dataclass
-class MlflowConfig:
+class MlflowSection:
     tracking_uri: str | None = None
     """Null is MLFLOW_TRACKING_URI, or else mlflow.db in the current folder."""
     experiment: str = "tpu_ray"
@@ -73,7 +73,7 @@ class MlflowConfig:
 
 
 @dataclass
-class RegisterConfig:
+class RegisterSection:
     name: str | None = None
     """Of the registered model. Null is the workload's class, as in jax_lm for JaxLm."""
     max_gib: float = 8
@@ -81,7 +81,7 @@ class RegisterConfig:
 
 
 @dataclass
-class MemoryConfig:
+class MemorySection:
     probe: str = "1MiB"
     """What the memory stage allocates on every device. 0 is no probe."""
     every_s: float = 30
@@ -89,7 +89,7 @@ class MemoryConfig:
 
 
 @dataclass
-class FitConfig:
+class FitSection:
     search: str | None = None
     """batch: the largest batch that fits. slice: the smallest slice of each generation."""
 
@@ -100,29 +100,29 @@ class Config:
     num_slices: int = 1
     cluster: str = "auto"
     """auto, emulate, or a Ray cluster's address."""
-    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    pipeline: PipelineSection = field(default_factory=PipelineSection)
     workload: dict[str, Any] = field(default_factory=dict)
     """`_target_` and its arguments."""
     model: dict[str, Any] = field(default_factory=dict)
-    data: DataConfig = field(default_factory=DataConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    data: DataSection = field(default_factory=DataSection)
+    train: TrainSection = field(default_factory=TrainSection)
+    checkpoint: CheckpointSection = field(default_factory=CheckpointSection)
     resume: str | None = None
     """A run folder, or auto: continue from checkpoint.dir, and start afresh if it is empty."""
     resume_allow: Any = field(default_factory=list)
     """Keys whose values a resume may change. One name, or a list."""
-    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    recovery: RecoverySection = field(default_factory=RecoverySection)
     stall_timeout_s: float = 120
     timeouts: dict[str, float] = field(default_factory=dict)
     skip_checks: Any = field(default_factory=list)
     """One name, or a list."""
     fault: Any = None
     """A failure to rehearse, as in kill:host2:step10, or a list of them."""
-    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
-    mlflow: MlflowConfig = field(default_factory=MlflowConfig)
-    register: RegisterConfig = field(default_factory=RegisterConfig)
-    memory: MemoryConfig = field(default_factory=MemoryConfig)
-    fit: FitConfig = field(default_factory=FitConfig)
+    runtime: RuntimeSection = field(default_factory=RuntimeSection)
+    mlflow: MlflowSection = field(default_factory=MlflowSection)
+    register: RegisterSection = field(default_factory=RegisterSection)
+    memory: MemorySection = field(default_factory=MemorySection)
+    fit: FitSection = field(default_factory=FitSection)
     verbose: bool = False
     """Shows the hosts' output on the terminal. It always goes to run.log."""
     extra: dict[str, Any] = field(default_factory=dict)

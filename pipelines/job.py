@@ -16,12 +16,12 @@ from tpu_ray.core.errors import Diagnosis
 from tpu_ray.core.signals import Interrupts
 from tpu_ray.deploy.connect import cluster_for
 from tpu_ray.emulator.pod import Pod, lose_and_replace
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.gang import Gang
 from tpu_ray.tracking.mlflow.tracker import Tracker
 from tpu_ray.tracking.observer import TerminalObserver
 from tpu_ray.tracking.record import RunRecord
-from tpu_ray.training.controller import Training
+from tpu_ray.training.controller import TrainController
 from tpu_ray.training.goodput import Goodput
 
 
@@ -33,11 +33,11 @@ class Job:
     ) -> None:
         self.prepared, self.record, self.observer, self.interrupts = prepared, record, observer, interrupts
         self.goodput = Goodput()
-        self.training: Training | None = None
+        self.training: TrainController | None = None
         self.dashboard: str | None = None
         self.pod: Pod | None = None
         self.started_ray = False
-        self.on_head_lost: Callable[[Crew, Diagnosis], None] = lambda crew, lost: None
+        self.on_head_lost: Callable[[GangController, Diagnosis], None] = lambda controller, lost: None
         self._resources = ExitStack()
 
     @property
@@ -50,7 +50,7 @@ class Job:
 
     @property
     def gang(self) -> Gang:
-        return Gang(self.started_crew)
+        return Gang(self.started_controller)
 
     def say(self, text: str) -> None:
         """To the terminal and the log."""
@@ -60,7 +60,7 @@ class Job:
         self.observer.event("metrics", step=step, metrics=metrics)
 
     @cached_property
-    def crew(self) -> Crew:
+    def controller(self) -> GangController:
         """The cluster is reached, and the slice taken, when a stage first needs them."""
         spec = self.prepared.spec
         cluster = cluster_for(self.config.cluster, spec.shape, self.say, num_slices=spec.num_slices, dashboard=True)
@@ -68,22 +68,22 @@ class Job:
         self.pod = self._resources.enter_context(cluster)
         self.started_ray = os.environ.get("RAY_ADDRESS") in pods().keys() - earlier.keys()
         self.dashboard = dashboard_url()
-        crew = self._resources.enter_context(closing(Crew(spec, self.observer)))
-        crew.on_head_lost = partial(self.on_head_lost, crew)
-        crew.reserve()
-        live = crew.slices[0]
+        controller = self._resources.enter_context(closing(GangController(spec, self.observer)))
+        controller.on_head_lost = partial(self.on_head_lost, controller)
+        controller.reserve()
+        live = controller.slices[0]
         self.record.placed(live.shape, live.emulated)
-        self.say(f"Reserved {', '.join(live.name for live in crew.slices)}")
+        self.say(f"Reserved {', '.join(live.name for live in controller.slices)}")
         if self.dashboard:
             token = f" (token: cat {token_file(self.pod.address)})" if self.pod and HAS_TOKEN_AUTHENTICATION else ""
             self.say(f"Dashboard: {self.dashboard}{token}")
-        return crew
+        return controller
 
     @property
-    def started_crew(self) -> Crew:
-        if self.crew.monitor is None:
-            self.crew.start()
-        return self.crew
+    def started_controller(self) -> GangController:
+        if self.controller.dispatcher is None:
+            self.controller.start()
+        return self.controller
 
     def track(self) -> None:
         """Starts the MLflow run, once it is known which run this is."""
@@ -106,10 +106,10 @@ class Job:
     def lose_host(self, rank: int) -> None:
         """For rehearsal. A node of a cluster that is not ours is not ours to end, so there only its actor dies."""
         if self.pod:
-            lose_and_replace(self.pod, self.crew.hosts.nodes[rank].node_id)
+            lose_and_replace(self.pod, self.controller.hosts.nodes[rank].node_id)
         else:
             self.say("This cluster is not the pipeline's own, so the rehearsal ends the host's actor, not its node.")
-            ray.kill(self.crew.hosts.actors[rank])
+            ray.kill(self.controller.hosts.actors[rank])
 
     def close(self) -> None:
         self._resources.close()

@@ -21,7 +21,7 @@ from tpu_ray.gang.device_checks import parse_probe
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.tracking.mlflow.uri import check_tracking_uri
 from tpu_ray.tracking.terminal import Terminal
-from tpu_ray.training.config import TrainingPlan
+from tpu_ray.training.config import TrainConfig
 
 # A corpus smaller than this is ready before a bar could be read.
 _WORTH_A_BAR_BYTES = 32 * 2**20
@@ -31,7 +31,7 @@ _WORTH_A_BAR_BYTES = 32 * 2**20
 class Prepared:
     config: Config
     spec: GangSpec
-    plan: TrainingPlan
+    plan: TrainConfig
     recipe: Recipe
     corpus: Corpus | None
     lineage: Lineage

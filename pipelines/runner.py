@@ -19,7 +19,7 @@ from pipelines.stages.register import note_registration
 from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.core.redaction import redact_tree, remember_all
 from tpu_ray.core.signals import Interrupts
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.tracking.mlflow.uri import resolve_tracking_uri, sqlite_file
 from tpu_ray.tracking.observer import TerminalObserver
 from tpu_ray.tracking.outcome import Outcome, caught, fail_and_exit, warnings_shown
@@ -68,7 +68,7 @@ def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal:
 
 def _run_stage(job: Job, name: str, stage: Stage) -> None:
     if name not in _WITHOUT_CLUSTER:
-        _ = job.crew  # Waiting for a slice is not the stage's time.
+        _ = job.controller  # Waiting for a slice is not the stage's time.
     began = time.monotonic()
     line = stage(job)
     seconds = job.record.summary.setdefault("stage_s", {})[name] = time.monotonic() - began
@@ -78,11 +78,11 @@ def _run_stage(job: Job, name: str, stage: Stage) -> None:
     job.observer.terminal.say(text, "bold")
 
 
-def _end_without_head(job: Job, crew: Crew, lost: Diagnosis) -> NoReturn:
+def _end_without_head(job: Job, controller: GangController, lost: Diagnosis) -> NoReturn:
     """The hosts can still be reached for a while, which is enough for a save."""
     if job.training:
         job.training.halt(lost, _SAVE_WITHOUT_HEAD_S)
-    crew.abort(lost)
+    controller.abort(lost)
     job.dashboard = None
     fail_and_exit(job.observer.terminal, lost, partial(_conclude, job))
 

@@ -17,10 +17,10 @@ from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.gang.policies import RetryPolicy
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.training.config import Fault, TrainingPlan
+from tpu_ray.training.config import Fault, TrainConfig
 
 _SHARDED = {"replicated": False, "fsdp": True}
-_LEAST = {
+_MINIMUMS = {
     "train.steps": 1,
     "train.seed": 0,
     "train.batch_size": 1,
@@ -62,7 +62,7 @@ def typed(raw: DictConfig) -> Config:
             raise no_such_key(str(error.full_key)) from None
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     assert isinstance(config, Config)
-    for key, least in _LEAST.items():
+    for key, least in _MINIMUMS.items():
         if not (value := OmegaConf.select(merged, key)) >= least:
             raise InputError(f"{key} must be at least {least}, but is {value}.")
     if config.train.seed >= 2**32:
@@ -110,9 +110,9 @@ def gang_spec(config: Config, framework: str) -> GangSpec:
     )
 
 
-def training_plan(config: Config, spec: GangSpec) -> TrainingPlan:
+def training_plan(config: Config, spec: GangSpec) -> TrainConfig:
     train = config.train
-    return TrainingPlan(
+    return TrainConfig(
         train.steps,
         train.seed,
         train.batch_size,

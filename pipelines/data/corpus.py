@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 HELD_OUT_ONE_IN = 20
 # A prime, so that stripes don't fall in step with shards of equal size.
-MOST_STRIPES = 251
+MAX_STRIPES = 251
 
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -52,7 +52,7 @@ class Corpus:
         The corpus is cut into equal stripes and the end of each is held out, so both splits cover all of it.
         """
         held_out = max(self.min_tokens, self.num_tokens // HELD_OUT_ONE_IN)
-        stripes = min(MOST_STRIPES, max(1, held_out // (2 * self.min_tokens)))
+        stripes = min(MAX_STRIPES, max(1, held_out // (2 * self.min_tokens)))
         spans = []
         for stripe in range(stripes):
             start, end = stripe * self.num_tokens // stripes, (stripe + 1) * self.num_tokens // stripes

@@ -12,7 +12,7 @@ from tpu_ray.core.text import size
 from tpu_ray.diagnosis.storage import diagnose_storage
 
 # Every host gets the whole file, in its temporary folder, and again after each move to other hosts.
-MOST_SHIPPED_BYTES = 2 * 2**30
+MAX_SHIPPED_BYTES = 2 * 2**30
 
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096
@@ -23,7 +23,7 @@ def check_deliverable(corpus: Corpus, *, ship: bool = False) -> None:
 
     Without `ship` nothing is sure: only the hosts can say whether they mount the token file's folder.
     """
-    if ship and not files.is_remote(corpus.location) and corpus.num_bytes > MOST_SHIPPED_BYTES:
+    if ship and not files.is_remote(corpus.location) and corpus.num_bytes > MAX_SHIPPED_BYTES:
         raise InputError(f"{_over_limit(corpus)} Set data.cache_dir to a gs:// URL, or use less data.")
 
 
@@ -48,7 +48,7 @@ def deliver(corpus: Corpus, run: transfer.Run, progress: Progress | None = None,
         if remote:
             _raise_if_outage(cause)
             raise InputError(f"{cause}. Give the hosts access, or set data.cache_dir to a local folder to ship it.")
-        if corpus.num_bytes > MOST_SHIPPED_BYTES:
+        if corpus.num_bytes > MAX_SHIPPED_BYTES:
             raise InputError(
                 f"{_over_limit(corpus)} {cause}. "
                 "Set data.cache_dir to a gs:// URL, or to a folder that every host mounts at the same path."
@@ -75,7 +75,7 @@ def _raise_if_outage(problem: str) -> None:
 
 
 def _over_limit(corpus: Corpus) -> str:
-    return f"The token file has {size(corpus.num_bytes)}, and at most {size(MOST_SHIPPED_BYTES)} is shipped to hosts."
+    return f"The token file has {size(corpus.num_bytes)}, and at most {size(MAX_SHIPPED_BYTES)} is shipped to hosts."
 
 
 def _lost(corpus: Corpus, problem: str) -> InputError:

@@ -10,7 +10,7 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import shown
 
 # A line has to be parsed whole, so this bounds memory.
-MOST_LINE_CHARACTERS = 2**24
+MAX_LINE_CHARACTERS = 2**24
 PIECE_CHARACTERS = 2**16
 
 _JSON_SUFFIX = re.compile(r"\.(jsonl|json|ndjson|jsonlines|ldjson)(\.gz|\.gzip)?$", re.I)
@@ -19,7 +19,7 @@ _TEXT_SUFFIX = re.compile(r"\.(txt|text|md|py)(\.gz|\.gzip)?$", re.I)
 _RECORD_START = re.compile(r'\s*\{ *"[^"\n]*" *:')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
-_MOST_FIELDS_LISTED = 20
+_MAX_FIELDS_LISTED = 20
 
 
 def read_documents(location: str, text_field: str, on_read: Callable[[int], None]) -> Iterator[Iterable[str]]:
@@ -70,9 +70,9 @@ def _lines(pieces: Iterable[str], name: str) -> Iterator[tuple[int, str]]:
         first, *others = piece.split("\n")
         unfinished.append(first)
         length += len(first)
-        if length > MOST_LINE_CHARACTERS:
+        if length > MAX_LINE_CHARACTERS:
             raise InputError(
-                f"{name}, line {number}: longer than the limit of {MOST_LINE_CHARACTERS:,} characters. "
+                f"{name}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters. "
                 "JSON Lines has one object a line. Split the document, or save it as a text file."
             )
         for line in others:
@@ -103,7 +103,7 @@ def _text_of(line: str, text_field: str) -> str:
         raise InputError(f"expected a JSON object, found {_kind(record)}.{_layout_hint(line)}")
     if text_field not in record:
         fields = [repr(shown(field)[:40]) for field in record]
-        listed = ", ".join(fields[:_MOST_FIELDS_LISTED]) + (", ..." if len(fields) > _MOST_FIELDS_LISTED else "")
+        listed = ", ".join(fields[:_MAX_FIELDS_LISTED]) + (", ..." if len(fields) > _MAX_FIELDS_LISTED else "")
         raise InputError(f"no field {text_field!r}. Fields present: {listed or 'none'}. Set data.text_field.")
     text = record[text_field]
     if not isinstance(text, str):

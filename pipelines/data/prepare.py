@@ -11,7 +11,7 @@ from dataclasses import astuple
 from pipelines.data.cache import Cache, default_cache_dir
 from pipelines.data.corpus import Corpus
 from pipelines.data.documents import read_documents
-from pipelines.data.sources import Source, find_sources, standard_library
+from pipelines.data.sources import SourceFile, find_sources, standard_library
 from pipelines.data.token_file import TokenFile, write_tokens
 from pipelines.data.tokenizer import ByteTokenizer, Tokenizer
 from tpu_ray.core import files
@@ -71,7 +71,7 @@ def prepare_corpus(
     )
 
 
-def _caches(cache_dir: str | os.PathLike[str] | None, sources: list[Source]) -> list[Cache]:
+def _caches(cache_dir: str | os.PathLike[str] | None, sources: list[SourceFile]) -> list[Cache]:
     """Best first. Hosts that may read the sources in a bucket may read a token file beside them."""
     if cache_dir is not None:
         return [Cache(files.locate(cache_dir, "data.cache_dir"))]
@@ -82,7 +82,7 @@ def _caches(cache_dir: str | os.PathLike[str] | None, sources: list[Source]) -> 
     return [Cache(f"{files.GS}{folder}/{BUCKET_CACHE_FOLDER}"), local]
 
 
-def _cache_key(sources: list[Source], text_field: str, tokenizer: Tokenizer) -> str:
+def _cache_key(sources: list[SourceFile], text_field: str, tokenizer: Tokenizer) -> str:
     settings = (text_field, tokenizer.name, tokenizer.vocab_size, tokenizer.end_of_document)
     key = hashlib.sha256(json.dumps(settings).encode())
     for source in sources:
@@ -90,7 +90,9 @@ def _cache_key(sources: list[Source], text_field: str, tokenizer: Tokenizer) -> 
     return key.hexdigest()
 
 
-def _documents(name: str, sources: list[Source], text_field: str, progress: Progress | None) -> Iterator[Iterable[str]]:
+def _documents(
+    name: str, sources: list[SourceFile], text_field: str, progress: Progress | None
+) -> Iterator[Iterable[str]]:
     total, finished, empty = sum(source.size for source in sources), 0, True
 
     def on_read(position: int) -> None:

@@ -26,13 +26,13 @@ _NOT_LIBRARY = re.compile(r"\..*|(site|dist)-packages|tests?|idle_test|__pycache
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     location: str
     size: int
     stamp: str
 
 
-def standard_library() -> list[Source]:
+def standard_library() -> list[SourceFile]:
     root = sysconfig.get_path("stdlib")
     sources = _local_sources([path for path in _walk(root, _NOT_LIBRARY.fullmatch, set()) if path.endswith(".py")])
     if not sources:
@@ -40,7 +40,7 @@ def standard_library() -> list[Source]:
     return sources
 
 
-def find_sources(location: str) -> list[Source]:
+def find_sources(location: str) -> list[SourceFile]:
     """A name that exists is taken literally; only otherwise is it a pattern."""
     try:
         with files.as_os_error(location):
@@ -70,7 +70,7 @@ def _in_order(location: str) -> list[str]:
     return location.split("/")
 
 
-def _find_local(location: str) -> list[Source]:
+def _find_local(location: str) -> list[SourceFile]:
     if os.path.lexists(location) or not _WILDCARD.search(location):
         matches = [location]
         if not os.path.lexists(location) and os.access(_existing_parent(location), os.X_OK):
@@ -106,16 +106,16 @@ def _walk(folder: str, leave_out: Callable[[str], object], seen: set[str]) -> It
             yield from _walk(entry.path, leave_out, seen) if entry.is_dir() else [entry.path]
 
 
-def _local_sources(paths: list[str]) -> list[Source]:
+def _local_sources(paths: list[str]) -> list[SourceFile]:
     sources = []
     for path in sorted(set(paths), key=_in_order):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise InputError(f"{shown(path)} is a pipe or a device. Save its content to a file, and give that.")
-        sources.append(Source(path, *files.size_and_stamp(path)))
+        sources.append(SourceFile(path, *files.size_and_stamp(path)))
     return sources
 
 
-def _find_remote(location: str) -> list[Source]:
+def _find_remote(location: str) -> list[SourceFile]:
     cloud = files.cloud()
     try:
         info = cloud.info(location)
@@ -140,5 +140,5 @@ def _find_remote(location: str) -> list[Source]:
                 f"{shown(url)} is stored with Content-Encoding: gzip. "
                 "Remove that with `gcloud storage objects update --clear-content-encoding`; it is then read as gzip."
             )
-        sources.append(Source(url, info["size"], files.object_stamp(info)))
+        sources.append(SourceFile(url, info["size"], files.object_stamp(info)))
     return sources

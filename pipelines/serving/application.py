@@ -18,8 +18,8 @@ from pipelines.serving.replica import Replica
 from tpu_ray.cluster.ray_internals import resource_of_this_node
 from tpu_ray.core.errors import InputError
 
-_MOST_AT_THE_MODEL = 8
-_MOST_WAITING = 256
+_MAX_AT_THE_MODEL = 8
+_MAX_WAITING = 256
 _HEALTH_CHECK_PERIOD_S = 1
 
 
@@ -34,8 +34,8 @@ def application(make_model: Callable[[], OnCpu | OnSlice], lease: Lease, route: 
     deployment = serve.deployment(
         name="model",
         ray_actor_options={"num_cpus": 0, "resources": resource_of_this_node()},
-        max_ongoing_requests=_MOST_AT_THE_MODEL,
-        max_queued_requests=_MOST_WAITING,
+        max_ongoing_requests=_MAX_AT_THE_MODEL,
+        max_queued_requests=_MAX_WAITING,
         health_check_period_s=_HEALTH_CHECK_PERIOD_S,
         graceful_shutdown_wait_loop_s=0.2,
         **one_try,

@@ -19,8 +19,8 @@ _REQUEST_TIMEOUT_S = 20
 
 _URI = re.compile(r"models:/(?P<name>[^/:@]+)(?:/(?P<version>[0-9]{1,9}|latest)|@(?P<alias>[\w-]+))/?")
 _START = "import sys; sys.path.append(sys.argv[1]); from pipelines.serving.download import _child; _child()"
-_ORDERS = "TPU_RAY_DOWNLOAD_ORDERS"  # Not arguments, which anyone can read: the URI may hold a password.
-_MOST_LISTED = 10
+_ARGUMENTS = "TPU_RAY_DOWNLOAD_ARGUMENTS"  # Not arguments, which anyone can read: the URI may hold a password.
+_MAX_LISTED = 10
 
 
 def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> tuple[str, Path]:
@@ -36,11 +36,11 @@ def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> tuple[st
     local = Path(unquote(urlsplit(uri).path)) if uri.startswith("file:") else sqlite_file(uri)
     if local and not local.exists():  # MLflow would create it.
         raise InputError(f"There is no MLflow store at {local}. Give the run's own with --tracking-uri.")
-    orders = json.dumps({"uri": uri, "folder": str(scratch / "model"), **match.groupdict()})
+    arguments = json.dumps({"uri": uri, "folder": str(scratch / "model"), **match.groupdict()})
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
-            env={**mlflow_environment(_REQUEST_TIMEOUT_S), _ORDERS: orders},
+            env={**mlflow_environment(_REQUEST_TIMEOUT_S), _ARGUMENTS: arguments},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -56,9 +56,9 @@ def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> tuple[st
 
 
 def _child() -> None:
-    orders = json.loads(os.environ.pop(_ORDERS))
+    arguments = json.loads(os.environ.pop(_ARGUMENTS))
     try:
-        _download(**orders)
+        _download(**arguments)
     except Exception as error:  # Stores and their drivers share no base class.
         print(" ".join(str(error).split())[:1000] or type(error).__name__, file=sys.stderr, flush=True)
         os._exit(1)
@@ -77,7 +77,7 @@ def _download(uri: str, folder: str, name: str, version: str | None, alias: str 
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        names = [model.name for model in client.search_registered_models(max_results=_MOST_LISTED)]
+        names = [model.name for model in client.search_registered_models(max_results=_MAX_LISTED)]
         raise InputError(f"it has no model called {name!r}. Its models: {', '.join(names) or 'none'}.") from None
     if version and version != "latest":
         with suppress(MlflowException):

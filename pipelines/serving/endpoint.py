@@ -27,7 +27,7 @@ from tpu_ray.slices.shape import SliceShape, resolve_slice
 
 _ROUTE = re.compile(r"/|(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")
 _ANSWER_TIMEOUT_S = 600
-_SMALLEST_POD = "v4-8"
+_MIN_POD = "v4-8"
 
 
 class Endpoint:
@@ -129,4 +129,4 @@ def _connect(resources: ExitStack, cluster: str, shape: SliceShape | None, say: 
     else:
         # An emulated pod is a Ray that stays on loopback and leaves this machine's chips alone.
         say("Starting a Ray of its own, on this machine's CPU")
-        resources.enter_context(cluster_for("emulate", resolve_slice(_SMALLEST_POD), lambda _: None))
+        resources.enter_context(cluster_for("emulate", resolve_slice(_MIN_POD), lambda _: None))

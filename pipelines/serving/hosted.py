@@ -17,7 +17,7 @@ from tpu_ray.core.transfer import File, folder_on_this_host, ship
 
 # Long enough for a failed replica to let go of the slice, and short enough for someone who is waiting at a prompt.
 SLICE_BUSY_S = 30
-_MOST_CALLS = 2  # One runs, and the next is ready on the hosts.
+_MAX_CALLS = 2  # One runs, and the next is ready on the hosts.
 
 
 class OnCpu:
@@ -40,7 +40,7 @@ class OnSlice:
         timeouts = {"slice_busy_s": SLICE_BUSY_S, **(options.get("timeouts") or {})}
         self._timeouts, self._context = Timeouts.of(timeouts), Manifest.read(folder).context
         options = {**options, "timeouts": timeouts}
-        self._room = asyncio.Semaphore(_MOST_CALLS)
+        self._room = asyncio.Semaphore(_MAX_CALLS)
         self._calls: set[asyncio.Task[Completion]] = set()  # The loop holds its tasks only weakly.
         self._gang = tpu_ray.reserve(slice_name, **options)
         try:

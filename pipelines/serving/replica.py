@@ -12,13 +12,13 @@ from starlette.responses import JSONResponse
 
 from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.lease import Lease
-from pipelines.serving.request import MOST_BODY_BYTES, Request, TooLarge
+from pipelines.serving.request import MAX_BODY_BYTES, Request, TooLarge
 from tpu_ray.core.errors import GangError, InputError
 from tpu_ray.core.redaction import redact
 from tpu_ray.core.text import size
 
 # A client that is cut off while it sends sees a broken pipe, and not our answer.
-_MOST_DISCARDED_BYTES = 64 * 2**20
+_MAX_DISCARDED_BYTES = 64 * 2**20
 _BODY_TIMEOUT_S = 10
 
 
@@ -69,15 +69,15 @@ async def _body(http: HttpRequest) -> bytes:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
             async for chunk in http.stream():
                 received += len(chunk)
-                if received <= MOST_BODY_BYTES:
+                if received <= MAX_BODY_BYTES:
                     body += chunk
-                elif received > _MOST_DISCARDED_BYTES:
+                elif received > _MAX_DISCARDED_BYTES:
                     break
     except TimeoutError:
-        if received <= MOST_BODY_BYTES:
+        if received <= MAX_BODY_BYTES:
             raise _TooSlow(f"The request's body had not all arrived after {_BODY_TIMEOUT_S} s.") from None
-    if received > MOST_BODY_BYTES:
-        raise TooLarge(f"A request may have at most {size(MOST_BODY_BYTES)}.")
+    if received > MAX_BODY_BYTES:
+        raise TooLarge(f"A request may have at most {size(MAX_BODY_BYTES)}.")
     return bytes(body)
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tpu_ray.core.errors import InputError
 
 DEFAULT_NEW_TOKENS = 32
-MOST_NEW_TOKENS = 2048  # Whatever the context: every other client waits meanwhile.
-MOST_BODY_BYTES = 2**20
+MAX_NEW_TOKENS = 2048  # Whatever the context: every other client waits meanwhile.
+MAX_BODY_BYTES = 2**20
 
 _EXAMPLE = 'Send a JSON object such as {"prompt": "import ", "max_new_tokens": 20}.'
 
@@ -62,6 +62,6 @@ class Request:
                 f"This model's context is {context} tokens and the prompt has {prompt_tokens}, "
                 f"so max_new_tokens can be at most {room}."
             )
-        if (self.max_new_tokens or 0) > MOST_NEW_TOKENS:
-            raise TooLarge(f"max_new_tokens can be at most {MOST_NEW_TOKENS}.")
+        if (self.max_new_tokens or 0) > MAX_NEW_TOKENS:
+            raise TooLarge(f"max_new_tokens can be at most {MAX_NEW_TOKENS}.")
         return self.max_new_tokens or min(DEFAULT_NEW_TOKENS, room)

@@ -19,9 +19,9 @@ _FORMAT_VERSION = 1
 
 def assumptions(job: Job) -> str:
     job.say("Trying the assumptions. This starts the runtimes several times, and kills one on purpose.")
-    seen = look_at_hosts(job.crew)
+    seen = look_at_hosts(job.controller)
     try:
-        try_runtimes(job.crew, seen)
+        try_runtimes(job.controller, seen)
     finally:
         verdicts = [judge(judgement, seen) for judgement in JUDGEMENTS]
         _report(job, seen, verdicts)

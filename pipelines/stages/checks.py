@@ -8,19 +8,21 @@ from tpu_ray.gang.device_checks import measure, prove_collective
 
 
 def preflight(job: Job) -> str:
-    warnings = job.crew.check().findings
+    warnings = job.controller.check().findings
     lineage = job.prepared.lineage
     if job.prepared.trains and lineage.dir_was_given:
-        prove_shared(job.started_crew if "://" in lineage.checkpoint_dir else job.crew, lineage.checkpoint_dir)
-    return f"{len(job.crew.hosts.nodes)} host(s) checked" + (f", {len(warnings)} warning(s)" if warnings else "")
+        prove_shared(
+            job.started_controller if "://" in lineage.checkpoint_dir else job.controller, lineage.checkpoint_dir
+        )
+    return f"{len(job.controller.hosts.nodes)} host(s) checked" + (f", {len(warnings)} warning(s)" if warnings else "")
 
 
 def init(job: Job) -> str:
-    return prove_collective(job.started_crew)
+    return prove_collective(job.started_controller)
 
 
 def memory(job: Job) -> str:
-    report = measure(job.started_crew, job.prepared.probe_bytes)
+    report = measure(job.started_controller, job.prepared.probe_bytes)
     job.say(report.table())
     job.record.folder.write_text("memory.txt", report.table(whole=True) + "\n")
     job.observer.event("memory", step=0, metrics=memory_metrics(report.devices), artifacts=["memory.txt"])

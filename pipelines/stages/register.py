@@ -84,7 +84,7 @@ def _store_reference(job: Job, config: ModelConfig, folder: Path) -> Manifest:
         link_or_copy(fetched, str(partial / WEIGHTS))
     else:
         names = [name for name in training.checksums if name.startswith(prefix)]
-        training.finish(lambda trainers: fetch_weights(trainers, names, partial / WEIGHTS))
+        training.finish(lambda workers: fetch_weights(workers, names, partial / WEIGHTS))
     architecture = Architecture(
         config.num_layers, config.num_heads, config.num_kv_heads, config.rope_base, config.compute_dtype
     )

@@ -16,14 +16,14 @@ from pipelines.preparation import bytes_progress
 from pipelines.recipe import Recipe
 from pipelines.serving.stored import mlflow_model_problem
 from tpu_ray.checkpoint.identity import storable
-from tpu_ray.checkpoint.manager import Checkpoints
+from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder, prove_shared
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
 from tpu_ray.tracking.memory_chart import draw_memory
-from tpu_ray.training.controller import Training
+from tpu_ray.training.controller import TrainController
 from tpu_ray.training.export import fetch_export, fetch_weights
 from tpu_ray.training.export_checks import broken_export
-from tpu_ray.training.worker_group import Trainers
+from tpu_ray.training.worker_group import TrainWorkerGroup
 
 _CANNOT_RESUME = Diagnosis(
     Cause.STORAGE_NOT_SHARED,
@@ -36,14 +36,14 @@ _CANNOT_RESUME = Diagnosis(
 def train(job: Job) -> str:
     training, summary = _training(job), job.record.summary
 
-    def keep_weights(trainers: Trainers) -> None:
+    def keep_weights(workers: TrainWorkerGroup) -> None:
         if summary["checkpoint_dir"] is None and training.step:
-            fetch_weights(trainers, training.checksums, job.folder / "weights.npz")
+            fetch_weights(workers, training.checksums, job.folder / "weights.npz")
             summary["weights"] = str(job.folder / "weights.npz")
 
-    def deliver_results(trainers: Trainers) -> None:
-        keep_weights(trainers)
-        if fetch_export(trainers, job.folder / "model"):
+    def deliver_results(workers: TrainWorkerGroup) -> None:
+        keep_weights(workers)
+        if fetch_export(workers, job.folder / "model"):
             if problem := mlflow_model_problem(job.folder / "model"):
                 raise broken_export(problem)
             summary["model"] = str(job.folder / "model")
@@ -79,7 +79,7 @@ def evaluate(job: Job) -> str:
 
 
 @contextmanager
-def _recorded(job: Job, training: Training) -> Iterator[None]:
+def _recorded(job: Job, training: TrainController) -> Iterator[None]:
     try:
         yield
     except GangError as error:
@@ -107,12 +107,12 @@ def _fix_for_divergence(job: Job) -> str:
     )
 
 
-def _training(job: Job) -> Training:
+def _training(job: Job) -> TrainController:
     if job.training is None:
-        plan, crew = job.prepared.plan, job.started_crew
+        plan, controller = job.prepared.plan, job.started_controller
         checkpoints = _open_checkpoints(job)
-        job.training = Training(
-            crew, plan, partial(_place_workload, job), checkpoints, job.goodput, job.interrupts, job.lose_host
+        job.training = TrainController(
+            controller, plan, partial(_place_workload, job), checkpoints, job.goodput, job.interrupts, job.lose_host
         )
         job.observer.listeners["step"] = partial(_show_step, job)
         job.observer.listeners["settings_changed"] = partial(_note_changes, job)
@@ -120,11 +120,11 @@ def _training(job: Job) -> Training:
     return job.training
 
 
-def _open_checkpoints(job: Job) -> Checkpoints | None:
+def _open_checkpoints(job: Job) -> CheckpointManager | None:
     prepared, lineage, config = job.prepared, job.prepared.lineage, job.config.checkpoint
     checkpoints = None
-    if lineage.dir_was_given or hosts_see_drivers_folder(job.crew, lineage.checkpoint_dir):
-        checkpoints = Checkpoints(job.crew, lineage.checkpoint_dir, config.every, config.keep)
+    if lineage.dir_was_given or hosts_see_drivers_folder(job.controller, lineage.checkpoint_dir):
+        checkpoints = CheckpointManager(job.controller, lineage.checkpoint_dir, config.every, config.keep)
         lineage.run_key = checkpoints.open(lineage.claim(prepared.settings, prepared.plan.steps))
     else:
         job.observer.warning(_CANNOT_RESUME)
@@ -135,17 +135,17 @@ def _open_checkpoints(job: Job) -> Checkpoints | None:
 
 
 def _place_workload(job: Job) -> Recipe:
-    crew, corpus = job.crew, job.prepared.corpus
+    controller, corpus = job.controller, job.prepared.corpus
     if location := job.record.summary["checkpoint_dir"]:
-        prove_shared(crew, location)
+        prove_shared(controller, location)
     if corpus:
         progress = bytes_progress(job.observer.terminal, "Shipping the corpus")
         # Emulated hosts could read the driver's disk, but real ones can't.
-        corpus = deliver(corpus, crew.run, progress, ship=crew.slices[0].emulated)
+        corpus = deliver(corpus, controller.run, progress, ship=controller.slices[0].emulated)
         job.observer.terminal.end_progress()
     model_copy = None
     if model := job.prepared.pretrained:
-        model_copy = model.deliver(crew.run, bytes_progress(job.observer.terminal, "Shipping the model"))
+        model_copy = model.deliver(controller.run, bytes_progress(job.observer.terminal, "Shipping the model"))
         job.observer.terminal.end_progress()
     return job.prepared.recipe_with(corpus, model_copy)
 

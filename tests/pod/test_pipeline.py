@@ -21,7 +21,7 @@ from tpu_ray import GangError
 from tpu_ray.checkpoint.sharing import prove_shared
 from tpu_ray.deploy.connect import joined
 from tpu_ray.gang.actors import probe
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
@@ -166,16 +166,16 @@ def test_a_checkpoint_folder_that_hosts_do_not_share_is_found_in_preflight(user,
 
 
 def test_a_host_that_cannot_write_checkpoints_is_named_and_the_others_leave_no_mark(two_v4_16, tmp_path):
-    with joined(two_v4_16), closing(Crew(GangSpec(resolve_slice("v4-16"), None), Observer())) as crew:
-        crew.reserve()
+    with joined(two_v4_16), closing(GangController(GangSpec(resolve_slice("v4-16"), None), Observer())) as controller:
+        controller.reserve()
         # One path, which leads into another folder on each host.
         homes = [tmp_path / "0", tmp_path / "1"]
         for home in homes:
             home.mkdir()
         (homes[1] / "saved").write_text("a file is in the way")
-        crew.hosts.ask_all(lambda rank, actor: probe(actor, os.chdir, homes[rank]))
+        controller.hosts.ask_all(lambda rank, actor: probe(actor, os.chdir, homes[rank]))
         with pytest.raises(GangError, match="can't be written") as refusal:
-            prove_shared(crew, "/proc/self/cwd/saved")
+            prove_shared(controller, "/proc/self/cwd/saved")
     assert (refusal.value.diagnosis.cause, refusal.value.diagnosis.hosts) == ("storage_not_shared", [1])
     assert list((homes[0] / "saved").iterdir()) == []
 

@@ -12,21 +12,21 @@ import pytest
 from pipelines.serving.pyfunc import load
 from pipelines.serving.request import Request
 from tests.pod.pods import live_placement_groups
-from tests.unit.test_tracking_mlflow import couriers
+from tests.unit.test_tracking_mlflow import uploaders
 from tpu_ray.deploy.connect import joined
 
 
 def test_a_users_export_is_registered_and_the_slice_does_not_wait_for_mlflow(user, v4_8, tmp_path):
     run = user.small_job("slice=v4-8", f"cluster={v4_8}", "train.steps=2", "workload._target_=exporting.Exporting")
-    [courier] = run.wait_for(lambda: couriers(run.folder))
-    courier.suspend()
+    [uploader] = run.wait_for(lambda: uploaders(run.folder))
+    uploader.suspend()
     try:
         run.wait_for(lambda: run.events("model_stored"))
         with joined(v4_8):
             run.wait_for(lambda: not live_placement_groups())
         assert "[register]" not in run.stdout
     finally:
-        courier.kill()  # The stage gives up, and the run's end delivers the model after all.
+        uploader.kill()  # The stage gives up, and the run's end delivers the model after all.
     assert run.finish().summary["model_uri"] == "models:/exporting/1"
     assert "[register] exporting is not in MLflow yet" in run.stdout
     assert "Model: models:/exporting/1" in run.stdout

@@ -59,18 +59,18 @@ def test_each_host_runs_spmd_in_the_python_that_was_asked_for(gang):
 
 
 def test_a_sum_reaches_every_device(gang):
-    assert prove_collective(gang._crew).endswith("8 emulated devices; a sum over all of them is 12")
+    assert prove_collective(gang._controller).endswith("8 emulated devices; a sum over all of them is 12")
 
 
 def test_hosts_share_the_batch_and_agree_on_the_mean(gang):
     def mean_of_own_rows():
-        from tpu_ray.frameworks.torch_xla.mesh import Link
+        from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 
-        link = Link(emulated=True)
-        rows = link.rows(16)
-        mean = link.spread(np.array(rows, np.float32)).mean()
-        link.average([mean])
-        return rows, mean.item(), link.spans_slice
+        slice_mesh = SliceMesh(emulated=True)
+        rows = slice_mesh.rows(16)
+        mean = slice_mesh.shard_batch(np.array(rows, np.float32)).mean()
+        slice_mesh.average([mean])
+        return rows, mean.item(), slice_mesh.spans_slice
 
     assert gang.run(mean_of_own_rows) == [(tuple(range(8, 16)), 7.5, False), (tuple(range(8)), 7.5, False)]
 
@@ -90,7 +90,7 @@ def test_tensors_reach_the_driver_as_numpy(gang):
 
 
 def test_a_probe_shows_on_every_device_and_is_given_back(gang):
-    report = measure(gang._crew, 4 * MIB)
+    report = measure(gang._controller, 4 * MIB)
     limit = resolve_slice("v4-16").hbm_bytes_per_device
     assert [(r.rank, r.device, r.bytes_limit, r.emulated) for r in report.devices] == [
         (rank, f"cpu:{index}", limit, True) for rank in range(2) for index in range(4)

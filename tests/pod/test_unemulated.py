@@ -13,7 +13,7 @@ from tests.pod.scraping import exporting_often, scrape_when
 from tests.pod.test_gang import failure_of
 from tests.waiting import wait_until
 from tpu_ray.cluster.local import registry
-from tpu_ray.cluster.local.node import Machine
+from tpu_ray.cluster.local.node import LocalNode
 from tpu_ray.emulator.hardware import host_variables, install_chips
 from tpu_ray.slices.shape import resolve_slice
 
@@ -26,7 +26,7 @@ def cloud():
 
         def add_host(name, worker_id, chips, **variables):
             shape = resolve_slice(name).as_seen(None, chips)
-            machines.append(machine := Machine(registry.pods()[pod.address], "vm"))
+            machines.append(machine := LocalNode(registry.pods()[pod.address], "vm"))
             install_chips(machine.folder / "root", shape)
             variables |= {"TPU_RAY_HOST_ROOT": str(machine.folder / "root")}
             own = host_variables(shape, f"real-{name}", worker_id) | variables

@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.waiting import wait_until
-from tpu_ray.frameworks.jax.checkpoint import StateFiles
+from tpu_ray.frameworks.jax.checkpoint import JaxCheckpointer
 
 _compiles = []
 
@@ -90,7 +90,7 @@ def _filled(shape, seed, index):
 
 def save(location, seed):
     """The state's fingerprint, and how many programs saving compiled."""
-    files, state = StateFiles(), _state(seed)
+    files, state = JaxCheckpointer(), _state(seed)
     before = len(_compiles)
     files.start_save(location, state)
     files.wait()
@@ -103,7 +103,7 @@ def save(location, seed):
 def restore(location, axis):
     shapes = _shapes(axis)
     before = len(_compiles)
-    state = StateFiles().restore(location, shapes)
+    state = JaxCheckpointer().restore(location, shapes)
     compiles = len(_compiles) - before
     assert jax.tree.structure(state) == jax.tree.structure(shapes)
     for leaf, shape in zip(jax.tree.leaves(state), jax.tree.leaves(shapes), strict=True):
@@ -113,18 +113,18 @@ def restore(location, axis):
 
 def restore_as(location, shapes):
     structs = {name: jax.ShapeDtypeStruct(*shape, sharding=_sharding()) for name, shape in shapes.items()}
-    return {name: leaf.tolist() for name, leaf in StateFiles().restore(location, structs).items()}
+    return {name: leaf.tolist() for name, leaf in JaxCheckpointer().restore(location, structs).items()}
 
 
 def save_plain(location, state):
-    files = StateFiles()
+    files = JaxCheckpointer()
     files.start_save(location, state)
     files.wait()
 
 
 def save_while_donating(location):
     """The distinct values restored from a state of ones that was overwritten during its save."""
-    files, state = StateFiles(), _big_state()
+    files, state = JaxCheckpointer(), _big_state()
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in state]
     step = jax.jit(lambda state: [leaf + 1 for leaf in state], donate_argnums=0).lower(shapes).compile()
     files.start_save(location, state)
@@ -151,11 +151,11 @@ def save_with_no_room(location, full_process):
 
 def save_alone(location, process):
     if jax.process_index() == process:
-        StateFiles(timeout_s=0.1).start_save(location, {"count": 1})
+        JaxCheckpointer(timeout_s=0.1).start_save(location, {"count": 1})
 
 
 def die_while_saving(location):
-    StateFiles().start_save(location, _big_state())
+    JaxCheckpointer().start_save(location, _big_state())
     os.kill(os.getpid(), signal.SIGKILL)
 
 

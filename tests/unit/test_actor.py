@@ -10,14 +10,16 @@ import pytest
 from ray.experimental.tqdm_ray import safe_print
 
 from tpu_ray.core.messages import Call, Exited, Reply
-from tpu_ray.frameworks.protocol import Launch
-from tpu_ray.host.actor import MOST_CALLS, HostActor
-from tpu_ray.host.status import News
+from tpu_ray.frameworks.protocol import RuntimeConfig
+from tpu_ray.host.actor import MAX_CALLS, HostActor
+from tpu_ray.host.status import HostStatus
 from tpu_ray.runtime import serialization
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.slices.shape import resolve_slice
 
-LAUNCH = Launch(0, 1, resolve_slice("v4-8"), None, True, "127.0.0.1", 0, ("127.0.0.1", 1), frozenset(), {}, (), False)
+LAUNCH = RuntimeConfig(
+    0, 1, resolve_slice("v4-8"), None, True, "127.0.0.1", 0, ("127.0.0.1", 1), frozenset(), {}, (), False
+)
 
 
 @pytest.fixture
@@ -30,7 +32,7 @@ def actor():
 
 def call(actor, number, function, *args, generation=1):
     answer = actor.call(pickle.dumps((generation, *Call(number, [serialization.dumps((function, args, {}))], {}, []))))
-    return News(*pickle.loads(answer)) if answer else None
+    return HostStatus(*pickle.loads(answer)) if answer else None
 
 
 def returned(news):
@@ -38,11 +40,11 @@ def returned(news):
 
 
 def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
-    with ThreadPoolExecutor(MOST_CALLS) as pool:
-        answers = pool.map(lambda number: call(actor, number, print, number), reversed(range(MOST_CALLS)))
+    with ThreadPoolExecutor(MAX_CALLS) as pool:
+        answers = pool.map(lambda number: call(actor, number, print, number), reversed(range(MAX_CALLS)))
     news = sorted(answers, key=lambda news: news.number)
     replied = [Reply(*message).number for each in news for message in each.messages if isinstance(message, tuple)]
-    assert replied == list(range(MOST_CALLS))
+    assert replied == list(range(MAX_CALLS))
     assert "".join(each.output for each in news).split() == [str(number) for number in replied]
 
 
@@ -64,7 +66,7 @@ def test_only_the_latest_progress_is_kept_however_much_goes_unread(actor):
 def test_an_exit_answers_every_call_even_one_that_is_half_sent(actor):
     pid = returned(call(actor, 0, os.getpid))
     os.kill(pid, signal.SIGSTOP)
-    assert any(News(*pickle.loads(actor.poll(1, 0))).stopped for _ in range(5))
+    assert any(HostStatus(*pickle.loads(actor.poll(1, 0))).stopped for _ in range(5))
     with ThreadPoolExecutor(3) as pool:
         pending = [pool.submit(call, actor, number, len, bytes(2**23)) for number in (1, 2, 4)]
         os.kill(pid, signal.SIGKILL)

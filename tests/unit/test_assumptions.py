@@ -14,7 +14,7 @@ import pytest
 from tests.standins.hosts import healthy_hosts, with_variables
 from tests.standins.metadata import fake_metadata
 from tpu_ray.assumptions.judgements import JUDGEMENTS
-from tpu_ray.assumptions.seen import Death, Release, Seen, Started, Trained
+from tpu_ray.assumptions.seen import Death, Release, RuntimeFacts, Seen, Trained
 from tpu_ray.assumptions.verdict import judge
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.messages import DeviceMemory
@@ -55,7 +55,8 @@ def as_assumed(name="v4-16"):
         notices=[CALM] * count,
         network=[],
         started=[
-            Started(100 + r, count - 1 - r, [*range(4 * r, 4 * r + 4)], 4 * count, [r // shape.hosts]) for r in ranks
+            RuntimeFacts(100 + r, count - 1 - r, [*range(4 * r, 4 * r + 4)], 4 * count, [r // shape.hosts])
+            for r in ranks
         ],
         sums=sums,
         holders=[[replace(STRANGER, pid=100 + rank)] for rank in ranks],
@@ -67,7 +68,7 @@ def as_assumed(name="v4-16"):
         release=Release([[]] * count, 2.2),
         sums_after_restart=sums,
         trained_after_restart=trained,
-        isolated=[Started(200, 0, [0, 1, 2, 3], 4, [0])] * count,
+        isolated=[RuntimeFacts(200, 0, [0, 1, 2, 3], 4, [0])] * count,
     )
 
 
@@ -189,11 +190,11 @@ def test_one_that_does_not_hold_fails_the_run_and_is_on_one_screen_and_in_the_re
     from tpu_ray.tracking.terminal import Terminal
 
     seen = replace(as_assumed("v4-4096"), sums_after_restart=FAILURE, listening=[[8471], []] * 512)
-    monkeypatch.setattr(stage, "look_at_hosts", lambda crew: seen)
-    monkeypatch.setattr(stage, "try_runtimes", lambda crew, seen: None)
+    monkeypatch.setattr(stage, "look_at_hosts", lambda controller: seen)
+    monkeypatch.setattr(stage, "try_runtimes", lambda controller, seen: None)
     observer = TerminalObserver(Terminal(screen := io.StringIO()), folder := RunFolder(tmp_path))
     job = SimpleNamespace(
-        crew=None, say=observer.status, observer=observer, record=SimpleNamespace(folder=folder), folder=tmp_path
+        controller=None, say=observer.status, observer=observer, record=SimpleNamespace(folder=folder), folder=tmp_path
     )
     with pytest.raises(GangError, match="2 of tpu_ray's assumptions do not hold"):
         stage.assumptions(job)

@@ -11,7 +11,7 @@ from tests.waiting import wait_until
 from tpu_ray.core.messages import Devices, Exited, HostView, Phase, Progress, Raised, Stack, Unreachable
 from tpu_ray.core.redaction import remember
 from tpu_ray.diagnosis.agreement import diagnose_devices, diagnose_losses, diagnose_state
-from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
+from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
 from tpu_ray.host.probes.stack import is_dead, is_stopped, read_stack
@@ -27,7 +27,7 @@ def stall(*hosts):
 
 def test_echoes_never_win_however_early_they_come():
     troubles = [(0, Raised(GLOO, GLOO)), (1, Exited(-signal.SIGABRT, GLOO)), (2, Exited(-signal.SIGKILL, GLOO))]
-    [cause] = first_causes([diagnose_trouble(rank, trouble, "f") for rank, trouble in troubles])
+    [cause] = first_causes([diagnose_failure(rank, trouble, "f") for rank, trouble in troubles])
     assert (cause.cause, cause.hosts) == ("host_crashed", [2])
 
 
@@ -48,13 +48,13 @@ def test_echoes_never_win_however_early_they_come():
     ],
 )
 def test_causes(trouble, cause):
-    found = diagnose_trouble(3, trouble, "f")
+    found = diagnose_failure(3, trouble, "f")
     assert (found.cause, found.hosts) == (cause, [3])
 
 
 def test_a_secret_is_masked_before_the_message_is_cut():
     remember(secret := "s3cret" + "x" * 400)
-    assert "s3cret" not in str(diagnose_trouble(0, Raised(f"ValueError: {secret}", secret), "f"))
+    assert "s3cret" not in str(diagnose_failure(0, Raised(f"ValueError: {secret}", secret), "f"))
 
 
 def test_steps_come_before_stacks():

@@ -16,7 +16,7 @@ from tpu_ray.core.errors import GangError
 from tpu_ray.deploy.gcloud import Gcloud
 from tpu_ray.deploy.payload import Payload
 from tpu_ray.deploy.remote import lock, node, steps
-from tpu_ray.deploy.remote.home import Failure
+from tpu_ray.deploy.remote.home import StepError
 from tpu_ray.deploy.transport import Step
 from tpu_ray.deploy.up import bring_up, take_down
 
@@ -72,7 +72,7 @@ def test_down_ends_a_hung_step_and_no_other_program(tmp_path, monkeypatch, ours)
     command = [sys.executable, "-c", HOLD_THE_LOCK, ".tpu-ray.zip" if ours else "other"]
     with subprocess.Popen(command, env={**os.environ, "HOME": str(tmp_path)}, stdout=subprocess.PIPE) as holder:
         child = psutil.Process(int(holder.stdout.readline()))
-        with pytest.raises(Failure, match="still at work"), lock.locked(end_holder=not ours):
+        with pytest.raises(StepError, match="still at work"), lock.locked(end_holder=not ours):
             pass
         assert holder.poll() is None
         if not ours:

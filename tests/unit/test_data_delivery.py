@@ -100,7 +100,7 @@ def gcs():
 
 
 def test_a_shared_mount_is_used_in_place_whatever_its_size(corpus, hosts, expected, monkeypatch):
-    monkeypatch.setattr(delivery, "MOST_SHIPPED_BYTES", 10)
+    monkeypatch.setattr(delivery, "MAX_SHIPPED_BYTES", 10)
     assert hosts.windows(deliver(corpus, hosts.run)) == expected
     assert hosts.chunks == []
 
@@ -132,7 +132,7 @@ def test_another_file_of_the_same_name_and_size_is_not_used(unshared, hosts, exp
 
 
 def test_past_the_limit_nothing_is_shipped_and_the_fix_is_named(unshared, hosts, monkeypatch):
-    monkeypatch.setattr(delivery, "MOST_SHIPPED_BYTES", 1024)
+    monkeypatch.setattr(delivery, "MAX_SHIPPED_BYTES", 1024)
     check_deliverable(unshared)
     with pytest.raises(InputError, match=r"at most 1\.00 KiB .*data\.cache_dir"):
         check_deliverable(unshared, ship=True)
@@ -142,7 +142,7 @@ def test_past_the_limit_nothing_is_shipped_and_the_fix_is_named(unshared, hosts,
 
 
 def test_a_host_without_room_is_found_before_shipping(corpus, hosts, monkeypatch):
-    monkeypatch.setattr(delivery, "MOST_SHIPPED_BYTES", 2**60)
+    monkeypatch.setattr(delivery, "MAX_SHIPPED_BYTES", 2**60)
     with pytest.raises(InputError, match=r"can't be shipped to hosts 0-1: it needs 1048576\.00 TiB, and .* free"):
         deliver(replace(corpus, num_tokens=2**60), hosts.run, ship=True)
 

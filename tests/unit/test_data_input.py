@@ -203,9 +203,9 @@ def test_a_json_line_may_reach_the_limit_but_not_pass_it():
     def file_with_line_of(length):
         return write("a.jsonl", '{"text": "a"}\n{"text": "b"' + " " * (length - 13) + "}\n")
 
-    assert tokens_of(file_with_line_of(documents.MOST_LINE_CHARACTERS)) == as_documents("a", "b")
+    assert tokens_of(file_with_line_of(documents.MAX_LINE_CHARACTERS)) == as_documents("a", "b")
     with pytest.raises(InputError, match="line 2: longer than the limit of 16,777,216"):
-        tokens_of(file_with_line_of(documents.MOST_LINE_CHARACTERS + 1))
+        tokens_of(file_with_line_of(documents.MAX_LINE_CHARACTERS + 1))
 
 
 @given(st.lists(st.text("ab \n", max_size=30), max_size=8))

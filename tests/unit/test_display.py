@@ -51,7 +51,7 @@ def gang_on(name, slice_name):
     shape = resolve_slice(name)
     nodes = [TpuNode("", "10.0.0.1", 0, {WORKER_LABEL: str(rank)}, {"TPU": 4}) for rank in range(shape.hosts)]
     slices, hosts = [LiveSlice(slice_name, shape, nodes)], SimpleNamespace(nodes=nodes)
-    return Gang(SimpleNamespace(spec=GangSpec(shape), holds_slice=True, slices=slices, hosts=hosts, monitor=None))
+    return Gang(SimpleNamespace(spec=GangSpec(shape), holds_slice=True, slices=slices, hosts=hosts, dispatcher=None))
 
 
 def test_users_text_stays_text():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tpu_ray.core.errors import Cause, InputError
 from tpu_ray.fit.predict import predict
 from tpu_ray.fit.report import Fit
-from tpu_ray.fit.search import MOST_ROWS_PER_DEVICE, next_rows
+from tpu_ray.fit.search import MAX_ROWS_PER_DEVICE, next_rows
 from tpu_ray.fit.spec import FitSpec
 from tpu_ray.slices.generations import GIB
 from tpu_ray.slices.shape import resolve_slice
@@ -91,4 +91,4 @@ def test_needs_that_say_nothing_of_the_answer_still_lead_to_it(most, below, abov
 
 
 def test_the_search_has_a_ceiling():
-    assert search(lambda rows: 4 * GIB)[0] == MOST_ROWS_PER_DEVICE
+    assert search(lambda rows: 4 * GIB)[0] == MAX_ROWS_PER_DEVICE

@@ -19,7 +19,7 @@ def clock(monkeypatch):
 
 
 def test_a_host_that_lags_moves_neither_the_step_nor_its_time(clock):
-    figures = metrics.Figures()
+    figures = metrics.GangMetrics()
     figures.reported(2, 1)
     figures.time_steps()
     assert (figures.step, figures.step_s) == (1, None)
@@ -34,7 +34,7 @@ def test_a_host_that_lags_moves_neither_the_step_nor_its_time(clock):
 
 @pytest.mark.parametrize(("restart", "rank"), [(False, 0), (True, 3)])
 def test_steps_may_begin_again_and_the_pause_is_not_a_step(clock, restart, rank):
-    figures = metrics.Figures()
+    figures = metrics.GangMetrics()
     figures.reported(0, 50)
     clock.now += 1000
     if restart:

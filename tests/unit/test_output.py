@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_ray.core.text import plain, ranges
-from tpu_ray.gang.observer import is_chatter
+from tpu_ray.gang.observer import is_noise
 from tpu_ray.gang.output import HostOutput, fold
 from tpu_ray.host.status import OutputBuffer
 
@@ -40,8 +40,8 @@ def test_a_line_waits_for_its_end_and_an_endless_one_is_cut():
 
 
 def test_a_scripts_own_absl_log_is_not_chatter():
-    assert is_chatter("I0000 00:00:1725383433.302361    2870 pjrt_api.cc:78] PJRT_Api is set")
-    assert not is_chatter("I1225 06:30:21.123456 140234567 train.py:88] step 10 loss 2.3")
+    assert is_noise("I0000 00:00:1725383433.302361    2870 pjrt_api.cc:78] PJRT_Api is set")
+    assert not is_noise("I1225 06:30:21.123456 140234567 train.py:88] step 10 loss 2.3")
 
 
 def test_closing_twice_waits_for_nothing():

@@ -11,7 +11,7 @@ import pytest
 from tests.standins.hosts import healthy_hosts, with_variables
 from tests.standins.network import linked_namespaces
 from tpu_ray.core.errors import Cause, Severity
-from tpu_ray.diagnosis.checks.network import MOST_PEERS, check_links, plan_links
+from tpu_ray.diagnosis.checks.network import MAX_PEERS, check_links, plan_links
 from tpu_ray.diagnosis.facts import Target
 from tpu_ray.host.probes.network import RAY_WORKER_PORTS, Listeners, dial, free_port
 from tpu_ray.slices.shape import resolve_slice
@@ -174,7 +174,7 @@ def test_a_taken_port_is_not_blamed_on_a_firewall():
 def test_a_thousand_hosts_dial_a_few_peers_each():
     shape = resolve_slice("v5p-8192")
     plan = plan_for(healthy_hosts(shape), shape)
-    assert {len(plan.targets_of(rank)) for rank in range(1024)} == {MOST_PEERS + 1}
+    assert {len(plan.targets_of(rank)) for rank in range(1024)} == {MAX_PEERS + 1}
     [finding] = check_links(plan, failing(plan, lambda rank, target: target.rank == 700), {})
     assert finding.hosts == [700]
     assert len("".join(map(str, check_links(plan, failing(plan, lambda rank, target: True), {})))) < 2000

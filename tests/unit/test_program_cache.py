@@ -14,7 +14,7 @@ def test_an_entry_comes_back_whole_or_not_at_all(tmp_path):
 
 
 def test_the_entry_used_longest_ago_makes_room(tmp_path):
-    cache = ProgramCache(str(tmp_path), most_bytes=2500)
+    cache = ProgramCache(str(tmp_path), max_bytes=2500)
     for age, key in enumerate("ab"):
         cache.put(key, bytes(1000))
         os.utime(tmp_path / key, (age, age))

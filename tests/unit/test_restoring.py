@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tpu_ray.checkpoint.manager import Checkpoints
+from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import GangError
 from tpu_ray.training.worker import StateCheck
@@ -25,8 +25,8 @@ def checkpoints(tmp_path, warnings):
         (state / "arrays").write_text("x")
         CheckpointStore(str(tmp_path)).commit(step, {"checksums": SOUND.checksums}, [], keep=2)
     observer = SimpleNamespace(warning=warnings.append)
-    crew = SimpleNamespace(run=lambda _, function, *args, name: [function(*args)], observer=observer)
-    return Checkpoints(crew, str(tmp_path), 5, 2)
+    controller = SimpleNamespace(run=lambda _, function, *args, name: [function(*args)], observer=observer)
+    return CheckpointManager(controller, str(tmp_path), 5, 2)
 
 
 def hosts_that_say(problem):

@@ -21,7 +21,7 @@ from tpu_ray.diagnosis.checks import run_checks, variables_table
 from tpu_ray.diagnosis.checks.network import check_links, plan_links
 from tpu_ray.diagnosis.explain import explain
 from tpu_ray.diagnosis.facts import Holder, Package
-from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
+from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.diagnosis.memory_report import MemoryReport, memory_metrics
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
@@ -212,13 +212,13 @@ def start_each_elsewhere(count):
 
 def each_raises_its_own(count):
     frames = '  File "train.py", line 3, in f\n    g()\n' * 40
-    found = diagnose_trouble(0, Raised("KeyError: 0", f"Traceback:\n{frames}KeyError: 0"), "f")
+    found = diagnose_failure(0, Raised("KeyError: 0", f"Traceback:\n{frames}KeyError: 0"), "f")
     findings = [replace(found, hosts=[rank], summary=f"f raised KeyError: {rank}") for rank in ranks(count)]
     return lambda: first_causes(findings)
 
 
 def all_lost(count):
-    return lambda: first_causes([diagnose_trouble(rank, Unreachable(f"no {rank}", False), "") for rank in ranks(count)])
+    return lambda: first_causes([diagnose_failure(rank, Unreachable(f"no {rank}", False), "") for rank in ranks(count)])
 
 
 def all_independent(count):

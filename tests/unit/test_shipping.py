@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from tpu_ray.cli.scripts import workdir
-from tpu_ray.cli.scripts.bundle import MOST_BYTES, bundle_program
+from tpu_ray.cli.scripts.bundle import MAX_BYTES, bundle_program
 from tpu_ray.core.errors import InputError
 from tpu_ray.gang.local_code import LocalCode
 from tpu_ray.runtime.script import Program
@@ -38,7 +38,7 @@ def test_a_script_in_a_clone_is_not_taken_to_import_what_tpu_ray_does(tmp_path):
 def test_a_folder_past_the_limit_is_refused_naming_its_largest_file(tmp_path):
     write(tmp_path, {"train.py": ""})
     with (tmp_path / "weights.bin").open("wb") as file:
-        file.truncate(MOST_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match=r"weights\.bin"):
         bundle_program(Program("file", str(tmp_path / "train.py"), ()))
 

@@ -7,7 +7,7 @@ import pytest
 from tests.unit.explain_cases import traceback
 from tests.unit.test_explain import CHAIN, ECHO
 from tpu_ray.core.messages import Raised
-from tpu_ray.diagnosis.failure import diagnose_trouble
+from tpu_ray.diagnosis.failure import diagnose_failure
 
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 FULL = traceback("OSError: [Errno 28] No space left on device")
@@ -16,7 +16,7 @@ FAILING = traceback("OSError: [Errno 5] Input/output error: '/mnt/a.bin'")
 
 def verdict(text):
     text = text if text.startswith("Traceback") else traceback(text)
-    found = diagnose_trouble(1, Raised(text.strip().splitlines()[-1], text), "train")
+    found = diagnose_failure(1, Raised(text.strip().splitlines()[-1], text), "train")
     return found.cause, found.permanent
 
 

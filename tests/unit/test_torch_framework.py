@@ -20,7 +20,7 @@ from tpu_ray import frameworks
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.messages import Devices, Phase, Warned
 from tpu_ray.diagnosis.agreement import diagnose_devices
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.frameworks.torch_xla.framework import TorchXla
 from tpu_ray.runtime import serialization
 from tpu_ray.runtime.imports import load_library, when_imported
@@ -29,7 +29,7 @@ from tpu_ray.slices.shape import resolve_slice
 
 pytestmark = pytest.mark.slow
 
-ALONE = Launch(
+ALONE = RuntimeConfig(
     0, 1, resolve_slice("v4-8"), "torch_xla", True, "127.0.0.1", 0, ("127.0.0.1", 0), frozenset(), {}, (), False
 )
 ON_A_POD = replace(ALONE, rank=2, num_hosts=4, shape=resolve_slice("v4-32"), for_script=True)
@@ -103,15 +103,21 @@ def test_one_mesh_spans_a_whole_slice(run):
         import torch_xla
 
         from tpu_ray.frameworks.torch_xla.devices import sum_over_devices
-        from tpu_ray.frameworks.torch_xla.mesh import Link
+        from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 
-        link = Link(emulated=False)
+        slice_mesh = SliceMesh(emulated=False)
         with pytest.raises(InputError, match="24 can't be split evenly over 16"):
-            link.rows(24)
-        batch = link.spread(np.array(link.rows(32)))
-        link.average([batch])
+            slice_mesh.rows(24)
+        batch = slice_mesh.shard_batch(np.array(slice_mesh.rows(32)))
+        slice_mesh.average([batch])
         shards = [shard.tolist() for shard, _ in torch_xla._XLAC._get_local_shards([batch])[0]]
-        return link.spans_slice, link.hosts_in_mesh, dict(link.mesh.shape()), shards, sum_over_devices(link, 3)
+        return (
+            slice_mesh.spans_slice,
+            slice_mesh.hosts_in_mesh,
+            dict(slice_mesh.mesh.shape()),
+            shards,
+            sum_over_devices(slice_mesh, 3),
+        )
 
     assert run(on_16_devices) == (True, 1, {"data": 16}, [[2 * i, 2 * i + 1] for i in range(16)], 48)
 
@@ -119,13 +125,13 @@ def test_one_mesh_spans_a_whole_slice(run):
 def test_a_damaged_pattern_names_its_device(run):
     def damage_one_word():
         from tpu_ray.frameworks.torch_xla.devices import damaged, pattern
-        from tpu_ray.frameworks.torch_xla.mesh import Link
+        from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 
-        link = Link(emulated=True)
-        words = pattern(link, 10_000).cpu().numpy()
-        before = damaged(link, link.spread(words), 10_000)
+        slice_mesh = SliceMesh(emulated=True)
+        words = pattern(slice_mesh, 10_000).cpu().numpy()
+        before = damaged(slice_mesh, slice_mesh.shard_batch(words), 10_000)
         words[2, 1, 7] ^= 1
-        return before, damaged(link, link.spread(words), 10_000)
+        return before, damaged(slice_mesh, slice_mesh.shard_batch(words), 10_000)
 
     assert run(damage_one_word) == ([], ["cpu:2"])
 
@@ -137,7 +143,7 @@ def test_emulated_memory_counts_shards_copies_and_gradients_once(run, make):
 
         framework, _ = make(ALONE)
         framework.start()
-        batch = framework._link.spread(np.ones((8, 100), np.float32))
+        batch = framework._slice_mesh.shard_batch(np.ones((8, 100), np.float32))
         weight = torch.nn.Parameter(torch.ones(100).to("xla"))
         aliases = weight.detach(), weight.view(10, 10)
         (batch @ weight).sum().backward()

@@ -115,9 +115,9 @@ def artifacts(client, run_id):
     return {str(path.relative_to(target)): path.read_text() for path in target.rglob("*") if path.is_file()}
 
 
-def couriers(folder):
+def uploaders(folder):
     def serves(process):
-        orders = (process.info["environ"] or {}).get("TPU_RAY_COURIER_ORDERS", "")
+        orders = (process.info["environ"] or {}).get("TPU_RAY_UPLOADER_ARGUMENTS", "")
         return f'"{folder}"' in orders
 
     return [process for process in psutil.process_iter(["environ"]) if serves(process)]
@@ -127,7 +127,7 @@ def run_doomed_driver(folder, uri, experiment):
     command = [sys.executable, "-c", DOOMED_DRIVER, str(folder), uri, experiment]
     driver = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=60)
     assert (driver.returncode, driver.stdout, driver.stderr) == (-signal.SIGKILL, b"", b"")
-    assert couriers(folder)
+    assert uploaders(folder)
 
 
 def test_two_runs_create_one_sqlite_store_and_awkward_items_block_nothing(launch, tmp_path, monkeypatch, capfd):
@@ -174,7 +174,7 @@ def test_outages_lose_and_double_nothing_and_the_password_stays_secret(launch, p
     train(folder, 1, 10)
     wait_until(lambda: "Can't deliver yet" in (folder.path / "run.log").read_text())
     assert tracker.run_id is None
-    assert "hunter" not in " ".join(couriers(folder.path)[0].cmdline())
+    assert "hunter" not in " ".join(uploaders(folder.path)[0].cmdline())
 
     proxy.mode = "up"
     run_id = tracker.wait_for_run_id(60)
@@ -207,7 +207,7 @@ def test_a_silent_server_is_given_up_on_and_the_warnings_command_delivers(launch
     train(folder, 1, 5)
     end(folder, "interrupted")
     assert not tracker.close()
-    assert not couriers(folder.path)
+    assert not uploaders(folder.path)
     *command, path, option, uri = shlex.split(caplog.messages[-1].splitlines()[-1])
     assert (command, option) == (["tpu-ray", "sync"], "--tracking-uri")
     assert "hunter2" not in caplog.text
@@ -237,7 +237,7 @@ def test_failing_uploads_leave_the_status_true_and_are_still_owed(launch, proxy,
 
 def test_a_killed_drivers_run_is_killed_and_the_key_alone_resumes_it(launch, server, client, experiment, tmp_path):
     run_doomed_driver(tmp_path / "old", server, experiment)
-    wait_until(lambda: not couriers(tmp_path / "old"))
+    wait_until(lambda: not uploaders(tmp_path / "old"))
     run_id = recorded_run_id(tmp_path / "old")
     assert (steps(client, run_id), status(client, run_id)) == (up_to(8), "KILLED")
     shutil.rmtree(tmp_path / "old")
@@ -256,7 +256,7 @@ def test_a_killed_drivers_run_is_killed_and_the_key_alone_resumes_it(launch, ser
 
 
 @pytest.mark.parametrize("by", ["earlier", "run_key"])
-def test_a_resume_while_the_old_courier_is_still_at_work(launch, proxy, client, experiment, tmp_path, by):
+def test_a_resume_while_the_old_uploader_is_still_at_work(launch, proxy, client, experiment, tmp_path, by):
     proxy.mode = "down"
     run_doomed_driver(tmp_path / "old", proxy.url, experiment)
     wait_until(lambda: proxy.faults)
@@ -265,7 +265,7 @@ def test_a_resume_while_the_old_courier_is_still_at_work(launch, proxy, client, 
     wait_until(lambda: (log := folder.path / "run.log").exists() and "Waiting for another" in log.read_text())
     proxy.mode = "up"
     run_id = tracker.wait_for_run_id(60)
-    wait_until(lambda: not couriers(tmp_path / "old"))
+    wait_until(lambda: not uploaders(tmp_path / "old"))
     assert only_run(client, experiment).info.status == "RUNNING"
     end(folder)
     assert tracker.close()
@@ -320,7 +320,7 @@ def test_a_late_sync_of_an_older_launch_only_fills_the_gap(launch, proxy, server
     assert "finished" in artifacts(client, tracker.run_id)["summary.json"]
 
 
-def test_a_lost_run_a_deleted_experiment_and_a_killed_courier_are_all_replaced(launch, server, client, experiment):
+def test_a_lost_run_a_deleted_experiment_and_a_killed_uploader_are_all_replaced(launch, server, client, experiment):
     old, tracker = launch("old", "./another-store")
     lost = tracker.wait_for_run_id(60)
     assert tracker.close()
@@ -333,8 +333,8 @@ def test_a_lost_run_a_deleted_experiment_and_a_killed_courier_are_all_replaced(l
     client.delete_experiment(client.get_run(first).info.experiment_id)
     train(folder, 4, 5)
     wait_until(lambda: tracker.run_id != first)
-    [courier] = couriers(folder.path)
-    courier.kill()
+    [uploader] = uploaders(folder.path)
+    uploader.kill()
     train(folder, 6, 7)
     end(folder)
     assert tracker.close()

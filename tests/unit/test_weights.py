@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 
 from tpu_ray.frameworks.protocol import Pieces
 from tpu_ray.training import export
-from tpu_ray.training.worker import Trainer
+from tpu_ray.training.worker import TrainWorker
 
 
 class Hosts:
-    """Real trainers, whose engines hold these parts of one array."""
+    """Real workers, whose engines hold these parts of one array."""
 
     def __init__(self, array, places_by_host):
         self.largest_reply = self.copies = 0
-        self._trainers = [Trainer.__new__(Trainer) for _ in places_by_host]
-        for trainer, places in zip(self._trainers, places_by_host, strict=True):
+        self._workers = [TrainWorker.__new__(TrainWorker) for _ in places_by_host]
+        for worker, places in zip(self._workers, places_by_host, strict=True):
             parts = [(place, np.asarray(array[place])) for place in places]
-            trainer._engine, trainer._pieces = SimpleNamespace(pieces=self._copier(array.shape, parts)), None
+            worker._engine, worker._pieces = SimpleNamespace(pieces=self._copier(array.shape, parts)), None
 
     def _copier(self, shape, parts):
         def pieces(name):
@@ -32,7 +32,7 @@ class Hosts:
         return pieces
 
     def run(self, method, *args):
-        replies = pickle.dumps([method(trainer, *args) for trainer in self._trainers])
+        replies = pickle.dumps([method(worker, *args) for worker in self._workers])
         self.largest_reply = max(self.largest_reply, len(replies))
         return pickle.loads(replies)
 

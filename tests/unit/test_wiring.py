@@ -10,7 +10,7 @@ from tpu_ray.core.messages import Devices
 from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.diagnosis.facts import Source
 from tpu_ray.gang import preflight
-from tpu_ray.gang.runtime_config import plan_launches
+from tpu_ray.gang.runtime_config import runtime_configs
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
 
@@ -30,7 +30,7 @@ def start(monkeypatch):
             ask_one=lambda rank, _: asked.append(rank) or 8482,
         )
         checked = preflight.run_preflight(hosts, spec)
-        launches = plan_launches(hosts, spec, checked.values)
+        launches = runtime_configs(hosts, spec, checked.values)
         variables = [{**own, **launch.fresh_variables} for own, launch in zip(checked.values, launches, strict=True)]
         return checked.findings, variables, asked
 

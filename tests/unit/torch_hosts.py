@@ -100,12 +100,14 @@ class Driven:
 
     def __init__(self, workload, *, sharded=True, seed=0):
         from tpu_ray.frameworks.torch_xla.engine import TorchEngine
-        from tpu_ray.frameworks.torch_xla.mesh import Link
+        from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 
         phases = SimpleNamespace(phase=lambda _: nullcontext())
         self.workload = workload
-        link = Link(emulated=True)
-        self.engine = TorchEngine(workload, link, seed=seed, batch_size=BATCH_SIZE, sharded=sharded, phases=phases)
+        slice_mesh = SliceMesh(emulated=True)
+        self.engine = TorchEngine(
+            workload, slice_mesh, seed=seed, batch_size=BATCH_SIZE, sharded=sharded, phases=phases
+        )
 
     def batch(self, step):
         return self.workload.batch(Rows(0, step, "train", BATCH_SIZE, self.engine.rows))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_ray.assumptions.seen import Started, Trained
+from tpu_ray.assumptions.seen import RuntimeFacts, Trained
 from tpu_ray.frameworks.batches import load_batch
 from tpu_ray.frameworks.torch_xla.libtpu_metrics import read_hbm
 from tpu_ray.runtime.context import current_host, sum_of_ranks, this_runtime
@@ -19,23 +19,23 @@ _STEPS = 3
 _HEAD_START_S = 1
 
 
-def describe() -> Started:
+def describe() -> RuntimeFacts:
     index = current_host().process_index
-    if this_runtime().launch.framework == "jax":
+    if this_runtime().config.framework == "jax":
         import jax
 
         own = jax.local_devices()
         slices = [device.slice_index for device in own if hasattr(device, "slice_index")]
-        return Started(os.getpid(), index, [device.id for device in own], jax.device_count(), slices)
+        return RuntimeFacts(os.getpid(), index, [device.id for device in own], jax.device_count(), slices)
     import torch_xla.runtime as xr
 
     from tpu_ray.frameworks.torch_xla.mesh import local_ordinals
 
-    return Started(os.getpid(), index, local_ordinals(), xr.global_runtime_device_count(), [])
+    return RuntimeFacts(os.getpid(), index, local_ordinals(), xr.global_runtime_device_count(), [])
 
 
 def read_metrics() -> list[tuple[int | None, int | None]] | None:
-    return read_hbm(this_runtime().launch.shape.devices_per_host) if find_spec("tpu_info") else None
+    return read_hbm(this_runtime().config.shape.devices_per_host) if find_spec("tpu_info") else None
 
 
 class _Regression:
@@ -60,7 +60,7 @@ def train(compiled: bytes | None) -> tuple[Trained, bytes | None]:
     """A few steps on the engine that training uses. Without `compiled` it compiles, and host 0 gives the result."""
     runtime, workload = this_runtime(), _Regression()
     assert runtime.framework is not None
-    batch_size = runtime.launch.num_hosts * runtime.launch.shape.devices_per_host
+    batch_size = runtime.config.num_hosts * runtime.config.shape.devices_per_host
     engine = runtime.framework.engine(workload, seed=0, batch_size=batch_size, sharded=False)
     batches = [load_batch(workload, Rows(0, step, "train", batch_size, engine.rows)) for step in range(_STEPS)]
     if compiled:
@@ -70,7 +70,7 @@ def train(compiled: bytes | None) -> tuple[Trained, bytes | None]:
         engine.compile("step", batches[0])
     engine.initialize()
     losses = [engine.dispatch("step", batch)()["loss"] for batch in batches]
-    exports = not compiled and runtime.launch.rank == 0
+    exports = not compiled and runtime.config.rank == 0
     return Trained(losses[-1], engine.checksums()), engine.export_compiled() if exports else None
 
 

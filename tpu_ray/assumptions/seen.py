@@ -15,7 +15,7 @@ Trial: TypeAlias = T | Diagnosis | None
 
 
 @dataclass(frozen=True)
-class Started:
+class RuntimeFacts:
     pid: int
     process_index: int
     device_ids: list[int]
@@ -56,7 +56,7 @@ class Seen:
     """None where there is no metadata server."""
     network: list[Diagnosis] | None
     """None if the check was skipped."""
-    started: Trial[list[Started]] = None
+    started: Trial[list[RuntimeFacts]] = None
     sums: Trial[list[int]] = None
     holders: Trial[list[list[Holder]]] = None
     listening: Trial[list[list[int]]] = None
@@ -68,4 +68,4 @@ class Seen:
     release: Trial[Release] = None
     sums_after_restart: Trial[list[int]] = None
     trained_after_restart: Trial[list[Trained]] = None
-    isolated: Trial[list[Started]] = None
+    isolated: Trial[list[RuntimeFacts]] = None

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tpu_ray.assumptions import on_host
-from tpu_ray.assumptions.seen import Death, Release, Seen, Started, Trained, Trial
+from tpu_ray.assumptions.seen import Death, Release, RuntimeFacts, Seen, Trained, Trial
 from tpu_ray.core.errors import GangError
 from tpu_ray.gang.actors import probe
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.device_checks import measure
 from tpu_ray.gang.preflight import run_preflight
 from tpu_ray.host.probes.chips import chip_holders, pci_ids, wait_for_release
@@ -25,28 +25,28 @@ _PROBE_BYTES = 16 * 2**20
 _CHECKS_ON_TRIAL = ("tpu_count", "device_files", "devices")
 
 
-def look_at_hosts(crew: Crew) -> Seen:
-    spec, live = crew.spec, crew.slices[0]
-    preflight = run_preflight(crew.hosts, spec)
+def look_at_hosts(gang: GangController) -> Seen:
+    spec, live = gang.spec, gang.slices[0]
+    preflight = run_preflight(gang.hosts, spec)
     network = None if "network" in spec.skip_checks else [f for f in preflight.findings if f.check == "network"]
-    hardware = crew.hosts.nodes, preflight.facts, crew.hosts.probe_all(pci_ids), crew.hosts.probe_all(notice_values)
+    hardware = gang.hosts.nodes, preflight.facts, gang.hosts.probe_all(pci_ids), gang.hosts.probe_all(notice_values)
     return Seen(live.shape, spec.num_slices, spec.framework, live.emulated, *hardware, network)
 
 
-def try_runtimes(crew: Crew, seen: Seen) -> None:
+def try_runtimes(gang: GangController, seen: Seen) -> None:
     """Fills `seen` in. Raises if preflight finds that no runtime could start."""
-    crew.spec = replace(crew.spec, skip_checks=[*crew.spec.skip_checks, *_CHECKS_ON_TRIAL])
-    crew.check()
+    gang.spec = replace(gang.spec, skip_checks=[*gang.spec.skip_checks, *_CHECKS_ON_TRIAL])
+    gang.check()
     compiled: bytes | None = None
 
     def call(function: Callable[..., T], *args: Any) -> list[T]:
-        return crew.submit(function, *args, own_deadline="init_s").result()
+        return gang.submit(function, *args, own_deadline="init_s").result()
 
     def while_running(trial: Callable[[], T]) -> Trial[T]:
-        return _attempt(trial) if crew.monitor and not crew.monitor.failure else None
+        return _attempt(trial) if gang.dispatcher and not gang.dispatcher.failure else None
 
     def start_and(function: Callable[[], T]) -> list[T]:
-        crew.start()
+        gang.start()
         return call(function)
 
     def train() -> list[Trained]:
@@ -64,19 +64,19 @@ def try_runtimes(crew: Crew, seen: Seen) -> None:
         return Death(victim, None)
 
     def wait_for_chips() -> Release:
-        crew.stop_runtimes("the trial is over")
+        gang.stop_runtimes("the trial is over")
         began = time.monotonic()
         return Release(
-            crew.hosts.probe_all(wait_for_release, crew.spec.timeouts.chips_free_s), time.monotonic() - began
+            gang.hosts.probe_all(wait_for_release, gang.spec.timeouts.chips_free_s), time.monotonic() - began
         )
 
     started = seen.started = _attempt(lambda: start_and(on_host.describe))
     if not isinstance(started, list):
         return
     seen.sums = while_running(lambda: call(sum_of_ranks))
-    seen.holders = while_running(lambda: crew.hosts.probe_all(chip_holders))
-    seen.listening = while_running(lambda: _listening(crew, started))
-    seen.memory = while_running(lambda: measure(crew, _PROBE_BYTES))
+    seen.holders = while_running(lambda: gang.hosts.probe_all(chip_holders))
+    seen.listening = while_running(lambda: _listening(gang, started))
+    seen.memory = while_running(lambda: measure(gang, _PROBE_BYTES))
     if not seen.emulated:  # Whatever has that port on this machine is not ours.
         seen.metrics = while_running(lambda: call(on_host.read_metrics))
     if seen.framework == "jax":
@@ -86,16 +86,16 @@ def try_runtimes(crew: Crew, seen: Seen) -> None:
     seen.sums_after_restart = _attempt(lambda: start_and(sum_of_ranks))
     if compiled:
         seen.trained_after_restart = while_running(train)
-    if seen.shape.hosts > 1 and _reserve_isolated(crew):
+    if seen.shape.hosts > 1 and _reserve_isolated(gang):
         seen.isolated = _attempt(lambda: start_and(on_host.describe))
 
 
-def _reserve_isolated(crew: Crew) -> bool:
+def _reserve_isolated(gang: GangController) -> bool:
     """It takes new actors, as a fork server keeps its variables. Another job may get the slice in between."""
-    env = {name: value for name, value in crew.spec.env.items() if not ties_to_other_hosts(name)}
-    crew.spec = replace(crew.spec, isolated=True, env=env)
-    crew.leave(())
-    return _attempt(crew.reserve) is None
+    env = {name: value for name, value in gang.spec.env.items() if not ties_to_other_hosts(name)}
+    gang.spec = replace(gang.spec, isolated=True, env=env)
+    gang.leave(())
+    return _attempt(gang.reserve) is None
 
 
 def _attempt(trial: Callable[[], T]) -> Trial[T]:
@@ -105,5 +105,5 @@ def _attempt(trial: Callable[[], T]) -> Trial[T]:
         return error.diagnosis
 
 
-def _listening(crew: Crew, started: list[Started]) -> list[list[int]]:
-    return crew.hosts.ask_all(lambda rank, actor: probe(actor, listening_ports, started[rank].pid))
+def _listening(gang: GangController, started: list[RuntimeFacts]) -> list[list[int]]:
+    return gang.hosts.ask_all(lambda rank, actor: probe(actor, listening_ports, started[rank].pid))

@@ -13,7 +13,7 @@ from tpu_ray.core.redaction import is_credential_name, redact_tree
 
 CORPUS_SETTING = "the corpus's hash"
 
-_MOST_DIFFERENCES = 8
+_MAX_DIFFERENCES = 8
 
 Changes = dict[str, tuple[Any, Any]]
 """What each setting was, and is now."""
@@ -107,7 +107,7 @@ def examine(location: str, claim: Claim) -> dict[str, Any] | None:
     if saved and saved[0] > claim.steps:
         differences.append(f"train.steps is {claim.steps}, and it has already reached step {saved[0]}")
     if differences and (saved or claim.resume == "this run"):
-        listed = "".join(f"\n  {difference}" for difference in differences[:_MOST_DIFFERENCES])
+        listed = "".join(f"\n  {difference}" for difference in differences[:_MAX_DIFFERENCES])
         override = shlex.quote(f"resume_allow=[{','.join(map(_key_of, changes))}]")
         allow = f" To change a setting on purpose, add: {override}" if refused else ""
         raise InputError(

@@ -10,21 +10,21 @@ from tpu_ray.checkpoint.store import DamagedCheckpoint
 from tpu_ray.core.errors import Cause, Diagnosis, InputError, Severity
 from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.gang.actors import probe
-from tpu_ray.gang.controller import Crew
-from tpu_ray.training.worker import StateCheck, Trainer
-from tpu_ray.training.worker_group import Trainers
+from tpu_ray.gang.controller import GangController
+from tpu_ray.training.worker import StateCheck, TrainWorker
+from tpu_ray.training.worker_group import TrainWorkerGroup
 
 T = TypeVar("T")
 
 _DISCARD_TIMEOUT_S = 30
 
 
-class Checkpoints:
-    def __init__(self, crew: Crew, location: str, every: int, keep: int) -> None:
+class CheckpointManager:
+    def __init__(self, gang: GangController, location: str, every: int, keep: int) -> None:
         self.location, self.every = location, every
         self.step: int | None = None
         """The newest step that is being saved, or was saved or restored, by these runtimes."""
-        self._crew, self._keep = crew, keep
+        self._gang, self._keep = gang, keep
         self._writer = uuid.uuid4().hex
         self._settings: dict[str, Any] = {}
         self._doubted: set[int] = set()
@@ -52,7 +52,7 @@ class Checkpoints:
         """A step's metrics go into the folder too, so that it alone can rebuild the MLflow run."""
         self._history.append(entry)
 
-    def restore(self, trainers: Trainers, inspect: Callable[[], StateCheck], *, must: bool) -> int:
+    def restore(self, workers: TrainWorkerGroup, inspect: Callable[[], StateCheck], *, must: bool) -> int:
         """Loads the newest whole checkpoint and gives its step, or else 0. `must` refuses if all are damaged."""
         if self.step is not None:
             self._on_lead(writer.discard, self.location, self.step, self._writer)
@@ -61,7 +61,7 @@ class Checkpoints:
         for step in steps:
             try:
                 record, state = self._on_lead(writer.read, self.location, step)
-                if problem := next(filter(None, trainers.run(Trainer.restore, state)), None):
+                if problem := next(filter(None, workers.run(TrainWorker.restore, state)), None):
                     # An outage is no reason to give up the steps since an earlier checkpoint.
                     if diagnose_storage(problem, ""):
                         raise writer.unreadable(problem)
@@ -77,7 +77,7 @@ class Checkpoints:
             except DamagedCheckpoint as damage:
                 summary = f"the checkpoint of step {step} is damaged, so an earlier state is used: {damage}"
                 fix = "Nothing now: the steps since then are run again. If it recurs, check the storage."
-                self._crew.observer.warning(Diagnosis(Cause.UNKNOWN, summary, fix, severity=Severity.WARNING))
+                self._gang.observer.warning(Diagnosis(Cause.UNKNOWN, summary, fix, severity=Severity.WARNING))
             else:
                 self.step = step
                 return step
@@ -92,43 +92,43 @@ class Checkpoints:
         self._passed_over.add(step)
         return step <= self.every or any(other < step for other in self._steps())
 
-    def start_save(self, trainers: Trainers, step: int, checksums: dict[str, int]) -> None:
-        self.finish(trainers)
+    def start_save(self, workers: TrainWorkerGroup, step: int, checksums: dict[str, int]) -> None:
+        self.finish(workers)
         self.step = step
         self._passed_over.discard(step)
-        trainers.run(Trainer.start_save, self.location, step, self._writer)
+        workers.run(TrainWorker.start_save, self.location, step, self._writer)
         self._uncommitted, self._history = ({"checksums": checksums, "settings": self._settings}, self._history), []
 
-    def advance(self, trainers: Trainers, hosts_busy: bool) -> None:
+    def advance(self, workers: TrainWorkerGroup, hosts_busy: bool) -> None:
         """Called between steps. Commits once the hosts have written, and waits for nothing."""
         if self._uncommitted and not hosts_busy:
-            self._commit(trainers)
+            self._commit(workers)
 
-    def finish(self, trainers: Trainers) -> None:
+    def finish(self, workers: TrainWorkerGroup) -> None:
         if self._uncommitted:
-            self._commit(trainers)
+            self._commit(workers)
         if self._unconfirmed:
-            trainers.run(Trainer.finish_save)
+            workers.run(TrainWorker.finish_save)
             self._unconfirmed = False
 
     def free_space(self) -> None:
         """Removes what a failed save has left on a disk, when there will be no restart to do that."""
-        crew, arguments = self._crew, (self.location, self.step, self._writer)
-        if self.step is not None and "://" not in self.location and crew.holds_slice:
-            crew.stop_runtimes("a checkpoint could not be written")
-            others = range(1, len(crew.hosts.nodes))
-            crew.hosts.try_all(lambda _, actor: probe(actor, writer.discard, *arguments), _DISCARD_TIMEOUT_S, others)
+        gang, arguments = self._gang, (self.location, self.step, self._writer)
+        if self.step is not None and "://" not in self.location and gang.holds_slice:
+            gang.stop_runtimes("a checkpoint could not be written")
+            others = range(1, len(gang.hosts.nodes))
+            gang.hosts.try_all(lambda _, actor: probe(actor, writer.discard, *arguments), _DISCARD_TIMEOUT_S, others)
 
     def _steps(self) -> list[int]:
         return [step for step in self._on_lead(writer.steps, self.location) if step not in self._passed_over]
 
-    def _commit(self, trainers: Trainers) -> None:
+    def _commit(self, workers: TrainWorkerGroup) -> None:
         assert self._uncommitted is not None
-        trainers.watched(Trainer.commit, self.location, self._writer, self.step, *self._uncommitted, self._keep)
+        workers.watched(TrainWorker.commit, self.location, self._writer, self.step, *self._uncommitted, self._keep)
         self._uncommitted, self._unconfirmed = None, True
 
     def _on_lead(self, function: Callable[..., T], *args: Any) -> T:
-        result: T = self._crew.run(writer.if_lead, function, *args, name=f"checkpoints: {function.__name__}")[0]
+        result: T = self._gang.run(writer.if_lead, function, *args, name=f"checkpoints: {function.__name__}")[0]
         if isinstance(result, Exception):
             raise result
         return result

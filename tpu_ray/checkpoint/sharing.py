@@ -12,35 +12,35 @@ from tpu_ray.core.text import name_hosts
 from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.gang.actors import probe
 from tpu_ray.gang.calls import per_host
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 
 _FIX = "Set checkpoint.dir to a gs:// URL, or to a folder that every host mounts at the same path and may write to."
 
 
-def _on_hosts(crew: Crew, function: Callable[..., Any], location: str, token: str, *args: Any) -> list[Any]:
+def _on_hosts(gang: GangController, function: Callable[..., Any], location: str, token: str, *args: Any) -> list[Any]:
     # A bucket needs the runtime's packages and credentials. A folder needs no runtime.
     if "://" in location:
-        return crew.run(function, location, token, per_host(range(len(crew.hosts.nodes))), *args)
-    return crew.hosts.ask_all(lambda rank, actor: probe(actor, function, location, token, rank, *args))
+        return gang.run(function, location, token, per_host(range(len(gang.hosts.nodes))), *args)
+    return gang.hosts.ask_all(lambda rank, actor: probe(actor, function, location, token, rank, *args))
 
 
-def hosts_see_drivers_folder(crew: Crew, location: str) -> bool:
+def hosts_see_drivers_folder(gang: GangController, location: str) -> bool:
     """Writes nothing on the hosts."""
     store, token = CheckpointStore(location), uuid.uuid4().hex
     store.leave_mark(token, 0)
     try:
-        return all(sees is True for sees in _on_hosts(crew, writer.sees_mark, location, token, 0))
+        return all(sees is True for sees in _on_hosts(gang, writer.sees_mark, location, token, 0))
     finally:
         store.clear_mark(token, 0)
 
 
-def prove_shared(crew: Crew, location: str) -> None:
-    if "storage" in crew.spec.skip_checks:
+def prove_shared(gang: GangController, location: str) -> None:
+    if "storage" in gang.spec.skip_checks:
         return
     token = uuid.uuid4().hex
 
     def on_hosts(function: Callable[..., Any], *args: Any) -> list[Any]:
-        return _on_hosts(crew, function, location, token, *args)
+        return _on_hosts(gang, function, location, token, *args)
 
     unwritten = _errors(on_hosts(writer.leave_mark))
     seen = [] if unwritten else on_hosts(writer.sees_mark, 0)

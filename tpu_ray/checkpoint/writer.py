@@ -13,7 +13,7 @@ from tpu_ray.runtime.context import this_runtime
 
 def if_lead(function: Callable[..., Any], *args: Any) -> Any:
     try:
-        return function(*args) if this_runtime().launch.rank == 0 else None
+        return function(*args) if this_runtime().config.rank == 0 else None
     except (InputError, DamagedCheckpoint) as refusal:
         return refusal
     except Exception as error:  # The errors of gcsfs share no base class.

@@ -16,7 +16,7 @@ from tpu_ray.core.errors import Diagnosis, InputError
 from tpu_ray.core.redaction import secrets_in_arguments
 from tpu_ray.core.signals import Interrupts
 from tpu_ray.deploy.connect import cluster_for
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.host.probes.chips import safe_command
 from tpu_ray.runtime.script import Program
 from tpu_ray.tracking.mlflow.tracker import Tracker
@@ -58,7 +58,7 @@ def run_script(
     if bundle.program.form == "-c":
         sys.path.append(os.getcwd())  # Its modules then travel as any gang's local modules do.
 
-    observer = TerminalObserver(terminal, folder, "everything" if verbose else "without chatter")
+    observer = TerminalObserver(terminal, folder, "everything" if verbose else "without noise")
     record = RunRecord(folder, observer, spec, {"command": safe_command(words)})
     interrupts = Interrupts()
 
@@ -73,7 +73,7 @@ def run_script(
             terminal.fail(f"Log: {folder.path / 'run.log'}")
 
     def end_without_head(lost: Diagnosis) -> NoReturn:
-        crew.abort(lost)
+        gang.abort(lost)
         fail_and_exit(terminal, lost, conclude)
 
     with (
@@ -86,20 +86,20 @@ def run_script(
         with (
             caught(terminal) as outcome,
             cluster_for(options.cluster, spec.shape, observer.status),
-            closing(Crew(spec, observer)) as crew,
+            closing(GangController(spec, observer)) as gang,
         ):
-            crew.on_head_lost = end_without_head
+            gang.on_head_lost = end_without_head
             if tracking_uri:
                 track()
-            crew.reserve()
-            record.placed(crew.slices[0].shape, crew.slices[0].emulated)
-            execution = Execution(crew, bundle, max_restarts, track)
+            gang.reserve()
+            record.placed(gang.slices[0].shape, gang.slices[0].emulated)
+            execution = Execution(gang, bundle, max_restarts, track)
             observer.listeners["report"] = execution.on_report
             try:
                 execution.run()
             finally:
                 record.summary |= {"steps": execution.furthest_step, "restarts": execution.recovery.restarts}
-                if crew.holds_slice:
+                if gang.holds_slice:
                     execution.collect_files(folder.path / "files")
         with interrupts.deferred(terminal.say):
             conclude(outcome)

@@ -10,7 +10,7 @@ from tpu_ray.cluster.survey import silent_nodes, survey
 from tpu_ray.core.errors import InputError
 from tpu_ray.deploy.connect import cluster_for, find_cluster, joined
 from tpu_ray.diagnosis.availability import diagnose_slice, slices_table
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.device_checks import measure, parse_probe, prove_collective
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.tracking.observer import TerminalObserver
@@ -48,17 +48,19 @@ def show_status(cluster: str, as_json: bool) -> int:
 
 
 @contextmanager
-def _reserved(cluster: str, spec: GangSpec, report: Report, **listeners: Callable[..., None]) -> Iterator[Crew]:
+def _reserved(
+    cluster: str, spec: GangSpec, report: Report, **listeners: Callable[..., None]
+) -> Iterator[GangController]:
     observer = TerminalObserver(report.terminal)
     observer.listeners.update(listeners)
     report.findings = observer.warnings
     report.fields.update(slice=spec.shape.name, hosts=spec.num_hosts, devices=spec.num_devices)
 
-    with cluster_for(cluster, spec.shape, observer.status), closing(Crew(spec, observer)) as crew:
-        crew.on_head_lost = report.fail_and_exit
-        crew.reserve()
-        report.fields.update(emulated=crew.slices[0].emulated, hosts=len(crew.hosts.nodes))
-        yield crew
+    with cluster_for(cluster, spec.shape, observer.status), closing(GangController(spec, observer)) as gang:
+        gang.on_head_lost = report.fail_and_exit
+        gang.reserve()
+        report.fields.update(emulated=gang.slices[0].emulated, hosts=len(gang.hosts.nodes))
+        yield gang
 
 
 def run_doctor(options: SliceOptions, as_json: bool) -> int:
@@ -68,13 +70,13 @@ def run_doctor(options: SliceOptions, as_json: bool) -> int:
             report.fields["variables"] = all_variables
             report.show(variables)
 
-        with _reserved(options.cluster, options.spec(**_NO_QUEUEING), report, preflight=show_variables) as crew:
+        with _reserved(options.cluster, options.spec(**_NO_QUEUEING), report, preflight=show_variables) as gang:
             began = time.monotonic()
-            crew.check()
+            gang.check()
             report.fields["preflight_s"] = seconds = time.monotonic() - began
-            report.show(f"Preflight passed on {crew.slices[0].name} in {seconds:.1f} s.")
-            crew.start()
-            report.show(f"Healthy: {prove_collective(crew)}.")
+            report.show(f"Preflight passed on {gang.slices[0].name} in {seconds:.1f} s.")
+            gang.start()
+            report.show(f"Healthy: {prove_collective(gang)}.")
     return report.exit_code
 
 
@@ -82,9 +84,9 @@ def show_memory(options: SliceOptions, probe: str, as_json: bool) -> int:
     with reported(as_json) as report:
         spec = options.spec(**_NO_QUEUEING)
         probe_bytes = parse_probe(probe, spec.shape)
-        with _reserved(options.cluster, spec, report) as crew:
-            crew.start()
-            memory = measure(crew, probe_bytes)
+        with _reserved(options.cluster, spec, report) as gang:
+            gang.start()
+            memory = measure(gang, probe_bytes)
         report.fields = {"slice": spec.shape.name, **memory.to_json()}
         report.show(memory.table())
     return report.exit_code

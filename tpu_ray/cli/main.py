@@ -35,7 +35,9 @@ Json = Annotated[bool, typer.Option("--json", help="One JSON object on standard 
 Tpu = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A TPU VM or pod, reached through gcloud.")]
 Zone = Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="The TPU's zone.")]
 Project = Annotated[str | None, typer.Option("--project", metavar="ID", help="By default, gcloud's own.")]
-Hosts = Annotated[str | None, typer.Option(metavar="A,B,...", help="In place of NAME: plain SSH, with the head first.")]
+ActorGroup = Annotated[
+    str | None, typer.Option(metavar="A,B,...", help="In place of NAME: plain SSH, with the head first.")
+]
 StepTimeout = Annotated[float, typer.Option(metavar="SECONDS", min=1, max=86400, help="For each step on the hosts.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Prints the commands, and runs none.")]
 
@@ -148,7 +150,7 @@ def up(
     name: Tpu = None,
     zone: Zone = None,
     project: Project = None,
-    hosts: Hosts = None,
+    hosts: ActorGroup = None,
     requirements: Annotated[Path | None, typer.Option(metavar="FILE", help="More packages, in pip's format.")] = None,
     framework: Framework = "jax",
     force: Annotated[bool, typer.Option("--force", help="Updates the hosts even if that ends a job.")] = False,
@@ -167,7 +169,7 @@ def down(
     name: Tpu = None,
     zone: Zone = None,
     project: Project = None,
-    hosts: Hosts = None,
+    hosts: ActorGroup = None,
     step_timeout: StepTimeout = 1800,
     dry_run: DryRun = False,
 ) -> None:

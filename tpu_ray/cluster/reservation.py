@@ -25,7 +25,7 @@ _POLL_S = 0.2
 # A group over idle nodes is placed at once. One that is still pending has lost a race.
 _PLACEMENT_S = 3
 # Ray's count of free resources trails a release, so even a wait of zero looks for this long.
-_SHORTEST_WAIT_S = 1
+_MIN_WAIT_S = 1
 _REMINDER_S = 30
 _REDIAL_S = 5
 
@@ -83,10 +83,10 @@ def reserve_slices(
             else:
                 limit_s = timeouts.slice_busy_s if findings[0].cause is Cause.SLICE_BUSY else timeouts.slice_join_s
             waited_s = time.monotonic() - started
-            if waited_s > max(limit_s, _SHORTEST_WAIT_S):
+            if waited_s > max(limit_s, _MIN_WAIT_S):
                 raise GangError(findings[0], findings)
             reason = findings[0].summary + ("; the autoscaler has been asked for one" if growing else "")
-            if waited_s > _SHORTEST_WAIT_S and (reason != shown or time.monotonic() - shown_at > _REMINDER_S):
+            if waited_s > _MIN_WAIT_S and (reason != shown or time.monotonic() - shown_at > _REMINDER_S):
                 status(f"Waiting for a {shape.name} ({waited_s:.0f} of {limit_s:.0f} s): {reason}")
                 shown, shown_at = reason, time.monotonic()
             time.sleep(_POLL_S)

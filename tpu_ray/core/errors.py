@@ -15,10 +15,10 @@ from tpu_ray.core.text import SCREEN_COLUMNS, SCREEN_ROWS, clipped, fitted, heig
 # Leaves room for what a command prints after a diagnosis.
 _ROWS = SCREEN_ROWS - 4
 _BRIEF_EVIDENCE_ROWS = 5
-_MOST_OTHERS = 6
+_MAX_OTHERS = 6
 _WHOLE = "--json, summary.json or the error's `findings`"
 
-_MOST_OTHER_FINDINGS = 5
+_MAX_OTHER_FINDINGS = 5
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -144,7 +144,7 @@ class GangError(RuntimeError):
 
 def _on_one_screen(first: Diagnosis, others: list[Diagnosis]) -> str:
     """Of the others, as many as fit are shown in brief, the next few by a line each, and the rest are counted."""
-    listed, rest = others[:_MOST_OTHERS], others[_MOST_OTHERS:]
+    listed, rest = others[:_MAX_OTHERS], others[_MAX_OTHERS:]
     lines = [clipped(finding.headline, SCREEN_COLUMNS) for finding in listed]
     if rest:
         ranks = {rank for finding in rest for rank in finding.hosts}
@@ -185,7 +185,7 @@ def error_html(error: GangError) -> str:
     others = [found for found in error.findings if found != error.diagnosis]
     if not others:
         return diagnosis_html(error.diagnosis)
-    rows = [[f.severity, f.cause, ranges(f.hosts), f.summary] for f in others[:_MOST_OTHER_FINDINGS]]
+    rows = [[f.severity, f.cause, ranges(f.hosts), f.summary] for f in others[:_MAX_OTHER_FINDINGS]]
     notes = [f"And {len(others) - len(rows)} more, in `findings`."] if len(others) > len(rows) else []
     titles = ["severity", "cause", "hosts", "what happened"]
     return diagnosis_html(error.diagnosis) + table("Also found", rows, titles, notes)
@@ -198,9 +198,9 @@ def error_lines(error: GangError) -> list[str]:
     lines = [f"In {_place(frame)}, line {frame.lineno}: {frame.line}" for frame in frames]
     others = [found for found in error.findings if found != error.diagnosis and found.severity == "error"]
     lines.append(f"GangError: {error.diagnosis}")
-    lines += [f"Also {found.headline}" for found in others[:_MOST_OTHER_FINDINGS]]
-    if len(others) > _MOST_OTHER_FINDINGS:
-        lines.append(f"And {len(others) - _MOST_OTHER_FINDINGS} more, in the error's `findings`.")
+    lines += [f"Also {found.headline}" for found in others[:_MAX_OTHER_FINDINGS]]
+    if len(others) > _MAX_OTHER_FINDINGS:
+        lines.append(f"And {len(others) - _MAX_OTHER_FINDINGS} more, in the error's `findings`.")
     return lines
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 
 _CELL_STYLE = "text-align:left;vertical-align:top;padding-right:1em"
-_MOST_CHARACTERS = 20_000
+_MAX_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,5 @@ def _cell(tag: str, cell: Cell) -> str:
 
 def _shortened(text: str) -> str:
     """Both ends, since a log begins with its cause and a traceback ends with it."""
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -123,14 +123,14 @@ class Unreachable:
     preempted: bool = False
 
 
-Trouble = Raised | Exited | Unreachable
+HostFailure = Raised | Exited | Unreachable
 
 
 class Call(NamedTuple):
     """It travels as a plain tuple, as pickle is slow to look a class up."""
 
     number: int
-    parcels: list[bytes]
+    payloads: list[bytes]
     """First the function with the arguments that all hosts share; then this host's own, and ObjectRefs' values."""
     code: dict[str, bytes]
     """The user's local files that the host does not have yet."""
@@ -174,7 +174,7 @@ class GaveUp:
 
 
 @dataclass(frozen=True)
-class Notice:
+class PreemptionNotice:
     """A preemption is coming."""
 
     reason: str

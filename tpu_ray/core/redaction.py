@@ -28,9 +28,9 @@ _SWITCH_OR_COUNT = re.compile(r"true|false|none|null|auto|enabled|disabled|\d{1,
 _OPTION = re.compile(r"(-{0,2}|\+{1,2})([A-Za-z][\w.-]*)(?:=(.*))?", re.S)
 
 # Masking a shorter value wherever it occurs would shred the log.
-_SHORTEST_NAMED_SECRET = 4
-_SHORTEST_GUESSED_SECRET = 6
-_SHORTEST_POSSIBLE_SECRET = 8
+_MIN_NAMED_SECRET = 4
+_MIN_GUESSED_SECRET = 6
+_MIN_POSSIBLE_SECRET = 8
 
 _known: set[str] = set()
 
@@ -46,7 +46,7 @@ def is_credential_name(name: str) -> bool:
 
 def remember(value: str) -> None:
     """Masks this value wherever `redact` meets it from now on."""
-    _known.update(line for line in (value, *value.splitlines()) if len(line) >= _SHORTEST_NAMED_SECRET)
+    _known.update(line for line in (value, *value.splitlines()) if len(line) >= _MIN_NAMED_SECRET)
 
 
 def remember_all(secrets: Iterable[str]) -> None:
@@ -76,7 +76,7 @@ def secrets_in_env(env: Mapping[str, str]) -> Iterator[str]:
         if _names_secret_variable(name):
             if not _SWITCH_OR_COUNT.fullmatch(value) or "pass" in name.lower():
                 yield value
-        elif len(value) >= _SHORTEST_POSSIBLE_SECRET and not (
+        elif len(value) >= _MIN_POSSIBLE_SECRET and not (
             _TUNING_VARIABLE.match(name) or _PLAIN_NAME.search(name) or _is_location(name, value)
         ):
             yield value
@@ -121,7 +121,7 @@ def _is_location(name: str, value: str) -> bool:
 
 
 def _could_be_secret(value: str) -> bool:
-    return len(value) >= _SHORTEST_GUESSED_SECRET and not _SWITCH_OR_COUNT.fullmatch(value)
+    return len(value) >= _MIN_GUESSED_SECRET and not _SWITCH_OR_COUNT.fullmatch(value)
 
 
 def redact(text: str) -> str:

@@ -6,10 +6,10 @@ from itertools import groupby
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[@-Z\\-_])")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MOST_RANGES = 8
+_MAX_RANGES = 8
 
 SCREEN_ROWS, SCREEN_COLUMNS = 40, 120
-_LONGEST_LINE = 3 * SCREEN_COLUMNS
+_MAX_LINE = 3 * SCREEN_COLUMNS
 
 
 def plain(text: str) -> str:
@@ -17,7 +17,7 @@ def plain(text: str) -> str:
     return _CONTROL_CHARACTER.sub("", _ESCAPE_SEQUENCE.sub("", text))
 
 
-def ranges(numbers: Iterable[int], most: int = _MOST_RANGES) -> str:
+def ranges(numbers: Iterable[int], most: int = _MAX_RANGES) -> str:
     """'0-2, 5', cut short so that a thousand hosts still fit on a line."""
     runs = [
         [number for _, number in run]
@@ -57,7 +57,7 @@ def fitted(text: str, rows: int, note: str) -> str:
     """Its first and last lines, in this many rows. `note` stands for the rest, with {} for their number."""
     if height(text) <= rows:
         return text
-    lines = [clipped(line, _LONGEST_LINE) for line in text.split("\n")]
+    lines = [clipped(line, _MAX_LINE) for line in text.split("\n")]
     head, tail, left = 0, 0, rows - 1
     while head + tail < len(lines):
         at_end = tail < head

@@ -14,7 +14,7 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.core.redaction import redact, remember_env, remember_uri
 from tpu_ray.core.text import size
 
-_MOST_WHEEL_BYTES = 256 * 2**20
+_MAX_WHEEL_BYTES = 256 * 2**20
 _INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(.+)")
 _INDEX_OPTION = re.compile(
     r"(?:-i|--index-url|--extra-index-url|-f|--find-links)[\s=]*https?://\S+|--no-index|--(?:only|no)-binary[\s=]+\S+"
@@ -47,19 +47,19 @@ class Requirements:
                 self.options += _INDEX_OPTION.findall(line)
             elif line.endswith(".whl") and "://" not in line:
                 wheel = path.parent / Path(line).expanduser()
-                self.add_wheel(wheel.name, _content(wheel, _MOST_WHEEL_BYTES))
+                self.add_wheel(wheel.name, _content(wheel, _MAX_WHEEL_BYTES))
             elif _name_in(line, path) != "tpu-ray":  # `pip freeze` lists it, and the hosts get this very one.
                 (self.constraints if constraining else self.requirements).append(line)
 
 
-def _content(path: Path, most_bytes: int) -> bytes:
+def _content(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as stream:
-            content = stream.read(most_bytes + 1)
+            content = stream.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
-    if len(content) > most_bytes:
-        raise InputError(f"{path} is over {size(most_bytes)}, which is too much to copy to the hosts.")
+    if len(content) > max_bytes:
+        raise InputError(f"{path} is over {size(max_bytes)}, which is too much to copy to the hosts.")
     return content
 
 

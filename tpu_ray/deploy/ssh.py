@@ -15,7 +15,7 @@ from tpu_ray.deploy.transport import (
     replies_in,
 )
 
-_MOST_AT_ONCE = 64
+_MAX_AT_ONCE = 64
 _SSH_OPTIONS = ("-T", "-oBatchMode=yes", *SSH_DEADLINES)
 
 
@@ -43,7 +43,7 @@ class Ssh(Transport):
             status, out, err = self._run(command, payload)
             return (replies_in(out) or [self._no_reply(step, status, err, fix)])[-1]
 
-        pool = ThreadPoolExecutor(_MOST_AT_ONCE)
+        pool = ThreadPoolExecutor(_MAX_AT_ONCE)
         try:
             return dict(zip(self.names, pool.map(ask, self.commands(step)), strict=False))
         finally:

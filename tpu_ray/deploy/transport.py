@@ -24,7 +24,7 @@ ARRIVAL = f"{FOLDER}.zip"
 SSH_DEADLINES = ("-oConnectTimeout=20", "-oServerAliveInterval=15")
 # ssh and gcloud hand names on to shells of their own, and take a leading dash for an option.
 HOST_NAME = re.compile(r"\w[\w.@:-]*", re.ASCII)
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def checked_name(text: str, pattern: re.Pattern[str], what: str) -> str:
 
 
 def list_names(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
 
 
 def replies_in(output: str) -> list[Reply]:

@@ -103,10 +103,10 @@ def bring_up(hosts: Transport, payload: Payload, force: bool, say: Say) -> str:
     return str((free or slices)[0]["type"])
 
 
-def _whole_slices(roll_call: Reply, names: dict[str, str]) -> list[dict[str, Any]]:
+def _whole_slices(found: Reply, names: dict[str, str]) -> list[dict[str, Any]]:
     """`names` holds the hosts by address."""
-    slices: list[dict[str, Any]] = roll_call["slices"]
-    if gone := [name for address, name in names.items() if address not in roll_call["addresses"]]:
+    slices: list[dict[str, Any]] = found["slices"]
+    if gone := [name for address, name in names.items() if address not in found["addresses"]]:
         fix = "Allow all TCP ports between the hosts, look in ~/.tpu-ray/logs there, and run this again."
         raise GangError(
             Diagnosis(Cause.HOST_MISSING, f"{list_names(gone)}: Ray started, but is not in the cluster", fix)

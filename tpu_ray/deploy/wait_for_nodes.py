@@ -8,7 +8,7 @@ import ray
 
 from tpu_ray.cluster.connection import connected
 from tpu_ray.cluster.survey import survey
-from tpu_ray.deploy.remote.node import ROLL_CALL_MARK
+from tpu_ray.deploy.remote.node import NODES_MARK
 from tpu_ray.diagnosis.availability import describe
 
 # Long enough for Ray to notice that a node which has been replaced is dead.
@@ -37,7 +37,7 @@ def main() -> None:
             }
             for live in survey()
         ]
-    print(f"\n{ROLL_CALL_MARK}{json.dumps({'addresses': addresses, 'slices': slices})}")
+    print(f"\n{NODES_MARK}{json.dumps({'addresses': addresses, 'slices': slices})}")
 
 
 if __name__ == "__main__":

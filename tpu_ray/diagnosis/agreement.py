@@ -10,8 +10,8 @@ from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.core.messages import Devices, Progress
 from tpu_ray.core.text import name_hosts
 
-_MOST_LINES = 8
-_LONGEST_LINE = 200
+_MAX_LINES = 8
+_MAX_LINE = 200
 _SAME_PROGRAM_FIX = (
     "Give every host the same code, settings and batch shapes. "
     "Look for a value that depends on the rank, the clock, a variable or the order of a set."
@@ -60,11 +60,11 @@ def diagnose_programs(odd: list[int], texts: Mapping[int, str]) -> Diagnosis:
     # Lines that are equal in place are dropped first: difflib is quadratic, and programs are long.
     ours, theirs = one.splitlines(), other.splitlines()
     start = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
-    window = slice(start, start + 50 * _MOST_LINES)
+    window = slice(start, start + 50 * _MAX_LINES)
     difference = difflib.unified_diff(ours[window], theirs[window], f"host {first}", f"host {second}", lineterm="", n=0)
-    lines = (line[:_LONGEST_LINE] for line in difference if not line.startswith("@@"))
+    lines = (line[:_MAX_LINE] for line in difference if not line.startswith("@@"))
     summary = "the hosts are about to run different programs"
-    evidence = "\n".join(islice(lines, 2 * _MOST_LINES))
+    evidence = "\n".join(islice(lines, 2 * _MAX_LINES))
     return Diagnosis(Cause.PROGRAM_MISMATCH, summary, _SAME_PROGRAM_FIX, odd, evidence, check="program")
 
 
@@ -98,7 +98,7 @@ def diagnose_state(step: int, checksums: list[dict[str, int]]) -> Diagnosis | No
         return None
     odd = odd_ones_out([tuple(host.items()) for host in checksums])
     summary = f"after step {step}, the hosts' copies of {len(differing)} replicated array(s) differ"
-    evidence = "\n".join(differing[:_MOST_LINES])
+    evidence = "\n".join(differing[:_MAX_LINES])
     return Diagnosis(
         Cause.HOSTS_INDEPENDENT, summary, _SAME_MODEL_FIX, odd, evidence, [Cause.HARDWARE_FAULT], check="state"
     )

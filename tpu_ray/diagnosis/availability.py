@@ -7,14 +7,14 @@ from tpu_ray.core.text import SCREEN_ROWS, columns, fitted, height, ranges
 from tpu_ray.slices.inventory import LiveSlice
 from tpu_ray.slices.shape import SliceShape
 
-_MOST_HOLDERS = 2
+_MAX_HOLDERS = 2
 
 
 def describe(live: LiveSlice) -> str:
     """What follows a slice's state in a report."""
     if live.state != "incomplete":
-        others = len(live.holders[_MOST_HOLDERS:])
-        listed = "; ".join(live.holders[:_MOST_HOLDERS]) + (f"; and {others} more" if others else "")
+        others = len(live.holders[_MAX_HOLDERS:])
+        listed = "; ".join(live.holders[:_MAX_HOLDERS]) + (f"; and {others} more" if others else "")
         return f"held by {listed}" if listed else ""
     problems = []
     if live.missing:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tpu_ray.core.errors import Cause, Diagnosis
 
 _FIX = "Check the data, and continue from the last checkpoint with a lower learning rate."
-_MOST_NAMES = 8
+_MAX_NAMES = 8
 
 
 def diverged_loss(step: int, loss: float, bad_steps: int) -> Diagnosis:
@@ -15,4 +15,4 @@ def diverged_loss(step: int, loss: float, bad_steps: int) -> Diagnosis:
 
 def diverged_state(step: int, arrays: Collection[str]) -> Diagnosis:
     summary = f"the state after step {step} has NaN or infinity in {len(arrays)} array(s)"
-    return Diagnosis(Cause.DIVERGED, summary, _FIX, evidence="\n".join(sorted(arrays)[:_MOST_NAMES]), check="finite")
+    return Diagnosis(Cause.DIVERGED, summary, _FIX, evidence="\n".join(sorted(arrays)[:_MAX_NAMES]), check="finite")

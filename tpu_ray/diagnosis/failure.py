@@ -4,27 +4,27 @@ import signal
 from dataclasses import replace
 
 from tpu_ray.core.errors import Cause, Diagnosis
-from tpu_ray.core.messages import Exited, Raised, Trouble, Unreachable
+from tpu_ray.core.messages import Exited, HostFailure, Raised, Unreachable
 from tpu_ray.core.redaction import redact
 from tpu_ray.diagnosis.signatures import recognise
 from tpu_ray.diagnosis.storage import diagnose_storage_exception
 
-_LONGEST_EVIDENCE = 6000
-_LONGEST_MESSAGE = 300
+_MAX_EVIDENCE = 6000
+_MAX_MESSAGE = 300
 _SEEN_FROM_OUTSIDE = (Cause.HOST_MISSING, Cause.HOST_STALLED, Cause.HOST_LOST, Cause.PROGRAM_MISMATCH)
 
 
-def diagnose_trouble(rank: int, trouble: Trouble, call: str) -> Diagnosis:
-    match trouble:
+def diagnose_failure(rank: int, failure: HostFailure, call: str) -> Diagnosis:
+    match failure:
         case Raised():
-            diagnosis = _raised(trouble, call)
+            diagnosis = _raised(failure, call)
         case Exited():
-            diagnosis = _exited(trouble)
+            diagnosis = _exited(failure)
         case Unreachable():
-            diagnosis = _unreachable(trouble)
+            diagnosis = _unreachable(failure)
     # These errors come from a host that waited, and say nothing about whom it waited for.
-    is_witness = not isinstance(trouble, Unreachable) and diagnosis.cause in _SEEN_FROM_OUTSIDE
-    return replace(diagnosis, hosts=[] if is_witness else [rank], evidence=_shortened(diagnosis.evidence))
+    is_peer = not isinstance(failure, Unreachable) and diagnosis.cause in _SEEN_FROM_OUTSIDE
+    return replace(diagnosis, hosts=[] if is_peer else [rank], evidence=_shortened(diagnosis.evidence))
 
 
 def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
@@ -42,8 +42,8 @@ def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
 
 
 def _shortened(text: str) -> str:
-    half = _LONGEST_EVIDENCE // 2
-    return text if len(text) <= _LONGEST_EVIDENCE else f"{text[:half]}\n[...]\n{text[-half:]}"
+    half = _MAX_EVIDENCE // 2
+    return text if len(text) <= _MAX_EVIDENCE else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
 def _raised(raised: Raised, call: str) -> Diagnosis:
@@ -51,7 +51,7 @@ def _raised(raised: Raised, call: str) -> Diagnosis:
         return raised.diagnosis
     if (known := recognise(raised.traceback)) and known.cause is not Cause.STORAGE_ERROR:
         return replace(known, evidence=raised.traceback)
-    summary = f"{call} raised {redact(raised.message).splitlines()[0][:_LONGEST_MESSAGE]}"
+    summary = f"{call} raised {redact(raised.message).splitlines()[0][:_MAX_MESSAGE]}"
     if storage := diagnose_storage_exception(raised.traceback, summary):
         return storage
     if raised.message.startswith("ModuleNotFoundError"):

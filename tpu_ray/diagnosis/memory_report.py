@@ -11,10 +11,10 @@ from tpu_ray.core.text import SCREEN_ROWS, columns, size
 
 _FIELDS = ("bytes_used", "peak_bytes", "bytes_limit")
 # Past these, metrics have only the slice's figures, and a table the fullest hosts. JSON always has everything.
-_MOST_DEVICES = 32
-_MOST_HOSTS = 16
+_MAX_DEVICES = 32
+_MAX_HOSTS = 16
 _ROWS_OF_TITLES_AND_NOTES = 4
-_MOST_HTML_ROWS = 16
+_MAX_HTML_ROWS = 16
 _EMULATED = "Emulated: the bytes of live arrays on the CPU, against this TPU generation's usable HBM."
 
 
@@ -39,7 +39,7 @@ def memory_metrics(readings: Sequence[DeviceMemory]) -> dict[str, float]:
     metrics = {f"memory/{name}": value for name, value in totals(readings).items()}
     if metrics["memory/bytes_used"] is not None:
         metrics["memory/fullest_device_bytes"] = max(reading.bytes_used or 0 for reading in readings)
-    if len(readings) <= _MOST_DEVICES:
+    if len(readings) <= _MAX_DEVICES:
         for rank, own in by_host(readings).items():
             metrics |= {f"memory/host{rank}/device{index}_bytes": r.bytes_used for index, r in enumerate(own)}
     return {name: value for name, value in metrics.items() if value is not None}
@@ -94,7 +94,7 @@ class MemoryReport:
         used_titles = ["before", "during", "after"] if self.probe else ["used"]
         rows = [["host", "device", *used_titles, "peak", "limit", "host RAM"]]
         fullest = sorted(grouped[-1], key=lambda rank: -(totals(grouped[-1][rank])["bytes_used"] or 0))
-        shown = sorted(fullest if whole else fullest[:_MOST_HOSTS])
+        shown = sorted(fullest if whole else fullest[:_MAX_HOSTS])
         by_device = whole or len(self.devices) + len(fullest) + _ROWS_OF_TITLES_AND_NOTES <= SCREEN_ROWS
         for rank in shown:
             own = [moment[rank] for moment in grouped]
@@ -131,11 +131,11 @@ class Readings(list[DeviceMemory]):
     def _repr_html_(self) -> str:
         """A row for each device, or on a larger slice for each host, or for the fullest hosts."""
         hosts, notes = by_host(self), []
-        if len(self) <= _MOST_HTML_ROWS:
+        if len(self) <= _MAX_HTML_ROWS:
             rows = [_html_row(str(reading.rank), reading.device, [reading]) for reading in self]
         else:
             fullest = sorted(hosts, key=lambda rank: -sum(reading.bytes_used or 0 for reading in hosts[rank]))
-            shown = sorted(fullest[:_MOST_HTML_ROWS])
+            shown = sorted(fullest[:_MAX_HTML_ROWS])
             rows = [_html_row(str(rank), f"{len(hosts[rank])} devices", hosts[rank]) for rank in shown]
             if len(shown) < len(hosts):
                 notes.append(f"The {len(shown)} fullest of {len(hosts)} hosts are shown.")

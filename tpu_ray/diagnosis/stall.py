@@ -14,7 +14,7 @@ _WAITING_LINE = re.compile(r"block_until_ready|device_get|all_?reduce|all_?gathe
 _SAVING_FRAME = re.compile(
     r"/orbax/|/safetensors/|/torch/serialization|/checkpoint/| in \w*(?:checkpoint|save|restore)"
 )
-_MOST_FRAMES = 8
+_MAX_FRAMES = 8
 
 
 def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
@@ -55,7 +55,7 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
     )
 
 
-def blame_the_quiet(views: list[HostView], echo: Diagnosis, complaining: Collection[int]) -> Diagnosis:
+def suspect_silent_hosts(views: list[HostView], secondary: Diagnosis, complaining: Collection[int]) -> Diagnosis:
     """Hosts complain about a peer, and no peer has failed: it is one of those that don't complain."""
     stall = diagnose_stall(views, "hosts gave up waiting for a peer", "stall_timeout_s")
     if stall.cause is Cause.HOST_LOST:
@@ -63,10 +63,10 @@ def blame_the_quiet(views: list[HostView], echo: Diagnosis, complaining: Collect
     quiet = [view.rank for view in views if view.rank not in complaining]
     suspects = [rank for rank in stall.hosts if rank not in complaining] or (quiet if len(quiet) == 1 else [])
     if not suspects:
-        return replace(echo, hosts=[], alternatives=[Cause.NETWORK_BLOCKED, Cause.PROGRAM_MISMATCH])
+        return replace(secondary, hosts=[], alternatives=[Cause.NETWORK_BLOCKED, Cause.PROGRAM_MISMATCH])
     summary = "the other hosts gave up waiting for it in a collective"
     fix = "Every host must make the same collective calls, at about the same time. Look at this host's stack."
-    evidence = "\n".join([stall.evidence, *echo.evidence.splitlines()[-1:]])
+    evidence = "\n".join([stall.evidence, *secondary.evidence.splitlines()[-1:]])
     return Diagnosis(Cause.HOST_STALLED, summary, fix, suspects, evidence, [Cause.PROGRAM_MISMATCH])
 
 
@@ -136,7 +136,7 @@ def _describe(view: HostView) -> str:
         facts.append("stopped by a signal")
     if view.idle:
         return "; ".join([*facts, "returned from the call"])
-    frames = [*view.stack.frames[-_MOST_FRAMES:], f"  {view.stack.source_line}"] if view.stack.frames else ["no stack"]
+    frames = [*view.stack.frames[-_MAX_FRAMES:], f"  {view.stack.source_line}"] if view.stack.frames else ["no stack"]
     return "\n  ".join(["; ".join(facts), *frames]).rstrip()
 
 

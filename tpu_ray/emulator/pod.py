@@ -13,8 +13,8 @@ import ray
 
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import connected
-from tpu_ray.cluster.local.node import Machine
-from tpu_ray.cluster.local.registry import enrolled
+from tpu_ray.cluster.local.node import LocalNode
+from tpu_ray.cluster.local.registry import new_cluster
 from tpu_ray.cluster.releases import require_supported_ray
 from tpu_ray.core.errors import GangError, InputError
 from tpu_ray.core.markup import table
@@ -41,8 +41,8 @@ class Pod:
         self._folder = folder
         self._shape = shape
         self._host_env = host_env
-        self._head: list[Machine] = []
-        self._hosts: dict[int, Machine] = {}
+        self._head: list[LocalNode] = []
+        self._hosts: dict[int, LocalNode] = {}
         self._dashboard_url: str | None = None
         self._undo: ExitStack | None = None
 
@@ -87,7 +87,7 @@ class Pod:
         self._hosts[rank].start_ray()
 
     def _start(self, num_hosts: int, dashboard: bool) -> None:
-        head = Machine(self._folder, "head")
+        head = LocalNode(self._folder, "head")
         no_idle_workers = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
         head.boot_head(self.address, dashboard, _system_config=no_idle_workers)
         self._head.append(head)
@@ -97,13 +97,13 @@ class Pod:
         # Side by side, but not too many: a raylet gives up on its agents after a fixed 15 s.
         starting = ThreadPoolExecutor(2 * len(os.sched_getaffinity(0)))
         try:
-            list(starting.map(Machine.start_ray, self._hosts.values()))
+            list(starting.map(LocalNode.start_ray, self._hosts.values()))
         finally:
             starting.shutdown(wait=False, cancel_futures=True)
 
     def _boot_host(self, rank: int) -> None:
         slice_index, worker_id = divmod(rank, self._shape.hosts)
-        host = Machine(self._folder, f"host{rank}")
+        host = LocalNode(self._folder, f"host{rank}")
         install_chips(host.folder / "root", self._shape)
         variables = host_variables(self._shape, f"emulated-{self._shape.name}-{slice_index}", worker_id)
         # Ray asks the cloud's metadata address for any of its four variables that is empty.
@@ -162,8 +162,8 @@ def emulate(
     if num_slices < 1:
         raise InputError(f"num_slices must be at least 1, not {num_slices}.")
     num_hosts = shape.hosts * num_slices
-    if strangers := [rank for rank in host_env or {} if rank not in range(num_hosts)]:
-        raise InputError(f"host_env names host {strangers[0]!r}, but the ranks are 0 to {num_hosts - 1}.")
+    if unknown := [rank for rank in host_env or {} if rank not in range(num_hosts)]:
+        raise InputError(f"host_env names host {unknown[0]!r}, but the ranks are 0 to {num_hosts - 1}.")
     if ray.is_initialized():
         raise InputError(
             "This process is already connected to Ray. Call pod.close() on an earlier pod, or else ray.shutdown()."
@@ -171,7 +171,7 @@ def emulate(
     require_supported_ray(shape)
     _require_memory(shape, num_slices)
     with ExitStack() as undo:
-        folder, address = undo.enter_context(enrolled())
+        folder, address = undo.enter_context(new_cluster())
         pod = Pod(folder, address, shape, host_env or {})
         undo.callback(pod._stop)
         pod._start(num_hosts, dashboard)

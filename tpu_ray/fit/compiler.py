@@ -19,7 +19,7 @@ from tpu_ray.workload import Rows, Workload
 # Whatever it calls them, the first two figures include the step's arguments.
 _WHOLE_STEP = re.compile(r"(?:required for HLO temporaries \(|memory space hbm\. Used )([\d.]+)([BKMGTPE])")
 _ONE_ARRAY = re.compile(r"Allocation \(size=(\d+)\) would exceed memory .*?space=hbm", re.DOTALL)
-_LONGEST_ERROR = 2000
+_MAX_ERROR = 2000
 
 
 def devices_of(shape: SliceShape, num_slices: int = 1) -> list[Any]:
@@ -59,7 +59,7 @@ def measure_step(
         if needed is None:
             raise
         # The error rounds its figure, sometimes down to the limit.
-        needed, refusal = max(needed, limit + 1), str(error)[:_LONGEST_ERROR]
+        needed, refusal = max(needed, limit + 1), str(error)[:_MAX_ERROR]
     return {
         "fits": needed <= limit,
         "bytes_needed": needed,

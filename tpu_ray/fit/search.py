@@ -12,7 +12,7 @@ from tpu_ray.slices.shape import SliceShape, shapes_of
 
 Progress = Callable[[str], None]
 
-MOST_ROWS_PER_DEVICE = 2**20
+MAX_ROWS_PER_DEVICE = 2**20
 # Up to this many rows a device the largest batch is exact, and beyond it within one part in this many.
 _PRECISION = 100
 
@@ -26,8 +26,8 @@ def largest_batch(spec: FitSpec, shape: SliceShape, progress: Progress) -> Fit |
     tried: dict[int, Fit] = {}
     while rows := next_rows(tried):
         tried[rows] = _compile(spec, shape, rows * shape.devices * spec.num_slices, progress)
-    if MOST_ROWS_PER_DEVICE in tried and tried[MOST_ROWS_PER_DEVICE].fits:
-        progress(f"The search goes no further than {MOST_ROWS_PER_DEVICE} rows a device.")
+    if MAX_ROWS_PER_DEVICE in tried and tried[MAX_ROWS_PER_DEVICE].fits:
+        progress(f"The search goes no further than {MAX_ROWS_PER_DEVICE} rows a device.")
     return max((fit for fit in tried.values() if fit.fits), key=lambda fit: fit.batch_size, default=None)
 
 
@@ -36,9 +36,9 @@ def next_rows(tried: Mapping[int, Fit]) -> int | None:
     if not tried:
         return 1
     low = max((rows for rows, fit in tried.items() if fit.fits), default=0)
-    high = min((rows for rows, fit in tried.items() if not fit.fits), default=MOST_ROWS_PER_DEVICE + 1)
+    high = min((rows for rows, fit in tried.items() if not fit.fits), default=MAX_ROWS_PER_DEVICE + 1)
     step = max(1, low // _PRECISION)
-    if high - low <= step and (high in tried or low == MOST_ROWS_PER_DEVICE):
+    if high - low <= step and (high in tried or low == MAX_ROWS_PER_DEVICE):
         return None
     fit = tried[low]
     spare = fit.bytes_limit - fit.bytes_needed

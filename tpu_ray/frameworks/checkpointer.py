@@ -8,7 +8,7 @@ from tpu_ray.core.errors import InputError
 
 SAVE_TIMEOUT_S = 3600.0
 
-_MOST_DIFFERENCES = 3
+_MAX_DIFFERENCES = 3
 
 
 def failure_for_others(error: BaseException) -> str:
@@ -51,8 +51,8 @@ def require_same_arrays(location: str, saved: Mapping[str, str], wanted: Mapping
         if saved.get(name) != wanted.get(name)
     ]
     if differences:
-        more = f"; and {len(differences) - _MOST_DIFFERENCES} more" if len(differences) > _MOST_DIFFERENCES else ""
-        raise InputError(f"{location} holds another kind of state: {'; '.join(differences[:_MOST_DIFFERENCES])}{more}")
+        more = f"; and {len(differences) - _MAX_DIFFERENCES} more" if len(differences) > _MAX_DIFFERENCES else ""
+        raise InputError(f"{location} holds another kind of state: {'; '.join(differences[:_MAX_DIFFERENCES])}{more}")
 
 
 def is_hyperparameter(name: str) -> bool:

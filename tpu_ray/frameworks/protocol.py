@@ -19,7 +19,7 @@ ImportHook = Callable[[str, Callable[[ModuleType], None]], None]
 
 
 @dataclass(frozen=True)
-class Launch:
+class RuntimeConfig:
     """All that one start of one runtime depends on."""
 
     rank: int
@@ -134,10 +134,10 @@ class Framework(Protocol):
     emulated_script_note: ClassVar[str | None]
     """What a script's author must be told about several emulated hosts."""
 
-    def __init__(self, launch: Launch, phases: Phases) -> None: ...
+    def __init__(self, config: RuntimeConfig, phases: Phases) -> None: ...
 
     @staticmethod
-    def variables(launch: Launch) -> dict[str, str]: ...
+    def variables(config: RuntimeConfig) -> dict[str, str]: ...
 
     @staticmethod
     def portable(value: Any) -> Any:

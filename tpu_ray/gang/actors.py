@@ -15,7 +15,7 @@ from tpu_ray.cluster.reservation import Reservation
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.messages import Unreachable
 from tpu_ray.core.redaction import secrets_in_env
-from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
+from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.actor import THREADS, HostActor
 from tpu_ray.host.visible_chips import REWRITTEN_BY_RAY
@@ -40,7 +40,7 @@ def _errors(outcomes: list[Any]) -> dict[int, Exception]:
     return {rank: outcome for rank, outcome in enumerate(outcomes) if isinstance(outcome, Exception)}
 
 
-class Hosts:
+class ActorGroup:
     def __init__(self, reservation: Reservation, spec: GangSpec) -> None:
         self.reservation = reservation
         self.nodes = reservation.nodes
@@ -108,7 +108,7 @@ class Hosts:
         # Ray takes many seconds to declare a node dead, and its port tells at once.
         node_answers = answers(node.address, node.raylet_port)
         preempted = isinstance(error, RayActorError) and error.preempted
-        return diagnose_trouble(rank, Unreachable(str(error), node_answers, preempted), "")
+        return diagnose_failure(rank, Unreachable(str(error), node_answers, preempted), "")
 
     def close(self, unreachable: Collection[int]) -> None:
         """Killing an actor ends its runtime too. Asking first means that it has ended when this returns."""

@@ -20,11 +20,11 @@ from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
 from tpu_ray.host.actor import unmap
 from tpu_ray.runtime import serialization
 
-Parcel = Any
+Payload = Any
 """Bytes, or an ObjectRef to them."""
 
 # Past this, one copy in the object store beats a copy in each host's request.
-_LARGEST_INLINE = 100_000
+_MAX_INLINE = 100_000
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def per_host(items: Iterable[Any]) -> PerHost:
 
 @dataclass(frozen=True)
 class Packed:
-    function: Parcel
-    attachments: list[list[Parcel]]
+    function: Payload
+    attachments: list[list[Payload]]
     """By rank."""
 
 
@@ -52,23 +52,23 @@ def _repack(value: Any) -> tuple[bytes, None]:
 
 class _Packer:
     def __init__(self, num_hosts: int, special: serialization.Reducer) -> None:
-        self.attachments: list[list[Parcel]] = [[] for _ in range(num_hosts)]
+        self.attachments: list[list[Payload]] = [[] for _ in range(num_hosts)]
         self.repacking: list[Any] = []
         self._special = special
         self._rank: int | None = None
 
-    def parcel(self, value: Any) -> Parcel:
+    def payload(self, value: Any) -> Payload:
         data = serialization.dumps(value, self._reduce)
-        return store(data) if len(data) > _LARGEST_INLINE else data
+        return store(data) if len(data) > _MAX_INLINE else data
 
     def _reduce(self, value: Any) -> Any:
         if isinstance(value, ray.ObjectRef):
             refs: Any = _repack.remote(value)
-            parcel, done = refs
+            payload, done = refs
             self.repacking.append(done)
             ranks = range(len(self.attachments)) if self._rank is None else [self._rank]
             for rank in ranks:
-                self.attachments[rank].append(parcel)
+                self.attachments[rank].append(payload)
             return serialization.attachment, (len(self.attachments[ranks[0]]) - 1,)
         if isinstance(value, PerHost):
             self._attach_items(value.items)
@@ -82,12 +82,12 @@ class _Packer:
             raise InputError(f"per_host has {len(items)} items, but the gang has {len(self.attachments)} hosts.")
         packed = []
         for self._rank, item in enumerate(items):
-            packed.append(self.parcel(item))
+            packed.append(self.payload(item))
         self._rank = None
         # Items may have brought attachments of their own, and all hosts must find theirs at one index.
         index = max(map(len, self.attachments))
-        for own, parcel in zip(self.attachments, packed, strict=True):
-            own += [b""] * (index - len(own)) + [parcel]
+        for own, payload in zip(self.attachments, packed, strict=True):
+            own += [b""] * (index - len(own)) + [payload]
 
 
 def pack(
@@ -100,14 +100,14 @@ def pack(
 ) -> Packed:
     """Waits for any ObjectRef, so that one that fails does so before any host has the call."""
     packer = _Packer(num_hosts, special)
-    parcel = packer.parcel((function, args, kwargs))
+    payload = packer.payload((function, args, kwargs))
     if packer.repacking:
         try:
             ray.get(packer.repacking, timeout=timeout_s)
         except ray.exceptions.GetTimeoutError:
             summary = f"an ObjectRef among the arguments was not ready after {timeout_s} s"
             raise GangError(Diagnosis(Cause.USER_ERROR, summary, "Look at its task, or raise timeout_s.")) from None
-    return Packed(parcel, packer.attachments)
+    return Packed(payload, packer.attachments)
 
 
 class Kind(Enum):

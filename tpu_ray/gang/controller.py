@@ -13,21 +13,21 @@ from tpu_ray.cluster.head_watch import HeadWatch
 from tpu_ray.cluster.ray_internals import draining_nodes
 from tpu_ray.cluster.reservation import reserve_slices
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity, first_error
-from tpu_ray.core.messages import Notice
+from tpu_ray.core.messages import PreemptionNotice
 from tpu_ray.core.redaction import remember_all, remember_env
 from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.diagnosis.checks.chips import held_by
 from tpu_ray.diagnosis.failure import first_causes
 from tpu_ray.diagnosis.memory_report import MemoryReport
-from tpu_ray.gang.actors import Hosts
+from tpu_ray.gang.actors import ActorGroup
 from tpu_ray.gang.calls import GangCall, Kind, PendingCall, SpawnedObjects, pack
-from tpu_ray.gang.dispatcher import Monitor
+from tpu_ray.gang.dispatcher import CallDispatcher
 from tpu_ray.gang.local_code import LocalCode
 from tpu_ray.gang.metrics import MeteredObserver
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.output import HostOutput
 from tpu_ray.gang.preflight import Preflight, run_preflight
-from tpu_ray.gang.runtime_config import plan_launches
+from tpu_ray.gang.runtime_config import runtime_configs
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
 from tpu_ray.host.probes.memory import host_memory
@@ -41,19 +41,19 @@ _UNWIND_S = 10
 _RELEASED = "The gang has been released. Reserve a new one."
 
 
-class Crew:
+class GangController:
     def __init__(self, spec: GangSpec, observer: Observer) -> None:
         self.spec = spec
         self.observer = MeteredObserver(observer)
         self.objects = SpawnedObjects()
-        self.monitor: Monitor | None = None
+        self.dispatcher: CallDispatcher | None = None
         self.on_head_lost: Callable[[Diagnosis], None] = lambda lost: self.observer.warning(
             replace(lost, severity=Severity.WARNING)
         )
         """Called on a thread of its own. By default calls go on, as a server's should, for as long as Ray lets them."""
         self._head_watch: HeadWatch | None = None
         self._closing = threading.Event()
-        self._hosts: Hosts | None = None
+        self._hosts: ActorGroup | None = None
         self._preflight: Preflight | None = None
         self._output = HostOutput(observer.output)
         self._code = LocalCode()
@@ -61,7 +61,7 @@ class Crew:
         self._avoid_until: dict[str, float] = {}
 
     @property
-    def hosts(self) -> Hosts:
+    def hosts(self) -> ActorGroup:
         if self._hosts is None:
             raise RuntimeError(_RELEASED)
         return self._hosts
@@ -74,20 +74,20 @@ class Crew:
     def holds_slice(self) -> bool:
         return self._hosts is not None
 
-    def running(self) -> Monitor:
-        if self.monitor is None:
+    def running(self) -> CallDispatcher:
+        if self.dispatcher is None:
             raise RuntimeError("The gang has no runtimes. Call gang.restart()." if self._hosts else _RELEASED)
-        return self.monitor
+        return self.dispatcher
 
     def nodes_to_avoid(self) -> list[str]:
         return [node_id for node_id, until in self._avoid_until.items() if until > time.monotonic()]
 
-    def notices(self) -> dict[int, Notice]:
+    def notices(self) -> dict[int, PreemptionNotice]:
         """Preemptions that have been announced, by rank. One host's takes the whole slice."""
         draining = draining_nodes()
-        drained = Notice("Ray is draining its node", takes_host=True)
+        drained = PreemptionNotice("Ray is draining its node", takes_host=True)
         ranks = [rank for rank, node in enumerate(self.hosts.nodes) if node.node_id in draining]
-        return {**(self.monitor.notices if self.monitor else {}), **dict.fromkeys(ranks, drained)}
+        return {**(self.dispatcher.notices if self.dispatcher else {}), **dict.fromkeys(ranks, drained)}
 
     def reserve(self, *, replacing: bool = False) -> None:
         spec = self.spec
@@ -100,7 +100,7 @@ class Crew:
         )
         with ExitStack() as undo:
             undo.callback(reservation.release)
-            self._hosts, self._preflight = Hosts(reservation, spec), None
+            self._hosts, self._preflight = ActorGroup(reservation, spec), None
             undo.pop_all()
         self.observer.placed(reservation.slices)
         for secrets in self.hosts.ask_all(lambda _, actor: actor.inherited_secrets.remote()):
@@ -126,19 +126,19 @@ class Crew:
         checked = self.check()
         stale = checked.stale_variables
         self._wait_for_chips()
-        launches = plan_launches(self.hosts, self.spec, checked.values)
+        configs = runtime_configs(self.hosts, self.spec, checked.values)
         self._generation += 1
         self._code = LocalCode(self.spec.bring)
         self.objects.forget()
-        self.hosts.ask_all(lambda rank, actor: actor.start.remote(self._generation, launches[rank], stale[rank]))
-        self.monitor = Monitor(self.hosts, self._generation, self.spec.timeouts, self.observer, self._output)
+        self.hosts.ask_all(lambda rank, actor: actor.start.remote(self._generation, configs[rank], stale[rank]))
+        self.dispatcher = CallDispatcher(self.hosts, self._generation, self.spec.timeouts, self.observer, self._output)
         seen = self.submit(start_framework, name="start", kind=Kind.START, own_deadline="init_s").result()
         if seen[0] is not None and "devices" not in self.spec.skip_checks:
             live = self.slices[0]
             platform = "cpu" if live.emulated else "tpu"
             if finding := diagnose_devices(seen, platform, live.shape.devices_per_host, isolated=self.spec.isolated):
                 finding = replace(finding, check="devices")
-                self.monitor.stop(finding)
+                self.dispatcher.stop(finding)
                 raise GangError(finding)
 
     def leave(self, ranks: Collection[int]) -> None:
@@ -156,7 +156,7 @@ class Crew:
         timeout_s: float | None = None,
         own_deadline: str | None = None,
     ) -> PendingCall:
-        num_hosts, monitor = len(self.hosts.nodes), self.running()
+        num_hosts, dispatcher = len(self.hosts.nodes), self.running()
         if own_deadline:
             timeout_s = getattr(self.spec.timeouts, own_deadline)
         packed = pack(function, args, kwargs or {}, num_hosts, self.objects.reduce, timeout_s)
@@ -165,7 +165,7 @@ class Crew:
         # Under the lock, so that no other thread's call gets ahead of the files that it needs.
         with self._code.lock:
             call.code = self._code.unsent()
-            monitor.submit(call)
+            dispatcher.submit(call)
         # Only the user's own call waits for its output to be shown.
         return PendingCall(call.future, (lambda: None) if kind is Kind.STEP or own_deadline else self._output.flush)
 
@@ -179,13 +179,13 @@ class Crew:
         return MemoryReport(devices, self.hosts.probe_all(host_memory))
 
     def stop_runtimes(self, why: str) -> None:
-        if self.monitor:
-            self.monitor.stop(Diagnosis(Cause.USER_ERROR, why, "Call gang.restart() to start new runtimes."))
+        if self.dispatcher:
+            self.dispatcher.stop(Diagnosis(Cause.USER_ERROR, why, "Call gang.restart() to start new runtimes."))
 
     def abort(self, reason: Diagnosis) -> None:
         """For another thread. Fails the calls, and gives the owner a while to tidy up as far as `close`."""
-        if monitor := self.monitor:
-            monitor.stop(reason)
+        if dispatcher := self.dispatcher:
+            dispatcher.stop(reason)
             self._closing.wait(_UNWIND_S)
 
     def close(self) -> None:
@@ -203,13 +203,13 @@ class Crew:
         try:
             self.stop_runtimes("the gang was released while this call was running")
         finally:
-            monitor, self.monitor = self.monitor, None
+            dispatcher, self.dispatcher = self.dispatcher, None
             if hosts:
-                hosts.close(monitor.unreachable if monitor else ())
+                hosts.close(dispatcher.unreachable if dispatcher else ())
 
     def _retire_runtimes(self) -> None:
         self.stop_runtimes("the gang was restarted while this call was running")
-        self.monitor = None
+        self.dispatcher = None
         if self._generation:
             self.hosts.revive()
 

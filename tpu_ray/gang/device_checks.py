@@ -7,16 +7,16 @@ from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
 from tpu_ray.core.messages import DeviceMemory, HostMemory
 from tpu_ray.core.text import size
 from tpu_ray.diagnosis.memory_report import MemoryReport, Probe, by_host
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.runtime.context import hold_probe, sum_of_ranks
 from tpu_ray.slices.shape import SliceShape
 
 
-def prove_collective(crew: Crew) -> str:
+def prove_collective(gang: GangController) -> str:
     """Runs one collective over every device. Returns a line that says what was shown."""
-    live, hosts = crew.slices[0], len(crew.hosts.nodes)
+    live, hosts = gang.slices[0], len(gang.hosts.nodes)
     expected = live.shape.devices_per_host * hosts * (hosts + 1) // 2
-    sums = crew.submit(sum_of_ranks, own_deadline="init_s").result()
+    sums = gang.submit(sum_of_ranks, own_deadline="init_s").result()
     if wrong := [rank for rank, found in enumerate(sums) if found != expected]:
         raise GangError(
             Diagnosis(
@@ -28,7 +28,7 @@ def prove_collective(crew: Crew) -> str:
             )
         )
     platform = "emulated" if live.emulated else "TPU"
-    return f"{hosts} host(s) agree on {crew.spec.num_devices} {platform} devices; a sum over all of them is {expected}"
+    return f"{hosts} host(s) agree on {gang.spec.num_devices} {platform} devices; a sum over all of them is {expected}"
 
 
 def parse_probe(text: str, shape: SliceShape) -> int:
@@ -45,17 +45,17 @@ def parse_probe(text: str, shape: SliceShape) -> int:
     return num_bytes
 
 
-def measure(crew: Crew, probe_bytes: int = 0) -> MemoryReport:
-    before = crew.read_memory()
+def measure(gang: GangController, probe_bytes: int = 0) -> MemoryReport:
+    before = gang.read_memory()
     if not probe_bytes:
         return before
     _refuse_unless_it_fits(probe_bytes, before.devices, before.ram)
-    outcomes = crew.run(hold_probe, probe_bytes)
+    outcomes = gang.run(hold_probe, probe_bytes)
     if faulty := {rank: names for rank, (_, names) in enumerate(outcomes) if names}:
         summary = f"{', '.join(faulty[min(faulty)])} did not read back what the probe wrote"
         raise GangError(Diagnosis(Cause.HARDWARE_FAULT, summary, "Recreate the slice.", list(faulty)))
     during = [reading for host, _ in outcomes for reading in host]
-    return replace(crew.read_memory(), probe=Probe(probe_bytes, before.devices, during))
+    return replace(gang.read_memory(), probe=Probe(probe_bytes, before.devices, during))
 
 
 def _refuse_unless_it_fits(num_bytes: int, devices: list[DeviceMemory], ram: list[HostMemory]) -> None:

@@ -13,39 +13,49 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
-from tpu_ray.core.messages import Exited, GaveUp, HostView, MemoryRead, Notice, Raised, Reported, Started, Warned
+from tpu_ray.core.messages import (
+    Exited,
+    GaveUp,
+    HostView,
+    MemoryRead,
+    PreemptionNotice,
+    Raised,
+    Reported,
+    Started,
+    Warned,
+)
 from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.diagnosis.agreement import diagnose_new_inputs
-from tpu_ray.diagnosis.failure import diagnose_trouble, first_causes
+from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.diagnosis.pace import diagnose_recompiling
-from tpu_ray.diagnosis.stall import blame_the_quiet, diagnose_stall, diagnose_start, is_saving
-from tpu_ray.gang.actors import Hosts
+from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start, is_saving, suspect_silent_hosts
+from tpu_ray.gang.actors import ActorGroup
 from tpu_ray.gang.calls import GangCall, Kind, Packed
-from tpu_ray.gang.failures import Troubles, Verdict
+from tpu_ray.gang.failures import FailureDecision, FailureTracker
 from tpu_ray.gang.newswire import Newswire
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.output import HostOutput
 from tpu_ray.gang.watchdog import Alarm, Watchdog
-from tpu_ray.host.status import News
+from tpu_ray.host.status import HostStatus
 from tpu_ray.runtime import serialization
 from tpu_ray.runtime.context import wait_for_devices
 
 _TICK_S = 0.4
 _TROUBLED_TICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5
-_MOST_WARNINGS = 8
+_MAX_WARNINGS = 8
 # Hosts that are lost together rarely go in the same instant.
 _LOST_TOGETHER_S = 1
 _HOST_GONE = (Cause.HOST_LOST, Cause.PREEMPTED)
 
 
-class Monitor:
+class CallDispatcher:
     def __init__(
-        self, hosts: Hosts, generation: int, timeouts: Timeouts, observer: Observer, output: HostOutput
+        self, hosts: ActorGroup, generation: int, timeouts: Timeouts, observer: Observer, output: HostOutput
     ) -> None:
         self.failure: GangError | None = None
         """Why the runtimes were stopped."""
-        self.notices: dict[int, Notice] = {}
+        self.notices: dict[int, PreemptionNotice] = {}
         self.unreachable: set[int] = set()
         self._hosts, self._timeouts, self._observer, self._output = hosts, timeouts, observer, output
         self._ranks = range(len(hosts.actors))
@@ -55,7 +65,7 @@ class Monitor:
         self._now = 0.0
         self._watchdog = Watchdog(timeouts, len(self._ranks), self._now)
         self._heard_at = [self._now for _ in self._ranks]
-        self._troubles = Troubles(len(self._ranks))
+        self._failures = FailureTracker(len(self._ranks))
         self._warnings: list[Diagnosis] = []
         self._warned_of_recompiling = False
         self._wire = Newswire(hosts, generation, self._inbox.put, self._hear, self._read, self._lose)
@@ -80,7 +90,7 @@ class Monitor:
         woke_at, checked_at = time.monotonic(), self._now
         try:
             while not self.failure:
-                work, tick_s = None, _TROUBLED_TICK_S if self._troubles else _TICK_S
+                work, tick_s = None, _TROUBLED_TICK_S if self._failures else _TICK_S
                 with suppress(Empty):
                     work = self._inbox.get(timeout=tick_s)
                 # Time in which the driver itself was held up is not the hosts' fault.
@@ -88,7 +98,7 @@ class Monitor:
                 woke_at = time.monotonic()
                 if work:
                     work()
-                if self._troubles and self._inbox.empty():
+                if self._failures and self._inbox.empty():
                     self._settle()
                 if self._now - checked_at >= tick_s and not self.failure:
                     checked_at = self._now
@@ -113,7 +123,7 @@ class Monitor:
         if is_held_up and self._calls and self._calls[0].kind is not Kind.STEP:
             self._watchdog.excuse(self._now)
 
-    def _read(self, rank: int, news: News) -> None:
+    def _read(self, rank: int, news: HostStatus) -> None:
         if news.output:
             self._output.add(rank, news.output)
             self._watchdog.observe_output(self._now)
@@ -130,7 +140,7 @@ class Monitor:
                     if rank not in self._calls[0].replies:
                         self._record(rank, self._calls[0], serialization.dumps(None))
                 case Exited():
-                    self._troubles.runtime_gone = True
+                    self._failures.runtime_gone = True
                     self._trouble(rank, message, "")
                 case Started(pid):
                     self._observer.event("runtime_started", rank=rank, pid=pid)
@@ -138,12 +148,12 @@ class Monitor:
                     self._observer.event("report", rank=rank, step=step, metrics=metrics)
                 case MemoryRead(readings):
                     self._observer.memory(readings)
-                case Warned(diagnosis) if len(self._warnings) < _MOST_WARNINGS and diagnosis not in self._warnings:
+                case Warned(diagnosis) if len(self._warnings) < _MAX_WARNINGS and diagnosis not in self._warnings:
                     self._warnings.append(diagnosis)
                     self._observer.warning(diagnosis)
                 case GaveUp(raised) if self._calls:
                     self._trouble(rank, raised, self._calls[0].name)
-                case Notice():
+                case PreemptionNotice():
                     self.notices[rank] = message
 
     def _record(self, rank: int, call: GangCall, outcome: bytes | Raised) -> None:
@@ -163,30 +173,30 @@ class Monitor:
         if self.failure or rank in self.unreachable:
             return
         self.unreachable.add(rank)
-        self._troubles.runtime_gone = True
+        self._failures.runtime_gone = True
         # As its node goes, a host may report that its runtime died. The node is the cause.
-        self._troubles.by_rank.pop(rank, None)
-        self._troubles.add(rank, self._hosts.diagnose({rank: error})[0], self._now)
+        self._failures.by_rank.pop(rank, None)
+        self._failures.add(rank, self._hosts.diagnose({rank: error})[0], self._now)
         # Telling what became of a host can take seconds, so any others are looked at together, in `_stop`.
         self._settle()
 
     def _trouble(self, rank: int, evidence: Raised | Exited, call_name: str) -> None:
-        self._troubles.add(rank, diagnose_trouble(rank, evidence, call_name), self._now)
+        self._failures.add(rank, diagnose_failure(rank, evidence, call_name), self._now)
 
     def _settle(self) -> None:
         """Ends the trouble as soon as its cause is known, and whether the runtimes can stay."""
-        troubles = self._troubles
-        match Verdict.WAIT if self.failure else troubles.verdict(self._calls, self._now):
-            case Verdict.STOP:
-                self._stop(troubles.findings)
-            case Verdict.BLAME_THE_QUIET:
-                self._stop([blame_the_quiet(self._inspect(), troubles.findings[0], troubles.by_rank)])
-            case Verdict.DRAIN:
+        failures = self._failures
+        match FailureDecision.WAIT if self.failure else failures.decide(self._calls, self._now):
+            case FailureDecision.STOP:
+                self._stop(failures.findings)
+            case FailureDecision.SUSPECT_SILENT_HOSTS:
+                self._stop([suspect_silent_hosts(self._inspect(), failures.findings[0], failures.by_rank)])
+            case FailureDecision.DRAIN:
                 packed = Packed(serialization.dumps((wait_for_devices, (), {})), [[] for _ in self._ranks])
-                troubles.since = self._now
+                failures.since = self._now
                 self._send(GangCall("wait for the devices", packed, Kind.DRAIN))
-            case Verdict.FAIL_THE_CALL:
-                failed, findings, self._troubles = self._calls[0], troubles.findings, Troubles(len(self._ranks))
+            case FailureDecision.FAIL_THE_CALL:
+                failed, findings, self._failures = self._calls[0], failures.findings, FailureTracker(len(self._ranks))
                 self._calls.clear()
                 failed.future.set_exception(GangError(findings[0], findings))
 
@@ -194,7 +204,7 @@ class Monitor:
         longest_silent = min(self._ranks, key=self._heard_at.__getitem__)
         if self._now - self._heard_at[longest_silent] > self._timeouts.heartbeat_s:
             self._lose(longest_silent, TimeoutError(f"no heartbeat for {self._timeouts.heartbeat_s:g} s"))
-        elif self._troubles:
+        elif self._failures:
             self._settle()
         elif mismatch := diagnose_new_inputs(self._watchdog.progress):
             self._stop([mismatch])
@@ -251,7 +261,7 @@ class Monitor:
                 output, exited = answer
                 if output:
                     self._output.add(rank, output)
-                found += [diagnose_trouble(rank, exited, "")] if exited else []
+                found += [diagnose_failure(rank, exited, "")] if exited else []
             elif rank not in self.unreachable:
                 silent[rank] = answer
         self.unreachable.update(silent)

@@ -10,13 +10,13 @@ from tpu_ray.gang.calls import GangCall, Kind
 # After one host raises, the others get this long to return; then they are taken to be stuck in a collective.
 _GRACE_S = 2
 # After a host complains about a peer, the peer's own trouble gets this long to show.
-_ECHO_GRACE_S = 4
+_SECONDARY_GRACE_S = 4
 
 
-class Verdict(Enum):
+class FailureDecision(Enum):
     WAIT = auto()
     STOP = auto()
-    BLAME_THE_QUIET = auto()
+    SUSPECT_SILENT_HOSTS = auto()
     """Stop. Hosts have only complained about a peer, so the cause is among those that said nothing."""
     DRAIN = auto()
     """Those that returned may have left a collective on their devices that the others will never join. Find out."""
@@ -24,7 +24,7 @@ class Verdict(Enum):
     """And keep the runtimes."""
 
 
-class Troubles:
+class FailureTracker:
     def __init__(self, num_hosts: int) -> None:
         self.by_rank: dict[int, Diagnosis] = {}
         self.runtime_gone = False
@@ -44,19 +44,23 @@ class Troubles:
         if rank not in self.by_rank or self.by_rank[rank].cause is Cause.PEER_FAILED:
             self.by_rank[rank] = finding
 
-    def verdict(self, calls: Sequence[GangCall], now: float) -> Verdict:
+    def decide(self, calls: Sequence[GangCall], now: float) -> FailureDecision:
         """`calls` are those in flight, oldest first."""
         waited_s, everywhere = now - self.since, len(self.by_rank) == self._num_hosts
         if all(finding.cause is Cause.PEER_FAILED for finding in self.by_rank.values()):
-            return Verdict.BLAME_THE_QUIET if waited_s > _ECHO_GRACE_S or everywhere else Verdict.WAIT
+            return (
+                FailureDecision.SUSPECT_SILENT_HOSTS
+                if waited_s > _SECONDARY_GRACE_S or everywhere
+                else FailureDecision.WAIT
+            )
         if self.runtime_gone or waited_s > _GRACE_S:
-            return Verdict.STOP
+            return FailureDecision.STOP
         if not calls or len(calls[0].replies) < self._num_hosts:
-            return Verdict.WAIT
+            return FailureDecision.WAIT
         kinds = [call.kind for call in calls]
-        echoed = any(finding.cause is Cause.PEER_FAILED for finding in self.by_rank.values())
-        if echoed or kinds not in ([Kind.PLAIN], [Kind.PLAIN, Kind.DRAIN]):
-            return Verdict.STOP
+        has_secondary = any(finding.cause is Cause.PEER_FAILED for finding in self.by_rank.values())
+        if has_secondary or kinds not in ([Kind.PLAIN], [Kind.PLAIN, Kind.DRAIN]):
+            return FailureDecision.STOP
         if kinds == [Kind.PLAIN] and not everywhere:
-            return Verdict.DRAIN
-        return Verdict.FAIL_THE_CALL if len(calls[-1].replies) == self._num_hosts else Verdict.WAIT
+            return FailureDecision.DRAIN
+        return FailureDecision.FAIL_THE_CALL if len(calls[-1].replies) == self._num_hosts else FailureDecision.WAIT

@@ -9,7 +9,7 @@ from tpu_ray.core.markup import table
 from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.diagnosis.memory_report import Readings
 from tpu_ray.gang.calls import Handle, PendingCall
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.runtime import serialization
@@ -18,7 +18,7 @@ from tpu_ray.slices.shape import resolve_slice
 _RESTART = "The gang's runtimes were stopped. Call gang.restart() to start new ones."
 _open_gangs: set["Gang"] = set()
 
-_MOST_HOSTS = 16
+_MAX_HOSTS = 16
 
 
 def reserve(
@@ -37,14 +37,14 @@ def reserve(
     shape, env = resolve_slice(name), dict(env or {})
     spec = GangSpec(shape, framework, env, python, num_slices, skip_checks, Timeouts.of(timeouts), isolated)
     require_connection()
-    crew = Crew(spec, _WaitingForOwnSlice(shape.name))
+    controller = GangController(spec, _WaitingForOwnSlice(shape.name))
     try:
-        crew.reserve()
-        crew.start()
+        controller.reserve()
+        controller.start()
     except BaseException:
-        crew.close()
+        controller.close()
         raise
-    gang = Gang(crew)
+    gang = Gang(controller)
     _open_gangs.add(gang)
     atexit.register(gang.close)
     return gang
@@ -63,19 +63,19 @@ class _WaitingForOwnSlice(Observer):
         self._slice_name = slice_name
 
     def status(self, text: str) -> None:
-        held = any(gang._crew.spec.shape.name == self._slice_name for gang in list(_open_gangs))
+        held = any(gang._controller.spec.shape.name == self._slice_name for gang in list(_open_gangs))
         super().status(f"{text}. This process holds one itself: gang.close() releases it." if held else text)
 
 
 class Gang:
     """Every call runs on all hosts, in one order, and gives a list of results by rank."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+    def __init__(self, controller: GangController) -> None:
+        self._controller = controller
 
     @property
     def num_hosts(self) -> int:
-        return len(self._crew.hosts.nodes)
+        return len(self._controller.hosts.nodes)
 
     def run(
         self,
@@ -98,7 +98,7 @@ class Gang:
         """`run` without waiting. `timeout_s` counts from when the calls before this one have ended."""
         if not callable(fn):
             raise TypeError(f"A gang runs a function, not {type(fn).__name__}. Pass the function, without calling it.")
-        return self._crew.submit(fn, *args, kwargs=kwargs, timeout_s=timeout_s)
+        return self._controller.submit(fn, *args, kwargs=kwargs, timeout_s=timeout_s)
 
     def spawn(
         self,
@@ -110,9 +110,9 @@ class Gang:
     ) -> Any:
         """Keeps an instance on each host. Calling a method of what this returns is a gang call."""
         spawned = _Spawned(self, getattr(cls, "__name__", "object"))
-        key = self._crew.objects.register(spawned)
+        key = self._controller.objects.register(spawned)
         self._wait(
-            self._crew.submit(
+            self._controller.submit(
                 serialization.spawn, key, cls, args, kwargs or {}, name=spawned._name, timeout_s=timeout_s
             )
         )
@@ -120,19 +120,19 @@ class Gang:
 
     def memory(self) -> Readings:
         """A reading for each device, by rank."""
-        return Readings(self._crew.read_memory())
+        return Readings(self._controller.read_memory())
 
     def check_health(self) -> None:
         """Raises GangError if a failure has stopped the runtimes. It makes no call, so it never waits."""
-        self._crew.running().raise_if_stopped()
+        self._controller.running().raise_if_stopped()
 
     def restart(self) -> None:
         """New runtimes on the same hosts. Spawned objects are gone."""
-        self._crew.observer.figures.restarted()
+        self._controller.observer.latest.restarted()
         try:
-            self._crew.start()
+            self._controller.start()
         except KeyboardInterrupt as interrupt:
-            self._crew.stop_runtimes("a restart was interrupted")
+            self._controller.stop_runtimes("a restart was interrupted")
             interrupt.add_note(_RESTART)
             raise interrupt.with_traceback(None) from None
 
@@ -140,7 +140,7 @@ class Gang:
         """Ends the runtimes and releases the slice."""
         _open_gangs.discard(self)
         atexit.unregister(self.close)
-        self._crew.close()
+        self._controller.close()
 
     def __enter__(self) -> Self:
         return self
@@ -149,10 +149,10 @@ class Gang:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<{gang_line(self._crew)}>"
+        return f"<{gang_line(self._controller)}>"
 
     def _repr_html_(self) -> str:
-        return gang_html(self._crew)
+        return gang_html(self._controller)
 
     def _wait(self, pending: PendingCall) -> list[Any]:
         try:
@@ -160,7 +160,7 @@ class Gang:
         except KeyboardInterrupt as interrupt:
             # Left running, the call would hold up every later one, with nobody waiting for it.
             if not pending.done():
-                self._crew.stop_runtimes("a call was interrupted")
+                self._controller.stop_runtimes("a call was interrupted")
                 interrupt.add_note(_RESTART)
             # The frames below only show the wait, and would push the note off a notebook's screen.
             raise interrupt.with_traceback(None) from None
@@ -179,7 +179,7 @@ class _Spawned(Handle):
         def call(*args: Any, **kwargs: Any) -> list[Any]:
             name = f"{self._name}.{method}"
             return self._gang._wait(
-                self._gang._crew.submit(serialization.call_method, self, method, args, kwargs, name=name)
+                self._gang._controller.submit(serialization.call_method, self, method, args, kwargs, name=name)
             )
 
         return call
@@ -188,30 +188,32 @@ class _Spawned(Handle):
         return f"<{self._name} on every host>"
 
 
-def gang_line(crew: Crew) -> str:
-    spec = crew.spec
-    if not crew.holds_slice:
+def gang_line(controller: GangController) -> str:
+    spec = controller.spec
+    if not controller.holds_slice:
         return f"Gang on {spec.shape.name}: released"
     count = f"{spec.num_slices} x " if spec.num_slices > 1 else ""
-    emulated = " (emulated)" if crew.slices[0].emulated else ""
-    hosts = len(crew.hosts.nodes)
+    emulated = " (emulated)" if controller.slices[0].emulated else ""
+    hosts = len(controller.hosts.nodes)
     parts = f"{hosts} host{'s' * (hosts > 1)}, {spec.num_devices} device{'s' * (spec.num_devices > 1)}"
-    return f"Gang on {count}{spec.shape.name}{emulated}: {parts}, {spec.framework or 'no framework'}, {_state(crew)}"
+    return (
+        f"Gang on {count}{spec.shape.name}{emulated}: {parts}, {spec.framework or 'no framework'}, {_state(controller)}"
+    )
 
 
-def gang_html(crew: Crew) -> str:
-    hosts = [(live, node) for live in crew.slices for node in live.members] if crew.holds_slice else []
+def gang_html(controller: GangController) -> str:
+    hosts = [(live, node) for live in controller.slices for node in live.members] if controller.holds_slice else []
     rows = [
         [str(rank), live.name, str(node.worker_id), node.address, f"{node.resources['TPU']:g}"]
-        for rank, (live, node) in enumerate(hosts[:_MOST_HOSTS])
+        for rank, (live, node) in enumerate(hosts[:_MAX_HOSTS])
     ]
     notes = [f"The first {len(rows)} of {len(hosts)} hosts are shown."] if len(rows) < len(hosts) else []
-    return table(gang_line(crew), rows, ["host", "slice", "worker id", "address", "chips"] if rows else [], notes)
+    return table(gang_line(controller), rows, ["host", "slice", "worker id", "address", "chips"] if rows else [], notes)
 
 
-def _state(crew: Crew) -> str:
-    if crew.monitor is None:
+def _state(controller: GangController) -> str:
+    if controller.dispatcher is None:
         return "stopped. Call restart()"
-    if failure := crew.monitor.failure:
+    if failure := controller.dispatcher.failure:
         return f"stopped: {failure.diagnosis.summary}. Call restart()"
     return "running"

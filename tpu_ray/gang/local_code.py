@@ -11,9 +11,9 @@ from pathlib import Path
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.text import size
 
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 # Files that nothing has imported yet come along too, in case a call does, but never at much cost.
-_MOST_UNIMPORTED_BYTES = 8 * 2**20
+_MAX_UNIMPORTED_BYTES = 8 * 2**20
 
 _INSTALLED = tuple(
     os.path.join(os.path.realpath(folder), "")
@@ -74,9 +74,9 @@ class LocalCode:
             return files
         for name in [name for name in list(sys.modules) if "." not in name and name not in self._names_seen]:
             for top in _imported(name, name in self._bring):
-                if not self._add(top, files, MOST_BYTES):
+                if not self._add(top, files, MAX_BYTES):
                     raise InputError(
-                        f"Your local modules come to over {size(MOST_BYTES)} with {top}. "
+                        f"Your local modules come to over {size(MAX_BYTES)} with {top}. "
                         "Install that on the hosts and on the driver, or give it in the job's runtime_env."
                     )
             self._names_seen.add(name)
@@ -86,15 +86,15 @@ class LocalCode:
                 taken = self._names_seen | {name.partition("/")[0].removesuffix(".py") for name in self._sent}
                 for top in _importable(folder):
                     if top.stem not in taken:
-                        self._add(top, files, _MOST_UNIMPORTED_BYTES)
+                        self._add(top, files, _MAX_UNIMPORTED_BYTES)
         self._modules_seen = len(sys.modules)
         return files
 
-    def _add(self, top: Path, files: dict[str, bytes], most_bytes: int) -> bool:
+    def _add(self, top: Path, files: dict[str, bytes], max_bytes: int) -> bool:
         sources = {str(path.relative_to(top.parent)): path for path in _sources(top) if os.access(path, os.R_OK)}
         new = {name: path for name, path in sources.items() if name not in self._sent}
         num_bytes = sum(path.stat().st_size for path in new.values())
-        if self._bytes_sent + num_bytes > most_bytes:
+        if self._bytes_sent + num_bytes > max_bytes:
             return False
         files.update({name: path.read_bytes() for name, path in new.items()})
         self._sent.update(new)

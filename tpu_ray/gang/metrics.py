@@ -1,4 +1,4 @@
-"""A gang's figures as Ray metrics. Events only store a value, and a thread of its own hands them to Ray."""
+"""A gang's latest as Ray metrics. Events only store a value, and a thread of its own hands them to Ray."""
 
 import threading
 import time
@@ -34,8 +34,8 @@ Sample = tuple[str, float, dict[str, str]]
 """A gauge's name, its value and its labels."""
 
 # Ray drops a gauge that was not set since its last export, which is every 10 s unless configured otherwise.
-_SHORTEST_PAUSE_S = 1
-_LONGEST_PAUSE_S = 5
+_MIN_PAUSE_S = 1
+_MAX_PAUSE_S = 5
 _PAUSE_PER_WORK = 100
 # Reports arrive in batches, so the time of a step is a mean over this many refreshes.
 _MARKS_KEPT = 6
@@ -61,7 +61,7 @@ def open_gauges() -> Callable[[list[Sample]], object]:
     return lambda samples: actor.set.remote(samples)  # type: ignore[attr-defined]
 
 
-class Figures:
+class GangMetrics:
     """The latest values. None is unknown."""
 
     def __init__(self) -> None:
@@ -98,10 +98,10 @@ class Figures:
 
 
 class MeteredObserver(Observer):
-    """Passes everything on, and keeps the figures."""
+    """Passes everything on, and keeps the latest."""
 
     def __init__(self, inner: Observer) -> None:
-        self.figures = Figures()
+        self.latest = GangMetrics()
         self._inner = inner
         self._labels: list[dict[str, str]] = []
         self._closed = threading.Event()
@@ -118,15 +118,15 @@ class MeteredObserver(Observer):
 
     def event(self, name: str, **fields: Any) -> None:
         if name == "report":
-            self.figures.reported(fields["rank"], fields["step"])
+            self.latest.reported(fields["rank"], fields["step"])
         elif name == "step" and "train/step_time_s" in fields["metrics"]:
-            self.figures.step, self.figures.step_s = fields["step"], fields["metrics"]["train/step_time_s"]
+            self.latest.step, self.latest.step_s = fields["step"], fields["metrics"]["train/step_time_s"]
         elif name == "restart":
-            self.figures.restarted()
+            self.latest.restarted()
         self._inner.event(name, **fields)
 
     def memory(self, readings: Sequence[DeviceMemory]) -> None:
-        self.figures.devices.update({(reading.rank, reading.device): reading for reading in readings})
+        self.latest.devices.update({(reading.rank, reading.device): reading for reading in readings})
         self._inner.memory(readings)
 
     def placed(self, slices: Sequence[LiveSlice]) -> None:
@@ -143,7 +143,7 @@ class MeteredObserver(Observer):
     def close(self) -> None:
         self._closed.set()
         if self._thread.is_alive():
-            self._thread.join(_LONGEST_PAUSE_S)
+            self._thread.join(_MAX_PAUSE_S)
 
     def _run(self) -> None:
         publish = open_gauges()
@@ -153,13 +153,13 @@ class MeteredObserver(Observer):
             if last:
                 return
             work_s = time.monotonic() - began
-            self._closed.wait(min(max(_SHORTEST_PAUSE_S, _PAUSE_PER_WORK * work_s), _LONGEST_PAUSE_S))
+            self._closed.wait(min(max(_MIN_PAUSE_S, _PAUSE_PER_WORK * work_s), _MAX_PAUSE_S))
 
     def _samples(self) -> list[Sample]:
-        figures, by_rank = self.figures, self._labels
-        figures.time_steps()
-        samples = _known(OF_GANG, (figures.step, figures.step_s, figures.restarts), by_rank[0])
-        for reading in list(figures.devices.values()):
+        latest, by_rank = self.latest, self._labels
+        latest.time_steps()
+        samples = _known(OF_GANG, (latest.step, latest.step_s, latest.restarts), by_rank[0])
+        for reading in list(latest.devices.values()):
             labels = {**by_rank[reading.rank], "rank": str(reading.rank), "device": reading.device}
             samples += _known(OF_DEVICE, (reading.bytes_used, reading.peak_bytes, reading.bytes_limit), labels)
         return samples

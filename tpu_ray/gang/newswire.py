@@ -11,19 +11,19 @@ import ray
 from ray.exceptions import RayError
 
 from tpu_ray.core.messages import Call
-from tpu_ray.gang.actors import Hosts
+from tpu_ray.gang.actors import ActorGroup
 from tpu_ray.gang.calls import GangCall
-from tpu_ray.host.actor import MOST_CALLS
-from tpu_ray.host.status import News
+from tpu_ray.host.actor import MAX_CALLS
+from tpu_ray.host.status import HostStatus
 
-_SHORTEST_WAIT_S = 0.02
-_LONGEST_WAIT_S = 0.25
+_MIN_WAIT_S = 0.02
+_MAX_WAIT_S = 0.25
 
 
 def _if_quick(refs: list[Any], round_s: float) -> list[bytes] | None:
     """One wait for all hosts costs much less than a callback from each, but nothing else is heard meanwhile."""
     try:
-        return list(ray.get(refs, timeout=min(max(_SHORTEST_WAIT_S, round_s), _LONGEST_WAIT_S)))
+        return list(ray.get(refs, timeout=min(max(_MIN_WAIT_S, round_s), _MAX_WAIT_S)))
     except RayError:
         return None
 
@@ -31,11 +31,11 @@ def _if_quick(refs: list[Any], round_s: float) -> list[bytes] | None:
 class Newswire:
     def __init__(
         self,
-        hosts: Hosts,
+        hosts: ActorGroup,
         generation: int,
         schedule: Callable[[Callable[[], None]], None],
         hear: Callable[[int, bool], None],
-        read: Callable[[int, News], None],
+        read: Callable[[int, HostStatus], None],
         lose: Callable[[int, Exception], None],
     ) -> None:
         """`schedule` gets work onto the monitor's thread. `hear` learns of each answer as it arrives, and whether it
@@ -48,7 +48,7 @@ class Newswire:
         self._unsent: deque[GangCall] = deque()
         self._answers_due: dict[int, int] = {}
         self._next = [1 for _ in self._actors]
-        self._early: list[dict[int, News]] = [{} for _ in self._actors]
+        self._early: list[dict[int, HostStatus]] = [{} for _ in self._actors]
         for rank in range(len(self._actors)):
             self._poll(rank)
 
@@ -59,7 +59,7 @@ class Newswire:
         self._send_next()
 
     def _send_next(self) -> None:
-        if not (self.open and self._unsent and len(self._answers_due) < MOST_CALLS):
+        if not (self.open and self._unsent and len(self._answers_due) < MAX_CALLS):
             return
         call = self._unsent.popleft()
         packed, call.packed = call.packed, None
@@ -103,7 +103,7 @@ class Newswire:
             return
         then()
         if answer:
-            news = News(*pickle.loads(answer))
+            news = HostStatus(*pickle.loads(answer))
             self._early[rank][news.number] = news
         while self._next[rank] in self._early[rank]:
             self._read(rank, self._early[rank].pop(self._next[rank]))

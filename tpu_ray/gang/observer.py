@@ -15,15 +15,15 @@ from tpu_ray.gang.output import thin
 _log = logging.getLogger("tpu_ray")
 _WARNING_WAIT_S = 0.5
 # Gloo's greetings, the informational lines of XLA's native logger, and survivors' complaints about a peer.
-_CHATTER = re.compile(
+_NOISE = re.compile(
     r"\[Gloo\]|I\d{4} [\d:.]+ +\d+ \S+\.(?:cc|h):|WARNING: All log messages before absl|.*connected peer ranks"
     r"|[EF]\d{4} .*coordination service|Additional GRPC error information|:UNKNOWN:Error received from peer"
     r"|.*GSPMD sharding propagation is going to be deprecated|.*\[c10d\] The hostname of the client socket cannot"
 )
 
 
-def is_chatter(line: str) -> bool:
-    return bool(_CHATTER.match(line))
+def is_noise(line: str) -> bool:
+    return bool(_NOISE.match(line))
 
 
 def marked(ranks: list[int], line: str) -> str:
@@ -31,7 +31,7 @@ def marked(ranks: list[int], line: str) -> str:
 
 
 def worth_showing(lines: list[tuple[list[int], str]]) -> list[str]:
-    return [marked(*line) for line in thin([(ranks, line) for ranks, line in lines if not is_chatter(line)])]
+    return [marked(*line) for line in thin([(ranks, line) for ranks, line in lines if not is_noise(line)])]
 
 
 class Observer:

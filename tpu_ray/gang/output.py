@@ -15,12 +15,12 @@ from tpu_ray.core.text import plain
 
 # Lines wait this long for the other hosts to print the same.
 _QUIET_S = 0.5
-_LONGEST_WAIT_S = 2
-_MOST_WAITING_CHARACTERS = 16 * 2**20
-_MOST_WAITING_LINES = 400_000
+_MAX_WAIT_S = 2
+_MAX_WAITING_CHARACTERS = 16 * 2**20
+_MAX_WAITING_LINES = 400_000
 _FLUSH_TIMEOUT_S = 20
 
-_MOST_ALIKE = 16
+_MAX_ALIKE = 16
 _WORD = re.compile(r"\w+")
 
 
@@ -45,7 +45,7 @@ class HostOutput:
             self._characters += len(text)
             self._line_count += text.count("\n")
             while len(self._waiting) > 1 and (
-                self._characters > _MOST_WAITING_CHARACTERS or self._line_count > _MOST_WAITING_LINES
+                self._characters > _MAX_WAITING_CHARACTERS or self._line_count > _MAX_WAITING_LINES
             ):
                 oldest_rank, oldest = self._waiting.popleft()
                 self._characters -= len(oldest)
@@ -78,7 +78,7 @@ class HostOutput:
             self._showing = False
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._waiting or self._closed)
-            deadline = time.monotonic() + _LONGEST_WAIT_S
+            deadline = time.monotonic() + _MAX_WAIT_S
             while not (self._hurry or self._closed) and time.monotonic() < deadline and self._changed.wait(_QUIET_S):
                 pass
             printed = defaultdict(list)
@@ -126,7 +126,7 @@ def fold(printed: dict[int, list[str]]) -> Iterator[tuple[list[int], str]]:
 
 def thin(lines: list[tuple[list[int], str]]) -> Iterator[tuple[list[int], str]]:
     """Where many hosts print lines that differ only in their numbers, one host's stand for all."""
-    if len({ranks[0] for ranks, _ in lines}) <= _MOST_ALIKE:
+    if len({ranks[0] for ranks, _ in lines}) <= _MAX_ALIKE:
         yield from lines
         return
     forms = [_WORD.sub(lambda word: word[0] if word[0].isalpha() else "0", line) for _, line in lines]
@@ -134,7 +134,7 @@ def thin(lines: list[tuple[list[int], str]]) -> Iterator[tuple[list[int], str]]:
     for form, (ranks, _) in zip(forms, lines, strict=True):
         alike[form].append(ranks)
     speakers = {
-        form: min(firsts) for form, groups in alike.items() if len(firsts := {own[0] for own in groups}) > _MOST_ALIKE
+        form: min(firsts) for form, groups in alike.items() if len(firsts := {own[0] for own in groups}) > _MAX_ALIKE
     }
     left_out: list[list[int]] = []
     for form, (ranks, line) in zip(forms, lines, strict=True):

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from ray.exceptions import RayError
 
 from tpu_ray.core.errors import Cause, Diagnosis
-from tpu_ray.core.messages import Notice
-from tpu_ray.gang.controller import Crew
+from tpu_ray.core.messages import PreemptionNotice
+from tpu_ray.gang.controller import GangController
 
 _POLL_S = 0.5
 _FIX = "Once there is a slice again, run the command with resume=RUN_FOLDER, or auto with checkpoint.dir."
@@ -17,9 +17,9 @@ _FIX = "Once there is a slice again, run the command with resume=RUN_FOLDER, or 
 class NoticeWatch:
     """Asks Ray's GCS from a thread of its own, so that no step waits for the answer."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew, self._monitor = crew, crew.running()
-        self._polled: dict[int, Notice] = {}
+    def __init__(self, gang: GangController) -> None:
+        self._gang, self._dispatcher = gang, gang.running()
+        self._polled: dict[int, PreemptionNotice] = {}
 
     @contextmanager
     def polling(self) -> Iterator[None]:
@@ -31,7 +31,7 @@ class NoticeWatch:
             done.set()
 
     def preemption(self) -> Diagnosis | None:
-        notices = self._monitor.notices | self._polled
+        notices = self._dispatcher.notices | self._polled
         if not notices:
             return None
         summary = f"a preemption was announced: {notices[min(notices)].reason}"
@@ -40,5 +40,5 @@ class NoticeWatch:
     def _poll(self, done: threading.Event) -> None:
         while not done.is_set():
             with suppress(RayError, RuntimeError):  # The gang may have been released meanwhile.
-                self._polled |= self._crew.notices()
+                self._polled |= self._gang.notices()
             done.wait(_POLL_S)

@@ -11,7 +11,7 @@ from tpu_ray.diagnosis.checks import run_checks, stale_variables, variables_tabl
 from tpu_ray.diagnosis.checks.common import errors_first
 from tpu_ray.diagnosis.checks.network import check_links, plan_links
 from tpu_ray.diagnosis.facts import HostFacts, Source
-from tpu_ray.gang.actors import Hosts, probe
+from tpu_ray.gang.actors import ActorGroup, probe
 from tpu_ray.gang.runtime_config import choose_coordinator
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
@@ -43,7 +43,7 @@ class Preflight:
         ]
 
 
-def run_preflight(hosts: Hosts, spec: GangSpec) -> Preflight:
+def run_preflight(hosts: ActorGroup, spec: GangSpec) -> Preflight:
     live = hosts.reservation.slices[0]
     facts = _gather(hosts, spec)
     if "chips_free" not in spec.skip_checks and any(host.holders for host in facts):
@@ -78,7 +78,7 @@ def _as_isolated(host: HostFacts) -> HostFacts:
     return replace(host, variables=kept)
 
 
-def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:
+def _gather(hosts: ActorGroup, spec: GangSpec) -> list[HostFacts]:
     own_address = ray.util.get_node_ip_address()
     briefs = hosts.ask_all(
         lambda rank, actor: probe(
@@ -97,7 +97,7 @@ def _gather(hosts: Hosts, spec: GangSpec) -> list[HostFacts]:
     )
 
 
-def _check_network(hosts: Hosts, spec: GangSpec, facts: list[HostFacts]) -> list[Diagnosis]:
+def _check_network(hosts: ActorGroup, spec: GangSpec, facts: list[HostFacts]) -> list[Diagnosis]:
     live = hosts.reservation.slices[0]
     coordinator_rank, port = choose_coordinator(hosts, spec)
     plan = plan_links(

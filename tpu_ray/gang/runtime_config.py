@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from tpu_ray.core.errors import InputError
-from tpu_ray.frameworks.protocol import Launch
-from tpu_ray.gang.actors import Hosts, probe
+from tpu_ray.frameworks.protocol import RuntimeConfig
+from tpu_ray.gang.actors import ActorGroup, probe
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.network import free_port
 from tpu_ray.slices.identity import parse_port
@@ -14,12 +14,12 @@ from tpu_ray.slices.wiring import isolating_variables, multislice_variables
 _COORDINATOR_PORT = 8482
 
 
-def _process_id(rank: int, hosts: Hosts) -> int:
+def _process_id(rank: int, hosts: ActorGroup) -> int:
     """A real slice numbers its processes as it likes, so the emulator must not let them equal the ranks."""
     return (rank + 1) % len(hosts.nodes) if hosts.reservation.slices[0].emulated else rank
 
 
-def choose_coordinator(hosts: Hosts, spec: GangSpec) -> tuple[int, int]:
+def choose_coordinator(hosts: ActorGroup, spec: GangSpec) -> tuple[int, int]:
     """Its rank and port. The port is 0 where the runtimes don't meet."""
     rank = next(rank for rank in range(len(hosts.nodes)) if _process_id(rank, hosts) == 0)
     if spec.isolated or spec.framework is None:
@@ -34,7 +34,7 @@ def choose_coordinator(hosts: Hosts, spec: GangSpec) -> tuple[int, int]:
     return rank, hosts.ask_one(rank, lambda _, actor: probe(actor, free_port, address, preferred))
 
 
-def plan_launches(hosts: Hosts, spec: GangSpec, found: list[Mapping[str, str]]) -> list[Launch]:
+def runtime_configs(hosts: ActorGroup, spec: GangSpec, found: list[Mapping[str, str]]) -> list[RuntimeConfig]:
     """`found` has each host's own variables."""
     live = hosts.reservation.slices[0]
     coordinator_rank, port = choose_coordinator(hosts, spec)
@@ -47,7 +47,7 @@ def plan_launches(hosts: Hosts, spec: GangSpec, found: list[Mapping[str, str]]) 
         return {}
 
     return [
-        Launch(
+        RuntimeConfig(
             rank=rank,
             num_hosts=len(hosts.nodes),
             shape=live.shape,

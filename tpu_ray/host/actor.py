@@ -19,25 +19,25 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpu_ray.core import redaction
-from tpu_ray.core.messages import Call, Exited, Notice, Progress, Stack
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.core.messages import Call, Exited, PreemptionNotice, Progress, Stack
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.probes.network import Listeners
 from tpu_ray.host.probes.preemption import preemption_notice
 from tpu_ray.host.probes.stack import is_stopped, read_stack
 from tpu_ray.host.process import ForkServer, RuntimeProcess, in_background
-from tpu_ray.host.status import Outbox, OutputBuffer
+from tpu_ray.host.status import OutputBuffer, StatusBuffer
 from tpu_ray.host.visible_chips import restore_chip_variables
 
 T = TypeVar("T")
 
-MOST_CALLS = 4
+MAX_CALLS = 4
 """A call keeps its thread until the runtime has replied, so the driver sends no more than these ahead."""
-THREADS = MOST_CALLS + 6
+THREADS = MAX_CALLS + 6
 
 _HEARTBEAT_S = 1
 _GATHER_S = 0.1
 _NOTICE_POLL_S = 1
-_MOST_LOGGED = 2**16
+_MAX_LOGGED = 2**16
 # Outlives the actor, however it dies, and then removes its folder.
 _CLEANER = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf -- "$1") >/dev/null 2>&1 &'
 _libc = ctypes.CDLL(None)
@@ -58,16 +58,16 @@ class HostActor:
         self._env = env
         redaction.remember_all([*secrets, *redaction.secrets_in_env(env), *self.inherited_secrets()])
         self._folder = Path(tempfile.mkdtemp(prefix="tpu-ray-", dir=env.get("TMPDIR")))
-        watched, self._cleaner_lifeline = os.pipe()
+        watched, self._cleaner_pipe = os.pipe()
         subprocess.run(["/bin/sh", "-c", _CLEANER, "sh", self._folder], stdin=watched, start_new_session=True)
         os.close(watched)
         self._server: ForkServer | None = None
         self._runtime: RuntimeProcess | None = None
         self._listeners: Listeners | None = None
         self._output = OutputBuffer()
-        self._outbox = Outbox()
+        self._buffer = StatusBuffer()
         # A request that was meant for an earlier runtime finds nothing here, and gets an empty answer.
-        self._by_generation: dict[int, tuple[RuntimeProcess, Outbox]] = {}
+        self._by_generation: dict[int, tuple[RuntimeProcess, StatusBuffer]] = {}
 
     def __repr__(self) -> str:
         return self._title
@@ -94,7 +94,7 @@ class HostActor:
         self._listeners = Listeners(address, ports)
         return self._listeners.taken
 
-    def start(self, generation: int, launch: Launch, stale_variables: list[str]) -> None:
+    def start(self, generation: int, config: RuntimeConfig, stale_variables: list[str]) -> None:
         """Returns at once; calls queue up until the runtime is there."""
         is_first = self._runtime is None
         self._end_runtime()
@@ -105,57 +105,57 @@ class HostActor:
             inherited = {name: value for name, value in os.environ.items() if name not in stale_variables}
             env = {**inherited, "PYTHONUNBUFFERED": "1", **self._env, "TMPDIR": str(self._folder)}
             python = os.path.expanduser(self._python)
-            self._server = ForkServer(python, env, self._output, lambda: self._outbox.has_news.set())
-        self._outbox.close()
-        self._outbox = Outbox()
-        self._runtime = RuntimeProcess(self._server, launch, self._output, self._outbox)
-        self._by_generation = {generation: (self._runtime, self._outbox)}
+            self._server = ForkServer(python, env, self._output, lambda: self._buffer.has_update.set())
+        self._buffer.close()
+        self._buffer = StatusBuffer()
+        self._runtime = RuntimeProcess(self._server, config, self._output, self._buffer)
+        self._by_generation = {generation: (self._runtime, self._buffer)}
         if is_first:
             in_background(self._watch_for_notice)
 
-    def call(self, request: bytes, *parcels: bytes | np.ndarray) -> bytes:
-        """Parcels that are large or this host's own come as arguments, which Ray fetches from its object store."""
+    def call(self, request: bytes, *payloads: bytes | np.ndarray) -> bytes:
+        """Payloads that are large or this host's own come as arguments, which Ray fetches from its object store."""
         generation, *fields = pickle.loads(request)
         if not (current := self._by_generation.get(generation)):
             return b""
-        runtime, outbox = current
+        runtime, buffer = current
         call = Call(*fields)
-        call.parcels.extend(map(pickle.PickleBuffer, parcels))  # type: ignore[arg-type]  # They arrive as bytes.
-        answered = outbox.expect_reply(call.number)
+        call.payloads.extend(map(pickle.PickleBuffer, payloads))  # type: ignore[arg-type]  # They arrive as bytes.
+        answered = buffer.expect_reply(call.number)
         runtime.send(call)
-        for parcel in parcels:
-            if isinstance(parcel, np.ndarray):
-                unmap(parcel)
+        for payload in payloads:
+            if isinstance(payload, np.ndarray):
+                unmap(payload)
         answered.get()
-        return outbox.take(self._take_output) if generation in self._by_generation else b""
+        return buffer.take(self._take_output) if generation in self._by_generation else b""
 
     def poll(self, generation: int, round_s: float) -> bytes:
-        """Answers with or without news, which makes it the heartbeat. Only what is urgent comes before `round_s`."""
+        """Answers with or without status, which makes it the heartbeat. Only what is urgent comes before `round_s`."""
         if not (current := self._by_generation.get(generation)):
             return b""
-        runtime, outbox = current
-        if outbox.await_news(max(_HEARTBEAT_S, round_s)):
-            outbox.urgent.wait(max(_GATHER_S, round_s))
-        stopped = bool(runtime.pid and not outbox.exited and is_stopped(runtime.pid))
-        return outbox.take_heartbeat(self._take_output, stopped) if generation in self._by_generation else b""
+        runtime, buffer = current
+        if buffer.wait_for_update(max(_HEARTBEAT_S, round_s)):
+            buffer.urgent.wait(max(_GATHER_S, round_s))
+        stopped = bool(runtime.pid and not buffer.exited and is_stopped(runtime.pid))
+        return buffer.take_heartbeat(self._take_output, stopped) if generation in self._by_generation else b""
 
     def inspect(self) -> tuple[Progress, Stack]:
         stack = Stack()
-        if self._runtime and self._server and not self._outbox.exited:
+        if self._runtime and self._server and not self._buffer.exited:
             stack = read_stack(self._runtime.pid or self._server.process.pid, self._folder)
-        return self._outbox.progress(), stack
+        return self._buffer.progress(), stack
 
     def stop(self) -> tuple[str, Exited | None]:
         """Returns the runtime's last output, and its exit if it had died by itself."""
         had_died = self._runtime and self._runtime.has_died()
         self._end_runtime()
-        return self._take_output(), self._outbox.exited if had_died else None
+        return self._take_output(), self._buffer.exited if had_died else None
 
     def close(self) -> None:
         self._end_runtime()
         if self._server:
             self._server.end()
-        self._outbox.close()
+        self._buffer.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _end_runtime(self) -> None:
@@ -165,13 +165,13 @@ class HostActor:
 
     def _take_output(self) -> str:
         if output := self._output.take_lines():
-            print(redaction.redact(output)[-_MOST_LOGGED:], end="", flush=True)
+            print(redaction.redact(output)[-_MAX_LOGGED:], end="", flush=True)
         return output
 
     def _watch_for_notice(self) -> None:
         while True:
             if reason := preemption_notice():
-                self._outbox.post(Notice(reason, takes_host=True))
+                self._buffer.post(PreemptionNotice(reason, takes_host=True))
             time.sleep(_NOTICE_POLL_S)
 
 

@@ -17,10 +17,10 @@ import psutil
 
 import tpu_ray
 from tpu_ray.core.messages import Call, Exited, Started
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.probes.memory import out_of_memory_kills
 from tpu_ray.host.probes.stack import is_dead
-from tpu_ray.host.status import Outbox, OutputBuffer
+from tpu_ray.host.status import OutputBuffer, StatusBuffer
 from tpu_ray.runtime.channel import Channel
 
 _BOOT = Path(tpu_ray.__file__).parent / "runtime" / "boot.py"
@@ -64,9 +64,9 @@ class ForkServer:
         self._read_output()
         self._output.end_line()
 
-    def fork(self, launch: Launch, descriptors: list[int]) -> None:
+    def fork(self, config: RuntimeConfig, descriptors: list[int]) -> None:
         with suppress(OSError):  # If it has died, `answer` says so.
-            socket.send_fds(self._control, [pickle.dumps(launch)], descriptors)
+            socket.send_fds(self._control, [pickle.dumps(config)], descriptors)
 
     def answer(self) -> int | None:
         """First the runtime's pid, then its exit code. None if the fork server itself has died."""
@@ -101,19 +101,19 @@ class ForkServer:
 
 
 class RuntimeProcess:
-    def __init__(self, server: ForkServer, launch: Launch, output: OutputBuffer, outbox: Outbox) -> None:
-        """The outbox gets the runtime's messages, and last of all its exit."""
+    def __init__(self, server: ForkServer, config: RuntimeConfig, output: OutputBuffer, buffer: StatusBuffer) -> None:
+        """The buffer gets the runtime's messages, and last of all its exit."""
         self.pid: int | None = None
         self._server = server
         self._output = output
-        self._post = outbox.post
+        self._post = buffer.post
         self._next_call = 0
         self._ended = False
         self._turn = threading.Condition()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
-        watched, self._lifeline = os.pipe()
-        server.fork(launch, [theirs.fileno(), watched, *outbox.mailbox.descriptors])
+        watched, self._alive_pipe = os.pipe()
+        server.fork(config, [theirs.fileno(), watched, *buffer.slot.descriptors])
         theirs.close()
         os.close(watched)
         self._life = in_background(self._live)
@@ -128,7 +128,7 @@ class RuntimeProcess:
             self._turn.notify_all()
 
     def has_died(self) -> bool:
-        """The kernel knows it a while before the outbox does."""
+        """The kernel knows it a while before the buffer does."""
         return self.pid is not None and is_dead(self.pid)
 
     def stop(self) -> None:
@@ -149,7 +149,7 @@ class RuntimeProcess:
             self._kill()
         if code is None:
             code = self._server.end()
-        os.close(self._lifeline)
+        os.close(self._alive_pipe)
         relay.join(_LAST_MESSAGES_S)
         # A process that has escaped the kill may still hold the other end.
         self._channel.hang_up()
@@ -160,7 +160,7 @@ class RuntimeProcess:
             self._turn.notify_all()
         self._server.flush_output()
         out_of_memory = code == -signal.SIGKILL and out_of_memory_kills() > kills_before
-        self._post(Exited(code, self._output.last_words(), out_of_memory))
+        self._post(Exited(code, self._output.output_tail(), out_of_memory))
 
     def _kill(self) -> None:
         """Its process group, and any child that has left the group."""

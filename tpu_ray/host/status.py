@@ -8,18 +8,18 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from tpu_ray.core.messages import Exited, Notice, Phase, Progress, Reply, Reported
-from tpu_ray.runtime.channel import Mailbox
+from tpu_ray.core.messages import Exited, Phase, PreemptionNotice, Progress, Reply, Reported
+from tpu_ray.runtime.channel import ProgressSlot
 
-_MOST_REPORTS = 50_000
+_MAX_REPORTS = 50_000
 
-_MOST_BYTES = 4 * 2**20
-_LONGEST_LINE = 2**16
-_LAST_WORDS_S = 5
-_LAST_WORDS_BYTES = 8000
+_MAX_BYTES = 4 * 2**20
+_MAX_LINE = 2**16
+_TAIL_S = 5
+_TAIL_BYTES = 8000
 
 
-class News(NamedTuple):
+class HostStatus(NamedTuple):
     """Every answer to a call or a poll carries all that has happened since the last one."""
 
     number: int
@@ -31,13 +31,13 @@ class News(NamedTuple):
     stopped: bool
 
 
-class Outbox:
-    """The news of one runtime. Any thread may post to it."""
+class StatusBuffer:
+    """The status of one runtime. Any thread may post to it."""
 
     def __init__(self) -> None:
-        self.mailbox = Mailbox.create()
+        self.slot = ProgressSlot.create()
         self.exited: Exited | None = None
-        self.has_news = threading.Event()
+        self.has_update = threading.Event()
         self.urgent = threading.Event()
         self._lock = threading.RLock()
         self._messages: list[Any] = []
@@ -49,13 +49,13 @@ class Outbox:
 
     def progress(self) -> Progress:
         with self._lock:
-            if fields := self.mailbox.take():
+            if fields := self.slot.take():
                 self._progress = Progress(**fields)
             return self._progress
 
     def close(self) -> None:
         with self._lock:
-            self.mailbox.close()
+            self.slot.close()
 
     def expect_reply(self, number: int) -> SimpleQueue[None]:
         """The queue gets an item with the reply, or with the runtime's exit."""
@@ -68,23 +68,23 @@ class Outbox:
 
     def post(self, message: Any) -> None:
         with self._lock:
-            if isinstance(message, Reported) and len(self._messages) > _MOST_REPORTS:
+            if isinstance(message, Reported) and len(self._messages) > _MAX_REPORTS:
                 return
             self._messages.append(message)
             if isinstance(message, tuple):
                 self._unanswered.pop(Reply(*message).number).put(None)
                 return
-            self.has_news.set()
-            if isinstance(message, Exited | Notice):
+            self.has_update.set()
+            if isinstance(message, Exited | PreemptionNotice):
                 self.urgent.set()
             if isinstance(message, Exited):
                 self.exited = message
                 while self._unanswered:
                     self._unanswered.popitem()[1].put(None)
 
-    def await_news(self, quiet_s: float) -> bool:
+    def wait_for_update(self, quiet_s: float) -> bool:
         """False once nothing has been taken for this long. While calls are answered, they are the heartbeat."""
-        while not self.has_news.wait(max(0, self._taken_at + quiet_s - time.monotonic())):
+        while not self.has_update.wait(max(0, self._taken_at + quiet_s - time.monotonic())):
             if time.monotonic() - self._taken_at >= quiet_s:
                 return False
         return True
@@ -98,15 +98,15 @@ class Outbox:
     def take(self, take_output: Callable[[], str], stopped: bool = False) -> bytes:
         """Pickled, since Ray passes bytes on at a fraction of an object's cost."""
         with self._lock:
-            self.has_news.clear()
+            self.has_update.clear()
             self.urgent.clear()
             self._number += 1
             self._taken_at = time.monotonic()
             progress = self.progress()
             changed = None if progress is self._progress_taken else progress
-            news = News(self._number, self._messages, take_output(), changed, stopped)
+            status = HostStatus(self._number, self._messages, take_output(), changed, stopped)
             self._messages, self._progress_taken = [], progress
-        return pickle.dumps(tuple(news))
+        return pickle.dumps(tuple(status))
 
 
 class OutputBuffer:
@@ -118,10 +118,10 @@ class OutputBuffer:
 
     def add(self, chunk: bytes) -> None:
         with self._lock:
-            self._recent.append((time.monotonic(), chunk[-_LAST_WORDS_BYTES:]))
+            self._recent.append((time.monotonic(), chunk[-_TAIL_BYTES:]))
             self._unsent += chunk
-            if len(self._unsent) > _MOST_BYTES:
-                cut = self._unsent.find(b"\n", _MOST_BYTES // 2) + 1 or _MOST_BYTES // 2
+            if len(self._unsent) > _MAX_BYTES:
+                cut = self._unsent.find(b"\n", _MAX_BYTES // 2) + 1 or _MAX_BYTES // 2
                 self._dropped_lines += self._unsent.count(b"\n", 0, cut) or 1
                 del self._unsent[:cut]
 
@@ -133,7 +133,7 @@ class OutputBuffer:
     def take_lines(self) -> str:
         with self._lock:
             end = self._unsent.rfind(b"\n") + 1
-            if len(self._unsent) - end > _LONGEST_LINE:
+            if len(self._unsent) - end > _MAX_LINE:
                 self.end_line()
                 end = len(self._unsent)
             text = self._unsent[:end].decode(errors="replace")
@@ -143,10 +143,10 @@ class OutputBuffer:
                 self._dropped_lines = 0
             return text
 
-    def last_words(self) -> str:
+    def output_tail(self) -> str:
         """Only what is recent: an error that the program survived earlier is not why it died."""
         with self._lock:
-            since = time.monotonic() - _LAST_WORDS_S
+            since = time.monotonic() - _TAIL_S
             recent = b"".join(chunk for written, chunk in self._recent if written > since)
             self._recent.clear()
-            return recent[-_LAST_WORDS_BYTES:].decode(errors="replace")
+            return recent[-_TAIL_BYTES:].decode(errors="replace")

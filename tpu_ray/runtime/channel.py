@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Protocol
 
-_LONGEST_MESSAGE = 2**18
+_MAX_MESSAGE = 2**18
 
 
 class Sender(Protocol):
@@ -47,7 +47,7 @@ class Channel:
         self._socket.close()
 
 
-class Mailbox:
+class ProgressSlot:
     """Both processes hold both ends of a datagram socket, so the writer can take back what has not been read."""
 
     def __init__(self, inlet: int, outlet: int) -> None:
@@ -58,7 +58,7 @@ class Mailbox:
         self._owner = os.getpid()
 
     @classmethod
-    def create(cls) -> "Mailbox":
+    def create(cls) -> "ProgressSlot":
         inlet, outlet = socket.socketpair(type=socket.SOCK_DGRAM)
         return cls(inlet.detach(), outlet.detach())
 
@@ -77,7 +77,7 @@ class Mailbox:
         """None if nothing has been put since the last time."""
         body = b""
         with suppress(OSError):
-            while later := self._outlet.recv(_LONGEST_MESSAGE):  # A signal handler's `put` may leave two.
+            while later := self._outlet.recv(_MAX_MESSAGE):  # A signal handler's `put` may leave two.
                 body = later
         return pickle.loads(body) if body else None
 

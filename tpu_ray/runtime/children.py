@@ -19,12 +19,12 @@ import cloudpickle
 import tpu_ray
 from tpu_ray import frameworks
 from tpu_ray.core.messages import Phase, Progress, Reported
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.runtime import context
 from tpu_ray.runtime.imports import load_libpython, when_imported
 from tpu_ray.runtime.progress import ProgressReporter
 
-_LONGEST_MESSAGE = 2**18
+_MAX_MESSAGE = 2**18
 _REPORTS_REMEMBERED = 4096
 _LAST_MESSAGES_S = 5
 # A child's Python need not have these installed, any more than the runtime's.
@@ -48,20 +48,20 @@ def adopt_children(runtime: context.Runtime) -> None:
             theirs.send(b"")
             thread.join(_LAST_MESSAGES_S)
 
-    _pass_down(runtime.launch, runtime.code_folder, theirs, relay.reporters.clear)
+    _pass_down(runtime.config, runtime.code_folder, theirs, relay.reporters.clear)
 
 
-def _pass_down(launch: Launch, code_folder: Path, upward: socket.socket, on_start: Callable[[], None]) -> None:
+def _pass_down(config: RuntimeConfig, code_folder: Path, upward: socket.socket, on_start: Callable[[], None]) -> None:
     prepare = spawn.get_preparation_data
 
     def prepare_with_runtime(name: str) -> dict[str, Any]:
         """A spawned child unpickles this before it imports the script, and ignores keys that it doesn't know."""
         on_start()
-        steps = [_OnArrival(exec, _BORROW, {}), _OnArrival(_begin_spawned, launch, code_folder, upward)]
+        steps = [_OnArrival(exec, _BORROW, {}), _OnArrival(_begin_spawned, config, code_folder, upward)]
         return {**prepare(name), "tpu_ray": steps}
 
     spawn.get_preparation_data = prepare_with_runtime
-    os.register_at_fork(before=on_start, after_in_child=lambda: _begin(launch, code_folder, upward))
+    os.register_at_fork(before=on_start, after_in_child=lambda: _begin(config, code_folder, upward))
 
 
 class _OnArrival:
@@ -72,18 +72,18 @@ class _OnArrival:
         return self._call
 
 
-def _begin_spawned(launch: Launch, code_folder: Path, upward: socket.socket) -> None:
+def _begin_spawned(config: RuntimeConfig, code_folder: Path, upward: socket.socket) -> None:
     load_libpython()
-    _pass_down(launch, code_folder, upward, lambda: None)
-    _begin(launch, code_folder, upward)
+    _pass_down(config, code_folder, upward, lambda: None)
+    _begin(config, code_folder, upward)
 
 
-def _begin(launch: Launch, code_folder: Path, upward: socket.socket) -> None:
-    assert launch.framework is not None
+def _begin(config: RuntimeConfig, code_folder: Path, upward: socket.socket) -> None:
+    assert config.framework is not None
     channel = _Upward(upward)
     progress = ProgressReporter(channel.send)
-    framework = frameworks.framework_class(launch.framework)(launch, progress)
-    context.activate(context.Runtime(launch, framework, channel, progress, code_folder))
+    framework = frameworks.framework_class(config.framework)(config, progress)
+    context.activate(context.Runtime(config, framework, channel, progress, code_folder))
     framework.start_in_child(when_imported)
 
 
@@ -105,7 +105,7 @@ class _Relay:
         self._phases: dict[int, Phase | None] = {}
 
     def run(self) -> None:
-        while datagram := self._socket.recv(_LONGEST_MESSAGE):
+        while datagram := self._socket.recv(_MAX_MESSAGE):
             pid, thread, message = pickle.loads(datagram)
             match message:
                 case Progress(phase=phase):

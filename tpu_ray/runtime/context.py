@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_ray.core.messages import DeviceMemory, MemoryRead, Reported
-from tpu_ray.frameworks.protocol import Framework, Launch
+from tpu_ray.frameworks.protocol import Framework, RuntimeConfig
 from tpu_ray.runtime.channel import Sender
 from tpu_ray.runtime.progress import ProgressReporter
 
@@ -46,7 +46,7 @@ class Host:
 
 @dataclass
 class Runtime:
-    launch: Launch
+    config: RuntimeConfig
     framework: Framework | None
     channel: Sender
     progress: ProgressReporter
@@ -73,10 +73,10 @@ def this_runtime() -> Runtime:
 
 def current_host() -> Host:
     runtime = this_runtime()
-    launch = runtime.launch
-    slice_index, worker_id = divmod(launch.rank, launch.shape.hosts)
-    index = runtime.framework.process_index() if runtime.framework else launch.process_id
-    return Host(launch.rank, slice_index, worker_id, index, launch.num_hosts, launch.address)
+    config = runtime.config
+    slice_index, worker_id = divmod(config.rank, config.shape.hosts)
+    index = runtime.framework.process_index() if runtime.framework else config.process_id
+    return Host(config.rank, slice_index, worker_id, index, config.num_hosts, config.address)
 
 
 def report(step: int, **metrics: Any) -> None:
@@ -111,7 +111,7 @@ def hold_probe(num_bytes: int) -> tuple[list[DeviceMemory], list[str]]:
 
 def sum_of_ranks() -> int:
     """One collective, to which each device adds its host's rank plus one."""
-    return _framework().sum_over_devices(this_runtime().launch.rank + 1)
+    return _framework().sum_over_devices(this_runtime().config.rank + 1)
 
 
 def wait_for_devices() -> None:

@@ -9,22 +9,22 @@ from contextlib import suppress
 from importlib import import_module
 
 from tpu_ray import frameworks
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.runtime.imports import load_libpython
 from tpu_ray.runtime.main import serve, show_stack_on_signal
 
-_LONGEST_REQUEST = 2**20
+_MAX_REQUEST = 2**20
 _DESCRIPTORS = 4
 
 
-def _prepare(launch: Launch) -> None:
-    launch.set_variables(launch.fresh_variables)
-    if launch.framework:
-        launch.set_variables(frameworks.framework_class(launch.framework).variables(launch))
+def _prepare(config: RuntimeConfig) -> None:
+    config.set_variables(config.fresh_variables)
+    if config.framework:
+        config.set_variables(frameworks.framework_class(config.framework).variables(config))
         load_libpython()
     # Imports make little garbage, and looking for it takes a sixth of their time.
     gc.disable()
-    for name in launch.preload:
+    for name in config.preload:
         # The runtime meets the same error when it needs the module, and can report it.
         with suppress(ImportError):
             import_module(name)
@@ -36,19 +36,19 @@ def main(control_descriptor: int) -> None:
     control = socket.socket(fileno=control_descriptor)
     prepared = False
     while True:
-        request, descriptors, _, _ = socket.recv_fds(control, _LONGEST_REQUEST, _DESCRIPTORS)
+        request, descriptors, _, _ = socket.recv_fds(control, _MAX_REQUEST, _DESCRIPTORS)
         if not request:
             os._exit(0)
-        launch: Launch = pickle.loads(request)
+        config: RuntimeConfig = pickle.loads(request)
         if not prepared:
             show_stack_on_signal()
-            _prepare(launch)
+            _prepare(config)
             prepared = True
         with warnings.catch_warnings(action="ignore"):  # Only idle BLAS threads exist, and they survive a fork.
             pid = os.fork()
         if pid == 0:
             control.close()
-            serve(launch, *descriptors)
+            serve(config, *descriptors)
             return
         for descriptor in descriptors:
             os.close(descriptor)

@@ -16,9 +16,9 @@ from typing import Any
 from tpu_ray import frameworks
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.messages import Call, Devices, Raised, Reply
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.runtime import context, serialization
-from tpu_ray.runtime.channel import Channel, Mailbox
+from tpu_ray.runtime.channel import Channel, ProgressSlot
 from tpu_ray.runtime.children import adopt_children
 from tpu_ray.runtime.imports import when_imported
 from tpu_ray.runtime.progress import ProgressReporter
@@ -27,8 +27,8 @@ from tpu_ray.runtime.progress import ProgressReporter
 STACK_SIGNAL = signal.SIGRTMIN + 4
 STACK_FILE = "stack.txt"
 
-# When the actor dies, however it dies, its end of the lifeline closes and the whole process group is killed.
-_GUARDIAN = "exec 3<&0; (trap '' HUP INT TERM; read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &"
+# When the actor dies, however it dies, its end of the alive_pipe closes and the whole process group is killed.
+_KILL_WITH_ACTOR = "exec 3<&0; (trap '' HUP INT TERM; read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &"
 _OUR_FRAMES = (str(Path(__file__).parent), "<frozen runpy>")
 
 
@@ -43,20 +43,20 @@ def show_stack_on_signal() -> None:
     faulthandler.enable(all_threads=False)
 
 
-def serve(launch: Launch, channel_descriptor: int, lifeline: int, *mailbox_descriptors: int) -> None:
+def serve(config: RuntimeConfig, channel_descriptor: int, alive_pipe: int, *slot_descriptors: int) -> None:
     os.setsid()
-    subprocess.run(["/bin/sh", "-c", _GUARDIAN], stdin=lifeline, check=True)
-    os.close(lifeline)
-    launch.set_variables(launch.fresh_variables)
+    subprocess.run(["/bin/sh", "-c", _KILL_WITH_ACTOR], stdin=alive_pipe, check=True)
+    os.close(alive_pipe)
+    config.set_variables(config.fresh_variables)
     when_imported("ray", _forbid_ray_init)
 
     channel = Channel(channel_descriptor)
-    progress = ProgressReporter(channel.send, Mailbox(*mailbox_descriptors).put, isolated=launch.isolated)
-    framework = frameworks.framework_class(launch.framework)(launch, progress) if launch.framework else None
+    progress = ProgressReporter(channel.send, ProgressSlot(*slot_descriptors).put, isolated=config.isolated)
+    framework = frameworks.framework_class(config.framework)(config, progress) if config.framework else None
     code_folder = Path(tempfile.gettempdir(), "code")
     code_folder.mkdir(exist_ok=True)
     sys.path.insert(0, str(code_folder))
-    runtime = context.Runtime(launch, framework, channel, progress, code_folder)
+    runtime = context.Runtime(config, framework, channel, progress, code_folder)
     context.activate(runtime)
     progress.announce()
     try:
@@ -73,7 +73,7 @@ def start_framework() -> Devices | None:
     runtime = context.this_runtime()
     if runtime.framework is None:
         return None
-    if runtime.launch.for_script:
+    if runtime.config.for_script:
         if runtime.framework.scripts_start_children:
             adopt_children(runtime)
         runtime.framework.start_on_import(when_imported)
@@ -82,12 +82,12 @@ def start_framework() -> Devices | None:
 
 
 def _run(runtime: context.Runtime, call: Call) -> bytes | Raised:
-    runtime.call_number, runtime.attachments = call.number, call.parcels[1:]
+    runtime.call_number, runtime.attachments = call.number, call.payloads[1:]
     try:
         for key in call.released:
             runtime.objects.pop(key, None)
         _write_code(runtime.code_folder, call.code)
-        function, args, kwargs = pickle.loads(call.parcels[0])
+        function, args, kwargs = pickle.loads(call.payloads[0])
         return serialization.dumps(function(*args, **kwargs))
     except Finished:
         raise

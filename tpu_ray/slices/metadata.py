@@ -11,7 +11,7 @@ from tpu_ray.slices.pci import host_root, tpu_functions
 
 GCE_ADDRESS = "169.254.169.254"
 METADATA_TIMEOUT_S = 1.0
-_LONGEST_VALUE_BYTES = 2**20
+_MAX_VALUE_BYTES = 2**20
 
 
 class MetadataError(OSError):
@@ -50,6 +50,6 @@ def _get(address: str, key: str, timeout_s: float) -> str | Exception | None:
                     return None
                 if response.status != HTTPStatus.OK:
                     return OSError(f"HTTP status {response.status}")
-                return response.read(_LONGEST_VALUE_BYTES).decode(errors="replace")
+                return response.read(_MAX_VALUE_BYTES).decode(errors="replace")
     except (OSError, ValueError, OverflowError, http.client.HTTPException) as error:
         return error

@@ -14,7 +14,7 @@ from tpu_ray.core.errors import newer_format
 FORMAT_VERSION = 1
 SLOWEST_UPLOAD_BYTES_PER_S = 2**18
 
-_MOST_UNWRITTEN_BYTES = 4 * 2**20
+_MAX_UNWRITTEN_BYTES = 4 * 2**20
 
 
 def check_version(stored: Mapping[str, Any], path: Path) -> None:
@@ -81,7 +81,7 @@ class LineFile:
     def _write(self, new: bytes) -> None:
         with self._lock:
             data, self._unwritten = self._unwritten, b""
-            if len(data) < _MOST_UNWRITTEN_BYTES:
+            if len(data) < _MAX_UNWRITTEN_BYTES:
                 data += new
             try:
                 descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)

@@ -11,17 +11,17 @@ from tpu_ray.diagnosis.memory_report import by_host
 # In pixels.
 _MARGIN, _TOP = 80, 64
 _CELL_WIDTH, _CELL_HEIGHT = 130, 30
-_MOST_HEIGHT = 768
+_MAX_HEIGHT = 768
 
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 
 
 def draw_memory(readings: list[DeviceMemory], path: Path) -> None:
     """A bar for each device, against the fullest. With many hosts, the rows get thin, and then are shared."""
     hosts = list(by_host(readings).values())
-    devices, hosts_per_row = max(map(len, hosts)), -(-len(hosts) // _MOST_ROWS)
+    devices, hosts_per_row = max(map(len, hosts)), -(-len(hosts) // _MAX_ROWS)
     rows = [hosts[first : first + hosts_per_row] for first in range(0, len(hosts), hosts_per_row)]
-    height = min(_CELL_HEIGHT, _MOST_HEIGHT // len(rows))
+    height = min(_CELL_HEIGHT, _MAX_HEIGHT // len(rows))
     fullest = max(reading.bytes_used or 0 for reading in readings) or 1
     image = Image.new("RGB", (_MARGIN + max(4, devices) * _CELL_WIDTH, _TOP + height * len(rows) + 10), "white")
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(14)

@@ -12,11 +12,11 @@ from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.tracking.terminal import Terminal
 
 _log = logging.getLogger("tpu_ray")
-_MOST_WARNINGS_KEPT = 100
+_MAX_WARNINGS_KEPT = 100
 # A tag that is too long is cut, and would no longer be JSON.
 _TAG_EVIDENCE, _TAG_HOSTS = 2000, 64
 
-Shown = Literal["nothing", "without chatter", "everything"]
+Shown = Literal["nothing", "without noise", "everything"]
 
 
 class TerminalObserver(Observer):
@@ -35,7 +35,7 @@ class TerminalObserver(Observer):
 
     def warning(self, diagnosis: Diagnosis) -> None:
         _log.info("Warning: %s", diagnosis)
-        if len(self.warnings) < _MOST_WARNINGS_KEPT:
+        if len(self.warnings) < _MAX_WARNINGS_KEPT:
             self.warnings.append(diagnosis)
         self.event("warning", diagnosis=diagnosis.to_json())
         self.terminal.warn(str(diagnosis))

@@ -10,52 +10,52 @@ from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
 from tpu_ray.diagnosis.agreement import diagnose_programs, odd_ones_out
 from tpu_ray.diagnosis.memory import diagnose_need
 from tpu_ray.gang.calls import per_host
-from tpu_ray.gang.controller import Crew
-from tpu_ray.training.worker import Trainer
-from tpu_ray.training.worker_group import Trainers
+from tpu_ray.gang.controller import GangController
+from tpu_ray.training.worker import TrainWorker
+from tpu_ray.training.worker_group import TrainWorkerGroup
 
-MOST_BYTES = 2 * 2**30
+MAX_BYTES = 2 * 2**30
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class CompiledPrograms:
     """The driver keeps them, since JAX's own cache is written by one host and hosts share no disk."""
 
-    def __init__(self, crew: Crew, cache_folder: str | None) -> None:
+    def __init__(self, gang: GangController, cache_folder: str | None) -> None:
         self.exported: bytes | None = None
-        self._crew = crew
+        self._gang = gang
         self._cache = ProgramCache(cache_folder) if cache_folder else None
         self._warned = False
 
-    def prepare(self, trainers: Trainers, kind: str, step: int) -> bool:
+    def prepare(self, workers: TrainWorkerGroup, kind: str, step: int) -> bool:
         """Makes the hosts ready to run this step. True if that took a compile."""
-        fingerprints = trainers.run(Trainer.fingerprint, kind, step)
-        if (odd := odd_ones_out(fingerprints)) and "program" not in self._crew.spec.skip_checks:
+        fingerprints = workers.run(TrainWorker.fingerprint, kind, step)
+        if (odd := odd_ones_out(fingerprints)) and "program" not in self._gang.spec.skip_checks:
             other = next(rank for rank, own in enumerate(fingerprints) if own != fingerprints[odd[0]])
             wanted = [rank in (other, odd[0]) for rank in range(len(fingerprints))]
-            texts = trainers.run(Trainer.program_text, per_host(wanted))
+            texts = workers.run(TrainWorker.program_text, per_host(wanted))
             raise GangError(diagnose_programs(odd, {other: texts[other], odd[0]: texts[odd[0]]}))
         if not any(is_new for _, is_new in fingerprints):
             return False
-        key = self._cache_key(trainers, kind, step)
+        key = self._cache_key(workers, kind, step)
         cached = self._cache.get(key) if self._cache and key else None
-        needs = trainers.run(Trainer.compile, kind, step, cached)
+        needs = workers.run(TrainWorker.compile, kind, step, cached)
         readings = [reading for _, host in needs for reading in host]
-        if "memory" not in self._crew.spec.skip_checks and (too_big := diagnose_need(needs[0][0], readings)):
+        if "memory" not in self._gang.spec.skip_checks and (too_big := diagnose_need(needs[0][0], readings)):
             raise GangError(too_big)
-        exported, entry = trainers.run(Trainer.export_compiled)[0], None
+        exported, entry = workers.run(TrainWorker.export_compiled)[0], None
         if isinstance(exported, str):
             self._warn_once(exported)
         else:
             self.exported, entry = exported
         if self._cache and key and entry:
             self._cache.put(key, entry)
-        self._crew.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=bool(cached and not entry))
+        self._gang.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=bool(cached and not entry))
         return True
 
-    def _cache_key(self, trainers: Trainers, kind: str, step: int) -> str | None:
+    def _cache_key(self, workers: TrainWorkerGroup, kind: str, step: int) -> str | None:
         """None if the hosts differ at all: each then compiles its own, as it would without a cache."""
-        keys: set[str | None] = set(trainers.run(Trainer.cache_key, kind, step)) if self._cache else set()
+        keys: set[str | None] = set(workers.run(TrainWorker.cache_key, kind, step)) if self._cache else set()
         return keys.pop() if len(keys) == 1 else None
 
     def _warn_once(self, why: str) -> None:
@@ -63,15 +63,15 @@ class CompiledPrograms:
             self._warned = True
             summary = "the compiled step can't be kept, so each restart will compile it again"
             fix = "Take host callbacks, such as jax.debug.print, out of the step, and leave JAX's persistent cache off."
-            self._crew.observer.warning(Diagnosis(Cause.USER_ERROR, summary, fix, [], why, severity=Severity.WARNING))
+            self._gang.observer.warning(Diagnosis(Cause.USER_ERROR, summary, fix, [], why, severity=Severity.WARNING))
 
 
 class ProgramCache:
     """It only saves time: an entry that is damaged, or can't be read or written, is a miss."""
 
-    def __init__(self, folder: str, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, folder: str, max_bytes: int = MAX_BYTES) -> None:
         self._folder = Path(folder)
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
 
     def get(self, key: str) -> bytes | None:
         with suppress(OSError):
@@ -84,7 +84,7 @@ class ProgramCache:
         return None
 
     def put(self, key: str, entry: bytes) -> None:
-        if len(entry) > self._most_bytes:
+        if len(entry) > self._max_bytes:
             return
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -101,5 +101,5 @@ class ProgramCache:
         """Those that were used longest ago go first."""
         for entry in sorted(os.scandir(self._folder), key=lambda entry: entry.stat().st_mtime_ns, reverse=True):
             num_bytes += entry.stat().st_size
-            if num_bytes > self._most_bytes:
+            if num_bytes > self._max_bytes:
                 os.unlink(entry)

@@ -44,7 +44,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class TrainingPlan:
+class TrainConfig:
     steps: int
     seed: int
     batch_size: int

@@ -9,60 +9,60 @@ from functools import partial
 from statistics import fmean
 
 from tpu_ray.checkpoint.identity import changes_workload, describe_changes
-from tpu_ray.checkpoint.manager import Checkpoints
+from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.signals import Interrupts
 from tpu_ray.diagnosis.agreement import diagnose_state
 from tpu_ray.diagnosis.divergence import diverged_state
 from tpu_ray.gang.calls import PendingCall
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.preemption import NoticeWatch
 from tpu_ray.gang.recovery import Recovery
 from tpu_ray.training.compile import CompiledPrograms
-from tpu_ray.training.config import Fault, TrainingPlan
+from tpu_ray.training.config import Fault, TrainConfig
 from tpu_ray.training.goodput import Goodput
 from tpu_ray.training.memory_watch import MemoryWatch
 from tpu_ray.training.steps import StepLog
-from tpu_ray.training.worker import StateCheck, StepReport, Trainer
-from tpu_ray.training.worker_group import Trainers
+from tpu_ray.training.worker import StateCheck, StepReport, TrainWorker
+from tpu_ray.training.worker_group import TrainWorkerGroup
 from tpu_ray.workload import Workload
 
 # Short steps share a call of up to this length, and so its cost. Under a second, its answer is also the heartbeat.
 # A longer one would delay the save after a notice.
 _CALL_S = 0.9
-_MOST_STEPS_PER_CALL = 100
+_MAX_STEPS_PER_CALL = 100
 # One runs while the next waits on the hosts, so the devices never wait for the driver.
 _CALLS_IN_FLIGHT = 2
 
 
-class Training:
+class TrainController:
     def __init__(
         self,
-        crew: Crew,
-        plan: TrainingPlan,
+        gang: GangController,
+        plan: TrainConfig,
         place_workload: Callable[[], Callable[[], Workload]],
-        checkpoints: Checkpoints | None,
+        checkpoints: CheckpointManager | None,
         goodput: Goodput,
         interrupts: Interrupts,
         lose_host: Callable[[int], None],
     ) -> None:
         """`place_workload` readies a new set of hosts, and gives what builds the workload on them."""
         self.step = 0
-        self.log = StepLog(crew, goodput)
-        self.memory = MemoryWatch(crew.observer, plan.memory_every_s)
+        self.log = StepLog(gang, goodput)
+        self.memory = MemoryWatch(gang.observer, plan.memory_every_s)
         self.recovery = Recovery(
-            crew, plan.retry, lambda: self.log.furthest, lambda: (checkpoints and checkpoints.step) or 0
+            gang, plan.retry, lambda: self.log.furthest, lambda: (checkpoints and checkpoints.step) or 0
         )
         self.checksums: dict[str, int] = {}
-        self._crew, self._plan, self._checkpoints = crew, plan, checkpoints
+        self._gang, self._plan, self._checkpoints = gang, plan, checkpoints
         self._goodput, self._interrupts, self._lose_host = goodput, interrupts, lose_host
         self._place_workload = place_workload
         self._placed: tuple[object, Callable[[], Workload]] | None = None
-        self._programs = CompiledPrograms(crew, plan.compile_cache)
+        self._programs = CompiledPrograms(gang, plan.compile_cache)
         self._faults = list(plan.faults)
-        self._trainers: Trainers | None = None
+        self._workers: TrainWorkerGroup | None = None
         self._has_started = False
-        self._notices = NoticeWatch(crew)
+        self._notices = NoticeWatch(gang)
         self._changed_at: int | None = None
         """The step after which `resume_allow` has changed a setting."""
         self._halt: Diagnosis | None = None
@@ -70,22 +70,24 @@ class Training:
         self._non_finite_at_start: frozenset[str] | None = None
 
     def finish(
-        self, then: Callable[[Trainers], None], before_stopping: Callable[[Trainers], None] | None = None
+        self,
+        then: Callable[[TrainWorkerGroup], None],
+        before_stopping: Callable[[TrainWorkerGroup], None] | None = None,
     ) -> None:
         """Trains to the last step, and calls `then` with the final state in place. Recovers from failures in either."""
 
         def work() -> None:
-            trainers = self._trainers = self._trainers or self._start()
-            self._notices = NoticeWatch(self._crew)
-            with self._stepping, self._interrupts.deferred(self._crew.observer.status), self._notices.polling():
-                self._train(trainers)
+            workers = self._workers = self._workers or self._start()
+            self._notices = NoticeWatch(self._gang)
+            with self._stepping, self._interrupts.deferred(self._gang.observer.status), self._notices.polling():
+                self._train(workers)
                 if before_stopping and (self._interrupts.received or self.step < self._plan.steps):
-                    before_stopping(trainers)
+                    before_stopping(workers)
             if self._interrupts.received:
                 raise KeyboardInterrupt
             if self.step < self._plan.steps and (reason := self._reason_to_stop()):
                 raise GangError(reason)
-            then(trainers)
+            then(workers)
 
         try:
             self.recovery.run(work, self._forget_runtimes)
@@ -104,13 +106,13 @@ class Training:
         """The mean of each metric over the held-out batches; empty if the workload has no `evaluate`."""
         values: dict[str, list[float]] = defaultdict(list)
 
-        def run_batches(trainers: Trainers) -> None:
+        def run_batches(workers: TrainWorkerGroup) -> None:
             values.clear()
-            if trainers.run(Trainer.can_evaluate)[0]:
+            if workers.run(TrainWorker.can_evaluate)[0]:
                 for index in range(1, self._plan.eval_batches + 1):
-                    if self._programs.prepare(trainers, "evaluate", index):
+                    if self._programs.prepare(workers, "evaluate", index):
                         self._goodput.book("compiling")
-                    for name, value in trainers.watched(Trainer.evaluate, index).result()[0].items():
+                    for name, value in workers.watched(TrainWorker.evaluate, index).result()[0].items():
                         values[name].append(value)
                     self._goodput.book("evaluating")
 
@@ -118,43 +120,43 @@ class Training:
         return {name: fmean(series) for name, series in values.items()}
 
     def _forget_runtimes(self) -> None:
-        self._trainers = None
+        self._workers = None
         self._goodput.book("recovering")
         if self._interrupts.received:
             raise KeyboardInterrupt
 
-    def _start(self) -> Trainers:
+    def _start(self) -> TrainWorkerGroup:
         # A new actor has a new folder, even on the same host.
-        if self._placed is None or self._placed[0] != self._crew.hosts.actors:
-            self._placed = list(self._crew.hosts.actors), self._place_workload()
-        trainers = Trainers(self._crew, self._placed[1], self._plan, self._programs.exported)
+        if self._placed is None or self._placed[0] != self._gang.hosts.actors:
+            self._placed = list(self._gang.hosts.actors), self._place_workload()
+        workers = TrainWorkerGroup(self._gang, self._placed[1], self._plan, self._programs.exported)
         self._book_start()
         if self._programs.exported is None:
-            self._prepare_step(trainers, 1)
-        self._load_state(trainers)
+            self._prepare_step(workers, 1)
+        self._load_state(workers)
         self._book_start()
         self._has_started = True
         if self.step < self._plan.steps:
-            self._prepare_step(trainers, self.step + 1)
-        return trainers
+            self._prepare_step(workers, self.step + 1)
+        return workers
 
-    def _load_state(self, trainers: Trainers) -> None:
-        checkpoints, observer = self._checkpoints, self._crew.observer
+    def _load_state(self, workers: TrainWorkerGroup) -> None:
+        checkpoints, observer = self._checkpoints, self._gang.observer
         if is_initial := self._non_finite_at_start is None:
             # A mask or a best loss so far may be infinite by design.
-            trainers.run(Trainer.initialize)
-            self._non_finite_at_start = self._inspect(trainers).non_finite
-        inspect = partial(self._inspect, trainers)
-        self.step = checkpoints.restore(trainers, inspect, must=not self._has_started) if checkpoints else 0
+            workers.run(TrainWorker.initialize)
+            self._non_finite_at_start = self._inspect(workers).non_finite
+        inspect = partial(self._inspect, workers)
+        self.step = checkpoints.restore(workers, inspect, must=not self._has_started) if checkpoints else 0
         if self.step:
             observer.event("restored", step=self.step)
         elif not is_initial:
-            trainers.run(Trainer.initialize)
-            self._check(trainers)
+            workers.run(TrainWorker.initialize)
+            self._check(workers)
         changes = checkpoints.changes() if checkpoints else {}
         if self.step and changes_workload(changes):
-            trainers.run(Trainer.reset_hyperparameters)
-            self._check(trainers)
+            workers.run(TrainWorker.reset_hyperparameters)
+            self._check(workers)
         self.log.last_finite = min(self.log.last_finite, self.step)
         if checkpoints and self.step and not self._has_started:
             self._replay(checkpoints)
@@ -165,10 +167,10 @@ class Training:
             tags = {f"settings_changed.step_{self.step}": lines}
             observer.event("settings_changed", step=self.step, changes=changes, tags=tags)
 
-    def _replay(self, checkpoints: Checkpoints) -> None:
+    def _replay(self, checkpoints: CheckpointManager) -> None:
         self.log.furthest = self.log.last_finite = self.step
         for entry in checkpoints.history(self.step):
-            self._crew.observer.event("step_replayed", **entry)
+            self._gang.observer.event("step_replayed", **entry)
             self.log.loss = float(entry["metrics"]["train/loss"])
             if math.isfinite(self.log.loss):
                 self.log.last_finite = entry["step"]
@@ -176,47 +178,47 @@ class Training:
     def _book_start(self) -> None:
         self._goodput.book("recovering" if self.recovery.restarts else "startup")
 
-    def _prepare_step(self, trainers: Trainers, step: int) -> None:
-        if self._programs.prepare(trainers, "step", step):
+    def _prepare_step(self, workers: TrainWorkerGroup, step: int) -> None:
+        if self._programs.prepare(workers, "step", step):
             self._goodput.book("compiling")
 
-    def _train(self, trainers: Trainers) -> None:
+    def _train(self, workers: TrainWorkerGroup) -> None:
         checkpoints = self._checkpoints
         try:
-            self._run_steps(trainers)
+            self._run_steps(workers)
         except GangError as error:
             if not checkpoints or error.diagnosis.cause is not Cause.DIVERGED:
                 raise
             with suppress(GangError):
-                checkpoints.finish(trainers)  # A save that was under way is of a good state.
+                checkpoints.finish(workers)  # A save that was under way is of a good state.
             # A finite state can be so far gone that its first loss is not, and then no new setting can help.
             restored = self._changed_at
             if not (restored and restored == self.log.last_finite and checkpoints.pass_over(restored)):
                 raise
-            self._crew.observer.status(f"The state of step {restored} diverges at once, so an earlier one is used")
-            trainers.watched(Trainer.drain).result()
-            self._load_state(trainers)
-            self._prepare_step(trainers, self.step + 1)
-            self._train(trainers)
+            self._gang.observer.status(f"The state of step {restored} diverges at once, so an earlier one is used")
+            workers.watched(TrainWorker.drain).result()
+            self._load_state(workers)
+            self._prepare_step(workers, self.step + 1)
+            self._train(workers)
 
-    def _run_steps(self, trainers: Trainers) -> None:
+    def _run_steps(self, workers: TrainWorkerGroup) -> None:
         plan, checkpoints = self._plan, self._checkpoints
         while self.step < plan.steps and not self._should_stop():
-            self._run_stretch(trainers)
+            self._run_stretch(workers)
             if self.log.bad_steps(self.step):  # They may yet turn out to be where the run diverged.
                 continue
             if checkpoints and checkpoints.is_due(self.step):
-                self._save(trainers)
+                self._save(workers)
             elif self.step % plan.check_every == 0:
-                self._check(trainers)
+                self._check(workers)
         if checkpoints:
-            self._save(trainers)
-            checkpoints.finish(trainers)
+            self._save(workers)
+            checkpoints.finish(workers)
             self._goodput.book("saving")
         else:
-            self._check(trainers)
+            self._check(workers)
 
-    def _run_stretch(self, trainers: Trainers) -> None:
+    def _run_stretch(self, workers: TrainWorkerGroup) -> None:
         """Runs up to the next step after which something else is due, or until a stop is asked for."""
         periods = [self._plan.check_every, *([self._checkpoints.every] if self._checkpoints else [])]
         faults = self._take_faults(self.step + 1)
@@ -230,24 +232,24 @@ class Training:
         pending: deque[PendingCall] = deque()
         unsent = range(self.step + 1, last + 1)
         while steps := unsent[: self._steps_per_call()]:
-            pending.append(trainers.watched(Trainer.train, steps, faults, self.memory.is_due(steps[0])))
+            pending.append(workers.watched(TrainWorker.train, steps, faults, self.memory.is_due(steps[0])))
             unsent, faults = unsent[len(steps) :], []
-            if len(pending) == _CALLS_IN_FLIGHT and self._take(trainers, pending.popleft()):
+            if len(pending) == _CALLS_IN_FLIGHT and self._take(workers, pending.popleft()):
                 break
             if self._should_stop():
                 break
-        pending.append(trainers.watched(Trainer.drain))
-        held = [self._take(trainers, call) for call in pending]
+        pending.append(workers.watched(TrainWorker.drain))
+        held = [self._take(workers, call) for call in pending]
         if held[-1]:
-            self._prepare_step(trainers, self.step + 1)
+            self._prepare_step(workers, self.step + 1)
 
     def _steps_per_call(self) -> int:
-        call_s = min(max(_CALL_S, self._crew.hosts.round_s), self._plan.memory_every_s)
+        call_s = min(max(_CALL_S, self._gang.hosts.round_s), self._plan.memory_every_s)
         fitting = int(call_s / self.log.step_s) if self.log.step_s else 1
         # The first steps say little: their batches were loaded ahead.
-        return max(1, min(fitting, self.log.count // 2, _MOST_STEPS_PER_CALL))
+        return max(1, min(fitting, self.log.count // 2, _MAX_STEPS_PER_CALL))
 
-    def _take(self, trainers: Trainers, call: PendingCall) -> bool:
+    def _take(self, workers: TrainWorkerGroup, call: PendingCall) -> bool:
         """True if the hosts are holding a step back."""
         reports: list[StepReport] = call.result()
         for by_host in zip(*(report.finished for report in reports), strict=True):
@@ -259,7 +261,7 @@ class Training:
         if readings := [reading for report in reports for reading in report.memory]:
             self.memory.add(self.step, readings)
         if self._checkpoints:
-            self._checkpoints.advance(trainers, any(report.saving for report in reports))
+            self._checkpoints.advance(workers, any(report.saving for report in reports))
         return reports[0].held
 
     def _take_faults(self, step: int) -> list[Fault]:
@@ -267,7 +269,7 @@ class Training:
         faults = list({fault.host: fault for fault in reversed(self._faults) if fault.step == step}.values())
         for fault in reversed(faults):
             self._faults.remove(fault)
-            self._crew.observer.event("fault", kind=fault.kind, rank=fault.host, step=step)
+            self._gang.observer.event("fault", kind=fault.kind, rank=fault.host, step=step)
             if fault.kind == "node_loss":
                 self._lose_host(fault.host)
         return faults
@@ -278,24 +280,24 @@ class Training:
     def _should_stop(self) -> bool:
         return bool(self._interrupts.received or self._reason_to_stop())
 
-    def _inspect(self, trainers: Trainers) -> StateCheck:
+    def _inspect(self, workers: TrainWorkerGroup) -> StateCheck:
         """Raises if the hosts' copies differ. Arrays that began with NaN or infinity in them are not counted."""
-        by_host: list[StateCheck] = trainers.watched(Trainer.checksums).result()
-        skipped, checksums = self._crew.spec.skip_checks, [host.checksums for host in by_host]
+        by_host: list[StateCheck] = workers.watched(TrainWorker.checksums).result()
+        skipped, checksums = self._gang.spec.skip_checks, [host.checksums for host in by_host]
         if "state" not in skipped and (finding := diagnose_state(self.step, checksums)):
             raise GangError(finding)
         self.checksums = checksums[0]
         non_finite = frozenset(name for host in by_host for name in host.non_finite if "finite" not in skipped)
         return StateCheck(self.checksums, non_finite.difference(self._non_finite_at_start or ()))
 
-    def _check(self, trainers: Trainers) -> dict[str, int]:
-        if non_finite := self._inspect(trainers).non_finite:
+    def _check(self, workers: TrainWorkerGroup) -> dict[str, int]:
+        if non_finite := self._inspect(workers).non_finite:
             raise GangError(diverged_state(self.step, non_finite))
         return self.checksums
 
-    def _save(self, trainers: Trainers) -> None:
+    def _save(self, workers: TrainWorkerGroup) -> None:
         assert self._checkpoints is not None
         if self.step and self.step != self._checkpoints.step:
-            self._checkpoints.start_save(trainers, self.step, self._check(trainers))
-            self._crew.observer.event("saving", step=self.step)
+            self._checkpoints.start_save(workers, self.step, self._check(workers))
+            self._gang.observer.event("saving", step=self.step)
             self._goodput.book("saving")

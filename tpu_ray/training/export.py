@@ -10,17 +10,17 @@ from typing import IO
 import numpy as np
 
 from tpu_ray.training.blocks import Block, join_block
-from tpu_ray.training.worker import Trainer
-from tpu_ray.training.worker_group import Trainers
+from tpu_ray.training.worker import TrainWorker
+from tpu_ray.training.worker_group import TrainWorkerGroup
 
 MAX_BLOCK_BYTES = 32 * 2**20
 
 _OPTIMIZER = ("opt_state", "optimizer", "optimizer_state", "opt")
 
 
-def fetch_export(trainers: Trainers, folder: Path) -> bool:
+def fetch_export(workers: TrainWorkerGroup, folder: Path) -> bool:
     """The folder appears whole or not at all. False if the workload exports nothing."""
-    sizes: dict[str, int] = trainers.run(Trainer.export)[0]
+    sizes: dict[str, int] = workers.run(TrainWorker.export)[0]
     if not sizes:
         return False
     partial = folder.with_suffix(".partial")
@@ -30,9 +30,9 @@ def fetch_export(trainers: Trainers, folder: Path) -> bool:
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             with (partial / name).open("wb") as file:
                 while file.tell() < num_bytes:
-                    if not file.write(trainers.run(Trainer.read_export, name, file.tell())[0]):
+                    if not file.write(workers.run(TrainWorker.read_export, name, file.tell())[0]):
                         raise OSError(f"{name} shrank after the workload's export had returned.")
-        trainers.run(Trainer.discard_export)
+        workers.run(TrainWorker.discard_export)
         shutil.rmtree(folder, ignore_errors=True)
         partial.replace(folder)
     finally:
@@ -40,22 +40,22 @@ def fetch_export(trainers: Trainers, folder: Path) -> bool:
     return True
 
 
-def fetch_weights(trainers: Trainers, names: Iterable[str], path: Path) -> None:
+def fetch_weights(workers: TrainWorkerGroup, names: Iterable[str], path: Path) -> None:
     """Writes an .npz, whole or not at all. It takes all of the state but the optimizer's."""
     partial = path.with_suffix(".partial")
     try:
         with zipfile.ZipFile(partial, "w") as archive:
             for name in (name for name in names if name.partition("/")[0] not in _OPTIMIZER):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    _fetch_array(trainers, name, file)
+                    _fetch_array(workers, name, file)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _fetch_array(trainers: Trainers, name: str, file: IO[bytes]) -> None:
+def _fetch_array(workers: TrainWorkerGroup, name: str, file: IO[bytes]) -> None:
     for index in count():
-        by_host: list[Block] = trainers.run(Trainer.read_block, name, index, MAX_BLOCK_BYTES)
+        by_host: list[Block] = workers.run(TrainWorker.read_block, name, index, MAX_BLOCK_BYTES)
         block = join_block(by_host)
         if index == 0:
             header = np.lib.format.header_data_from_array_1_0(block) | {"shape": tuple(by_host[0].array_shape)}

@@ -11,18 +11,18 @@ from tpu_ray.core.errors import Diagnosis, GangError, Severity
 from tpu_ray.diagnosis.agreement import diagnose_losses
 from tpu_ray.diagnosis.divergence import diverged_loss
 from tpu_ray.diagnosis.pace import STEPS_COMPARED, diagnose_slow_host
-from tpu_ray.gang.controller import Crew
+from tpu_ray.gang.controller import GangController
 from tpu_ray.training.goodput import Goodput
 from tpu_ray.training.worker import FinishedStep
 
 
 class StepLog:
-    def __init__(self, crew: Crew, goodput: Goodput) -> None:
+    def __init__(self, gang: GangController, goodput: Goodput) -> None:
         self.furthest = self.count = 0
         self.last_finite = 0
         """The latest step whose loss was finite."""
         self.loss: float | None = None
-        self._crew = crew
+        self._gang = gang
         self._goodput = goodput
         self._recent: deque[tuple[FinishedStep, ...]] = deque(maxlen=STEPS_COMPARED)
         self._warned: set[str] = set()
@@ -35,7 +35,7 @@ class StepLog:
         """Returns the fields of the step's event."""
         lead = by_host[0]
         losses = [host.metrics["loss"] for host in by_host]
-        if "state" not in self._crew.spec.skip_checks and (finding := diagnose_losses(lead.step, losses)):
+        if "state" not in self._gang.spec.skip_checks and (finding := diagnose_losses(lead.step, losses)):
             raise GangError(finding)
         self._goodput.book("training" if lead.step > self.furthest else "repeated")
         self.furthest, self.loss = max(self.furthest, lead.step), losses[0]
@@ -46,7 +46,7 @@ class StepLog:
         if "tokens" in lead.metrics:
             metrics["train/tokens_per_s"] = lead.metrics["tokens"] / lead.duration_s
         entry = {"step": lead.step, "metrics": metrics, "time": time.time()}
-        self._crew.observer.event("step", **entry)
+        self._gang.observer.event("step", **entry)
         self._recent.append(by_host)
         self.count += 1
         self._warn_if_slow(lead.step)
@@ -54,7 +54,7 @@ class StepLog:
 
     def bad_steps(self, step: int) -> int:
         """How many steps in a row, up to this one, had a loss that is not finite."""
-        return 0 if "finite" in self._crew.spec.skip_checks else step - self.last_finite
+        return 0 if "finite" in self._gang.spec.skip_checks else step - self.last_finite
 
     def require_finite(self, step: int, max_bad_steps: int) -> None:
         if self.loss is not None and step != self.last_finite:
@@ -73,4 +73,4 @@ class StepLog:
     def _once(self, topic: str, warning: Diagnosis) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            self._crew.observer.warning(warning)
+            self._gang.observer.warning(warning)

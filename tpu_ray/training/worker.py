@@ -14,20 +14,20 @@ from typing import Any
 
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
-from tpu_ray.core.messages import DeviceMemory, NewInputs, Notice, Phase
+from tpu_ray.core.messages import DeviceMemory, NewInputs, Phase, PreemptionNotice
 from tpu_ray.core.signals import handle_in_this_process
 from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.frameworks.batches import describe_batch, load_batch
 from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.training.blocks import Block, cut_block
-from tpu_ray.training.config import Fault, TrainingPlan
+from tpu_ray.training.config import Fault, TrainConfig
 from tpu_ray.training.export_checks import broken_export, find_export_problem
 from tpu_ray.workload import Rows, Workload
 
 _EXPORT_CHUNK_BYTES = 8 * 2**20
 # Progress has to fit in one datagram.
-_LONGEST_INPUTS = 10_000
+_MAX_INPUTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class StateCheck:
     """The arrays with NaN or infinity in them."""
 
 
-class Trainer:
-    def __init__(self, make_workload: Callable[[], Workload], plan: TrainingPlan, compiled: bytes | None) -> None:
+class TrainWorker:
+    def __init__(self, make_workload: Callable[[], Workload], plan: TrainConfig, compiled: bytes | None) -> None:
         runtime = this_runtime()
         assert runtime.framework is not None
         self._framework, self._progress, self._plan = runtime.framework, runtime.progress, plan
-        self._is_lead = runtime.launch.rank == 0
+        self._is_lead = runtime.config.rank == 0
         # From a thread, since the handler may have interrupted a send.
-        notice = Notice("its runtime received SIGTERM", takes_host=False)
+        notice = PreemptionNotice("its runtime received SIGTERM", takes_host=False)
         handle_in_this_process(
             signal.SIGTERM, lambda *_: threading.Thread(target=runtime.channel.send, args=[notice]).start()
         )
@@ -144,7 +144,7 @@ class Trainer:
             if self._held:
                 break
             for fault in faults:
-                if (fault.step, fault.host) == (step, this_runtime().launch.rank):
+                if (fault.step, fault.host) == (step, this_runtime().config.rank):
                     fault.strike()
             if not self._in_flight:
                 self._last_finish = time.monotonic()
@@ -156,7 +156,7 @@ class Trainer:
                 self._in_flight.append((step, self._engine.dispatch("step", batch), self._load_s))
             else:
                 self._held = True
-                self._progress.hold(NewInputs(step, self._inputs[:_LONGEST_INPUTS], inputs[:_LONGEST_INPUTS]))
+                self._progress.hold(NewInputs(step, self._inputs[:_MAX_INPUTS], inputs[:_MAX_INPUTS]))
             finished += self._finish_steps(leave=0 if self._held else 1)
         return self._report(finished, memory)
 

@@ -6,7 +6,7 @@ from tpu_ray.core.text import size
 from tpu_ray.diagnosis.memory_report import by_host
 
 # The compiler keeps a little of a device's memory back, and prints its figure rounded.
-_LEAST_HBM, _MOST_HBM = 0.995, 1.1
+_MIN_HBM, _MAX_HBM = 0.995, 1.1
 
 
 def usable_hbm(seen: Seen) -> str:
@@ -16,7 +16,7 @@ def usable_hbm(seen: Seen) -> str:
     not_checked_if(all(own == {None} for own in limits), "no device told its limit")
     return on_every_host(
         limits,
-        lambda _, own: all(_LEAST_HBM * usable <= (limit or 0) <= _MOST_HBM * usable for limit in own),
+        lambda _, own: all(_MIN_HBM * usable <= (limit or 0) <= _MAX_HBM * usable for limit in own),
         lambda own: f"the limit is {', '.join(sorted(map(size, own)))}, against {size(usable)}",
     )
 

@@ -1,7 +1,7 @@
 """How runtimes start, find their devices and join up."""
 
 from tpu_ray.assumptions.judgements.hosts import live_values
-from tpu_ray.assumptions.seen import Seen, Started
+from tpu_ray.assumptions.seen import RuntimeFacts, Seen
 from tpu_ray.assumptions.verdict import (
     DoesNotHold,
     NotChecked,
@@ -60,7 +60,7 @@ def multislice(seen: Seen) -> str:
     needs_libtpu(seen)
     needs_jax(seen)
 
-    def holds(rank: int, host: Started) -> bool:
+    def holds(rank: int, host: RuntimeFacts) -> bool:
         return set(host.slice_indices) == {rank // seen.shape.hosts}
 
     started = result_of(seen.started, its_own=False)

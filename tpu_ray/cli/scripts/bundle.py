@@ -14,8 +14,8 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.core.text import size
 from tpu_ray.runtime.script import Program
 
-MOST_BYTES = 256 * 2**20
-MOST_FILES = 20_000
+MAX_BYTES = 256 * 2**20
+MAX_FILES = 20_000
 _LEFT_BEHIND = {"__pycache__", "node_modules", "outputs", "multirun", "mlruns", "mlartifacts", "mlflow.db"}
 
 
@@ -53,10 +53,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if _travels(name) and not Path(parent, name, "pyvenv.cfg").exists()]
         for path in (Path(parent, name) for name in filter(_travels, names)):
-            if (count := count + 1) > MOST_FILES:
-                raise InputError(
-                    f"{folder} has over {MOST_FILES:,} files to ship. Give the script a folder of its own."
-                )
+            if (count := count + 1) > MAX_FILES:
+                raise InputError(f"{folder} has over {MAX_FILES:,} files to ship. Give the script a folder of its own.")
             if path.is_file():
                 yield path
 
@@ -66,10 +64,10 @@ def _travels(name: str) -> bool:
 
 
 def _archive(root: Path, files: list[Path]) -> bytes:
-    if (total := sum(path.stat().st_size for path in files)) > MOST_BYTES:
+    if (total := sum(path.stat().st_size for path in files)) > MAX_BYTES:
         largest = max(files, key=lambda path: path.stat().st_size)
         raise InputError(
-            f"The script's folder holds {size(total)}, and at most {size(MOST_BYTES)} is shipped. The largest file "
+            f"The script's folder holds {size(total)}, and at most {size(MAX_BYTES)} is shipped. The largest file "
             f"is {largest}. Keep data in gs:// or on a mount, and give the script a folder of its own."
         )
     buffer = io.BytesIO()

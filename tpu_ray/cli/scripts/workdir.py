@@ -5,13 +5,13 @@ import shutil
 import tarfile
 from pathlib import Path
 
-_MOST_BYTES_OF_A_HOST = 64 * 2**20
-_MOST_BYTES_OF_ALL = 2**30
+_MAX_BYTES_OF_A_HOST = 64 * 2**20
+_MAX_BYTES_OF_ALL = 2**30
 
 
-def most_returned_bytes(num_hosts: int) -> int:
+def max_returned_bytes(num_hosts: int) -> int:
     """By each host. The driver holds them all in memory."""
-    return min(_MOST_BYTES_OF_A_HOST, _MOST_BYTES_OF_ALL // num_hosts)
+    return min(_MAX_BYTES_OF_A_HOST, _MAX_BYTES_OF_ALL // num_hosts)
 
 
 def _folder(name: str) -> Path:
@@ -38,7 +38,7 @@ def extract(archive: bytes, folder: Path) -> None:
         files.extractall(folder)
 
 
-def written_files(name: str, shipped: bytes, most_bytes: int) -> bytes | str | None:
+def written_files(name: str, shipped: bytes, max_bytes: int) -> bytes | str | None:
     """An archive of what the script wrote; or, if that is too much, where it is."""
     folder = _folder(name)
     with tarfile.open(fileobj=io.BytesIO(shipped)) as files:
@@ -50,7 +50,7 @@ def written_files(name: str, shipped: bytes, most_bytes: int) -> bytes | str | N
         and "__pycache__" not in path.parts
         and abs(path.stat().st_mtime - times.get(str(path.relative_to(folder)), 0)) > 1e-3
     ]
-    if sum(path.stat().st_size for path in written) > most_bytes:
+    if sum(path.stat().st_size for path in written) > max_bytes:
         return str(folder)
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:

@@ -32,7 +32,7 @@ _PACKAGE_PARENT = Path(__file__).parents[3]
 _RUN_MAIN = "from tpu_ray.cluster.local.node_main import main; main()"
 
 
-class Machine:
+class LocalNode:
     def __init__(self, pod_folder: Path, name: str) -> None:
         self._pod_folder = pod_folder
         self._name = name

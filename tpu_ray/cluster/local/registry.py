@@ -74,7 +74,7 @@ def client_variables(folder: Path, address: str) -> dict[str, str | None]:
 
 
 @contextmanager
-def enrolled() -> Iterator[tuple[Path, str]]:
+def new_cluster() -> Iterator[tuple[Path, str]]:
     """Gives a folder with a token, and an address. The registry lists them, and this process is set to use them."""
     folder = Path(tempfile.mkdtemp(prefix="", dir=root()))
     try:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_ray.cluster.connection import connected
-from tpu_ray.cluster.local.node import Machine
-from tpu_ray.cluster.local.registry import enrolled
+from tpu_ray.cluster.local.node import LocalNode
+from tpu_ray.cluster.local.registry import new_cluster
 from tpu_ray.core.errors import Cause, Diagnosis, InputError
 from tpu_ray.slices.identity import is_listed, parse_hostnames, parse_tpu_env, variables_from_metadata
 from tpu_ray.slices.metadata import MetadataError, read_metadata
@@ -69,8 +69,8 @@ class ThisVm:
 def single_host_ray(shape: SliceShape, variables: Mapping[str, str], dashboard: bool) -> Iterator[Path]:
     """Starts Ray on loopback and connects to it. Gives the token's file."""
     with ExitStack() as undo:
-        folder, address = undo.enter_context(enrolled())
-        head, host = Machine(folder, "head"), Machine(folder, "host0")
+        folder, address = undo.enter_context(new_cluster())
+        head, host = LocalNode(folder, "head"), LocalNode(folder, "host0")
         head.boot_head(address, dashboard, num_cpus=0)
         undo.callback(head.kill)
         # With all four, Ray has no need of the metadata server, for which it has no time-out.

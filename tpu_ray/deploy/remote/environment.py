@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .home import ROOT, Failure, run
+from .home import ROOT, StepError, run
 
 _OWN_UV = ROOT / "uv" / "bin" / "uv"
 _SCRATCH = ROOT / "scratch"
@@ -53,7 +53,7 @@ def _version_in(folder: Path) -> str:
 def choose_python(wanted: str, present: str) -> str:
     """The patch release is not worth a restart, and not every one can be downloaded."""
     minor = wanted.rpartition(".")[0]
-    with suppress(Failure):
+    with suppress(StepError):
         return _make_venv(_SCRATCH, present if present.startswith(f"{minor}.") else wanted)
     return _make_venv(_SCRATCH, minor)
 

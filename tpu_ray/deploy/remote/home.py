@@ -16,13 +16,13 @@ PLAN = ROOT / "plan.json"
 PLAN_VERSION = 1
 GCS_PORT = 6379
 # Hosts share gcloud's output, and only short writes to a pipe stay whole.
-_MOST_EVIDENCE = 1200
+_MAX_EVIDENCE = 1200
 
 
-class Failure(Exception):
+class StepError(Exception):
     def __init__(self, summary: str, fix: str, evidence: str = "", cause: str = "bad_environment") -> None:
         super().__init__(summary)
-        self.fields = {"cause": cause, "summary": summary, "fix": fix, "evidence": evidence[-_MOST_EVIDENCE:]}
+        self.fields = {"cause": cause, "summary": summary, "fix": fix, "evidence": evidence[-_MAX_EVIDENCE:]}
 
 
 def saved_plan() -> dict[str, Any]:
@@ -57,8 +57,8 @@ def run(command: list[Any], summary: str, fix: str, env: dict[str, str] | None =
                 start_new_session=True,
             )
         except OSError as error:
-            raise Failure(summary, fix, str(error)) from None
+            raise StepError(summary, fix, str(error)) from None
         output.seek(0)
         if status:
-            raise Failure(summary, fix, output.read().strip())
+            raise StepError(summary, fix, output.read().strip())
         return output.read()

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from . import processes
-from .home import FOLDER, ROOT, Failure
+from .home import FOLDER, ROOT, StepError
 
 _LOCK = ROOT / "lock"
 _PATIENCE_S = 60
@@ -44,7 +44,7 @@ def locked(end_holder: bool) -> Iterator[None]:
                 return
         if time.monotonic() > deadline:
             fix = "Run this again when it has finished. If it hangs, `tpu-ray down` ends it, and Ray too."
-            raise Failure("a step of another `up` is still at work", fix, f"process {holder}", "host_stalled")
+            raise StepError("a step of another `up` is still at work", fix, f"process {holder}", "host_stalled")
         if end_holder and holder != str(os.getpid()) and _is_step(holder):
             processes.end_tree(int(holder))
         time.sleep(0.1)

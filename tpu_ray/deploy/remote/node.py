@@ -13,10 +13,10 @@ from typing import Any
 
 from . import processes
 from .environment import folder_of
-from .home import GCS_PORT, ROOT, Failure, client_variables, run
+from .home import GCS_PORT, ROOT, StepError, client_variables, run
 
 DASHBOARD_PORT = 8265
-ROLL_CALL_MARK = "tpu-ray-roll-call "
+NODES_MARK = "tpu-ray-roll-call "
 # An upgrade first asks the running cluster for its jobs, in an environment that may have the module under this name.
 _EARLIER_MODULE = "tpu_ray.cluster.bringup.roll_call"
 _DIAL_TIMEOUT_S = 10
@@ -39,7 +39,7 @@ def address_for_peers() -> str:
     summary, fix = "has no IPv4 address that its peers could reach", "Name the host by such an address in --hosts."
     for address in filter(usable, run(["hostname", "-I"], summary, fix).split()):
         return address
-    raise Failure(summary, fix, cause="network_blocked")
+    raise StepError(summary, fix, cause="network_blocked")
 
 
 def require_free_ports() -> None:
@@ -50,7 +50,7 @@ def require_free_ports() -> None:
                 probe.bind(("", port))
             except OSError:
                 fix = f"End the program that `ss -ltnp sport = {port}` shows there."
-                raise Failure(f"port {port}, which Ray's head needs, is taken", fix) from None
+                raise StepError(f"port {port}, which Ray's head needs, is taken", fix) from None
 
 
 def own_address(plan: dict[str, Any]) -> str:
@@ -60,7 +60,7 @@ def own_address(plan: dict[str, Any]) -> str:
             return str(link.getsockname()[0])
     except OSError as error:
         summary = f"can't reach Ray's head at {plan['head']}:{GCS_PORT}"
-        raise Failure(summary, "Allow all TCP ports between the hosts.", str(error), "network_blocked") from None
+        raise StepError(summary, "Allow all TCP ports between the hosts.", str(error), "network_blocked") from None
 
 
 def variables(plan: dict[str, Any]) -> dict[str, str]:
@@ -102,7 +102,7 @@ def remove_logs() -> None:
         shutil.rmtree(_TEMP_PREFIX + link.name, ignore_errors=True)
 
 
-def roll_call(plan: dict[str, Any], hosts: int) -> dict[str, Any]:
+def wait_for_nodes(plan: dict[str, Any], hosts: int) -> dict[str, Any]:
     """The cluster's nodes and slices, once that many hosts have joined."""
     python, address = folder_of(plan) / "bin" / "python", f"{plan['head']}:{GCS_PORT}"
     is_earlier = any(folder_of(plan).glob("lib/*/site-packages/tpu_ray/cluster/bringup/roll_call.py"))
@@ -112,4 +112,4 @@ def roll_call(plan: dict[str, Any], hosts: int) -> dict[str, Any]:
         f"Its logs are in {_TEMP_PREFIX}{plan['cluster']} there. `tpu-ray down`, then `up`, starts it afresh.",
         variables(plan),
     )
-    return dict(json.loads(output.rpartition(ROLL_CALL_MARK)[2].splitlines()[0]))
+    return dict(json.loads(output.rpartition(NODES_MARK)[2].splitlines()[0]))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .home import ROOT, Failure
+from .home import ROOT, StepError
 
 _MARK = "TPU_RAY_STARTED_BY_UP"
 _STOP_TIMEOUT_S = 60
@@ -80,7 +80,7 @@ def stop() -> bool:
     left = first = _ours(_processes())
     while left:
         if time.monotonic() > deadline:
-            raise Failure(f"Ray's processes {sorted(left)[:8]} do not end", "Reboot the host.", cause="host_stalled")
+            raise StepError(f"Ray's processes {sorted(left)[:8]} do not end", "Reboot the host.", cause="host_stalled")
         _kill(left)
         time.sleep(0.05)
         processes = _processes()

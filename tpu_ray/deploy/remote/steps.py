@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import environment, node, processes
-from .home import PLAN, PLAN_VERSION, ROOT, TOKEN, Failure, cluster_address, saved_plan
+from .home import PLAN, PLAN_VERSION, ROOT, TOKEN, StepError, cluster_address, saved_plan
 from .lock import locked
 
 REPLY_MARK = "tpu-ray-reply "
@@ -36,7 +36,7 @@ def _live_cluster() -> str | None:
     """The address of the cluster that this host is in, unless its head is dead."""
     earlier = saved_plan()
     if any(processes.is_running(name, earlier.get("cluster")) for name in ("gcs_server", "raylet")):
-        with suppress(Failure):
+        with suppress(StepError):
             node.own_address(earlier)
             return cluster_address()
     return None
@@ -45,7 +45,7 @@ def _live_cluster() -> str | None:
 def prepare() -> dict[str, Any]:
     """Changes nothing that a running job uses."""
     if foreign := processes.foreign_raylets():
-        raise Failure(
+        raise StepError(
             "runs a Ray that `tpu-ray up` did not start, and two would both offer the chips",
             "Use that cluster (docs/shared_clusters.md), or have its owner stop it.",
             f"raylet, process {foreign[0]}",
@@ -75,8 +75,8 @@ def plan() -> dict[str, Any]:
             node.require_free_ports()
         if _live_cluster():
             holders = None  # Unknown: a Ray that is slow to answer may well run a job.
-            with suppress(Failure):
-                holders = [holder for live in node.roll_call(earlier, 0)["slices"] for holder in live["held_by"]]
+            with suppress(StepError):
+                holders = [holder for live in node.wait_for_nodes(earlier, 0)["slices"] for holder in live["held_by"]]
         new.update(cluster=secrets.token_hex(6), head=node.address_for_peers())
     token = TOKEN.read_text() if TOKEN.exists() else ""
     return {"plan": new, "token": token or secrets.token_hex(32), "would_end": holders}
@@ -119,7 +119,7 @@ def join() -> dict[str, Any]:
 
 
 def wait() -> dict[str, Any]:
-    return node.roll_call(saved_plan(), _read("decided.json")["hosts"])
+    return node.wait_for_nodes(saved_plan(), _read("decided.json")["hosts"])
 
 
 def doctor(slice_name: str) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def doctor(slice_name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(done.stdout))
     except ValueError:
-        raise Failure("the doctor gave no report", "Look at its message.", done.stderr, "unknown") from None
+        raise StepError("the doctor gave no report", "Look at its message.", done.stderr, "unknown") from None
 
 
 def down() -> dict[str, Any]:
@@ -149,9 +149,9 @@ def main() -> None:
             with suppress(FileNotFoundError):  # An earlier try at this step has moved it.
                 os.replace(sys.argv[0], _PAYLOAD)
             reply = _STEPS[sys.argv[1]](*sys.argv[2:])
-    except Failure as failure:
+    except StepError as failure:
         reply = {"failure": failure.fields}
     except Exception as error:
         fix = "Look at the end of this traceback."
-        reply = {"failure": Failure(f"raised {type(error).__name__}", fix, traceback.format_exc(), "unknown").fields}
+        reply = {"failure": StepError(f"raised {type(error).__name__}", fix, traceback.format_exc(), "unknown").fields}
     sys.stdout.write(f"\n{REPLY_MARK}{json.dumps({**reply, 'reached_at': node.reached_at()})}\n")

@@ -11,12 +11,12 @@ from tpu_ray.diagnosis.facts import HostFacts, Target
 from tpu_ray.slices import identity
 from tpu_ray.slices.shape import SliceShape
 
-MOST_PEERS = 8
+MAX_PEERS = 8
 """A slice of up to one more host than this has every pair tried."""
 
 _COORDINATOR = "the coordinator"
 _CHECK = "network"
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 Link = tuple[int, Target]
 """The rank that dials, and what it dials."""
@@ -71,7 +71,7 @@ def _within_slices(values: Mapping[int, Mapping[str, str]], addresses: Mapping[i
     for rank, own in values.items():
         listed = identity.parse_addresses(own.get("TPU_PROCESS_ADDRESSES", "")) or ()
         names = identity.parse_hostnames(own.get("TPU_WORKER_HOSTNAMES", "")) or ()
-        for step in range(1, min(hosts, MOST_PEERS + 1)):
+        for step in range(1, min(hosts, MAX_PEERS + 1)):
             worker_id = (rank + step) % hosts
             peer = rank - rank % hosts + worker_id
             if peer not in addresses:
@@ -148,11 +148,11 @@ def _unreachable(plan: NetworkPlan, links: list[Link]) -> Diagnosis:
 
 def _open_the_port(plan: NetworkPlan, links: list[Link]) -> str:
     ports = sorted({target.port for _, target in links})
-    allowed = ",".join(f"tcp:{port}" for port in ports) if len(ports) <= _MOST_LISTED else f"tcp:{ports[0]}-{ports[-1]}"
+    allowed = ",".join(f"tcp:{port}" for port in ports) if len(ports) <= _MAX_LISTED else f"tcp:{ports[0]}-{ports[-1]}"
     sources = sorted({plan.addresses[rank] for rank, _ in links})
     return (
         f"Allow it: `gcloud compute firewall-rules create tpu-ray-{ports[0]} --network=NETWORK --allow={allowed} "
-        f"--source-ranges={','.join(sources) if len(sources) <= _MOST_LISTED else 'SUBNET_RANGE'}`. If the VPC "
+        f"--source-ranges={','.join(sources) if len(sources) <= _MAX_LISTED else 'SUBNET_RANGE'}`. If the VPC "
         "allows it already, look at `sudo iptables -S` on both hosts, or `kubectl get networkpolicy` on GKE."
     )
 

@@ -11,9 +11,9 @@ from tpu_ray.slices.identity import LISTED_VARIABLES, parse_number
 _FROM_TPU7X = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT")
 _ALWAYS_SHOWN = ("TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", *_FROM_TPU7X, "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 _NO_MEGASCALE = "MEGASCALE_*"
-_MOST_ROWS_PER_VARIABLE = 8
-_LONGEST_VALUE = 200
-_MOST_RANGES = 2
+_MAX_ROWS_PER_VARIABLE = 8
+_MAX_VALUE = 200
+_MAX_RANGES = 2
 _WIDEST_COLUMN = 32
 _WHOLE = "`tpu-ray doctor --json` and a run's variables.txt have every row in full."
 
@@ -30,17 +30,17 @@ def variables_table(facts: list[HostFacts], *, whole: bool = False) -> str:
     blocks = {shorten(name): _groups(name, hosts) for name in names}
     if whole:
         return _table(blocks, len(hosts), sys.maxsize, len(hosts))
-    table = _table(blocks, _MOST_ROWS_PER_VARIABLE + 1, _LONGEST_VALUE, _MOST_RANGES)
+    table = _table(blocks, _MAX_ROWS_PER_VARIABLE + 1, _MAX_VALUE, _MAX_RANGES)
     if height(table) <= SCREEN_ROWS:
         return table
-    for most in range(_MOST_ROWS_PER_VARIABLE, 0, -1):
-        if height(table := _table(blocks, most, SCREEN_COLUMNS // 4, _MOST_RANGES)) < SCREEN_ROWS:
+    for most in range(_MAX_ROWS_PER_VARIABLE, 0, -1):
+        if height(table := _table(blocks, most, SCREEN_COLUMNS // 4, _MAX_RANGES)) < SCREEN_ROWS:
             break
     return f"{fitted(table, SCREEN_ROWS - 1, '[{} more rows]')}\n{_WHOLE}"
 
 
 def _groups(name: str, hosts: list[HostFacts]) -> list[Group]:
-    counts_up = name == "TPU_WORKER_ID" and len(hosts) > _MOST_ROWS_PER_VARIABLE
+    counts_up = name == "TPU_WORKER_ID" and len(hosts) > _MAX_ROWS_PER_VARIABLE
     groups: dict[tuple[str, str | int], list[int]] = defaultdict(list)
     for host in hosts:
         variable = host.variables.get(name)

@@ -19,7 +19,7 @@ SIGNATURES = (
             "Cannot provide a placement group of",
         ],
         alternatives=(Cause.SLICE_BUSY, Cause.BAD_ENVIRONMENT),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.SLICE_BUSY,
@@ -36,7 +36,7 @@ SIGNATURES = (
             "Insufficient google.com/tpu",
         ],
         alternatives=(Cause.HOST_MISSING,),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     # JAX's and Ray's generic errors list preemption among their guesses, so the bare word proves nothing.
     Signature(
@@ -53,7 +53,7 @@ SIGNATURES = (
             "TPUPollingThread found TPU ... in state {PREEMPTED|TERMINATED}",
             "{Preempted by a pod|Preempted by pod|Preempted to accommodate|PreemptionByScheduler}",
         ],
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.PREEMPTED,
@@ -84,7 +84,7 @@ SIGNATURES = (
             "{NodeNotReady|Kubelet stopped posting node status}",
         ],
         alternatives=(Cause.PREEMPTED, Cause.HOST_MEMORY_EXHAUSTED, Cause.NETWORK_BLOCKED),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.HOST_LOST,
@@ -96,7 +96,7 @@ SIGNATURES = (
             "{Unavailable:|UnavailableError:} From /job:{tpu_worker|worker}",
         ],
         alternatives=(Cause.PREEMPTED, Cause.PEER_FAILED),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.HOST_CRASHED,
@@ -126,7 +126,7 @@ SIGNATURES = (
             "Worker unexpectedly exits with a connection error code",
         ],
         alternatives=(Cause.HOST_MEMORY_EXHAUSTED, Cause.PEER_FAILED),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.HOST_CRASHED,
@@ -138,6 +138,6 @@ SIGNATURES = (
             "process ... terminated with exit code",
         ],
         alternatives=(Cause.HOST_MEMORY_EXHAUSTED, Cause.HOST_LOST, Cause.PEER_FAILED),
-        witnessed=True,
+        seen_by_peer=True,
     ),
 )

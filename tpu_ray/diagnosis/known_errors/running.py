@@ -95,7 +95,7 @@ SIGNATURES = (
             "op.preamble.length <= op.nbytes",
             "Mismatching rendezvous tags",
         ],
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.HOST_STALLED,
@@ -108,7 +108,7 @@ SIGNATURES = (
             "Watchdog caught collective operation timeout",
         ],
         alternatives=(Cause.PROGRAM_MISMATCH, Cause.HOST_CRASHED),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.HOST_STALLED,
@@ -120,7 +120,7 @@ SIGNATURES = (
             "Termination timeout for ... exceeded. Exiting to ensure a consistent program state",
         ],
         alternatives=(Cause.PROGRAM_MISMATCH, Cause.NETWORK_BLOCKED, Cause.HARDWARE_FAULT),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.NETWORK_BLOCKED,
@@ -129,7 +129,7 @@ SIGNATURES = (
         [
             "hang that is likely caused by a networking issue",
         ],
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.STORAGE_NOT_SHARED,
@@ -187,7 +187,7 @@ SIGNATURES = (
             "Session is failing due to the following chips",
         ],
         alternatives=(Cause.PEER_FAILED,),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.UNKNOWN,

@@ -6,13 +6,13 @@ from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 _BROKEN = "{Connection reset|Connection closed|Socket closed|Broken pipe|Read error|Timed out|timeout}"
 
 
-def _echo(summary: str, phrases: list[str], *alternatives: Cause) -> Signature:
+def _secondary(summary: str, phrases: list[str], *alternatives: Cause) -> Signature:
     summary += " This is only an echo: the cause is on another host."
-    return Signature(Cause.PEER_FAILED, Role.ECHO, summary, phrases, alternatives=alternatives, witnessed=True)
+    return Signature(Cause.PEER_FAILED, Role.SECONDARY, summary, phrases, alternatives=alternatives, seen_by_peer=True)
 
 
 SIGNATURES = (
-    _echo(
+    _secondary(
         "A collective lost a peer.",
         [
             "Gloo {all-reduce|all-gather|all-to-all|reduce-scatter|collective permute|broadcast} failed",
@@ -31,7 +31,7 @@ SIGNATURES = (
         Cause.HOST_STALLED,
         Cause.HOST_LOST,
     ),
-    _echo(
+    _secondary(
         "JAX's coordination service lost a process.",
         [
             "Terminating process because the {JAX distributed service|coordinator detected}",
@@ -55,7 +55,7 @@ SIGNATURES = (
         Cause.PREEMPTED,
         Cause.HOST_LOST,
     ),
-    _echo(
+    _secondary(
         "Another host never reached a barrier.",
         [
             "Barrier timed out",
@@ -71,7 +71,7 @@ SIGNATURES = (
         Cause.HOST_CRASHED,
         Cause.STORAGE_NOT_SHARED,
     ),
-    _echo(
+    _secondary(
         "The TPU runtime stopped the slice after a failure somewhere in it.",
         [
             "{SLICE_FAILURE_|Detected slice failure|Slice health check failed}",

@@ -15,7 +15,7 @@ class Role(Enum):
     """A process ended. After an echo, that is only how a survivor goes down."""
     HINT = auto()
     """Vague, or a warning that a healthy job may print too."""
-    ECHO = auto()
+    SECONDARY = auto()
     """A healthy host's complaint about another."""
     AFTERMATH = auto()
     """Follows almost any failure."""
@@ -31,7 +31,7 @@ class Signature:
     fix: str | None = None
     """None for the cause's usual fix."""
     alternatives: tuple[Cause, ...] = ()
-    witnessed: bool = False
+    seen_by_peer: bool = False
     """The host that prints this is not the one at fault."""
     like_a_typo: bool = False
     """A slip in the user's code reads the same, and that is the likelier reading of a live failure."""

@@ -102,7 +102,7 @@ SIGNATURES = (
             "in {make_tpu_client|tpu_client_timer_callback|get_xla_supported_devices} ... KeyboardInterrupt",
         ],
         alternatives=(Cause.NETWORK_BLOCKED, Cause.DEVICE_BUSY),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.HOST_MISSING,
@@ -118,7 +118,7 @@ SIGNATURES = (
             "Timed out waiting for all {tasks|nodes} to connect",
         ],
         alternatives=(Cause.NETWORK_BLOCKED, Cause.PEER_FAILED),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.NETWORK_BLOCKED,
@@ -136,7 +136,7 @@ SIGNATURES = (
             "Gloo connectFullMesh failed ... {Connection refused|No route to host|Network is unreachable}",
         ],
         alternatives=(Cause.HOST_MISSING,),
-        witnessed=True,
+        seen_by_peer=True,
     ),
     Signature(
         Cause.NETWORK_BLOCKED,

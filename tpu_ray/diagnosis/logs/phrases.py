@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-LONGEST_GAP = 200
+MAX_GAP = 200
 
 _IGNORED = b" \t\n\"'`\\"
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
@@ -42,7 +42,7 @@ class Phrase:
     def pattern(self) -> re.Pattern[bytes]:
         # Atomic gaps: nothing is tried twice, so time stays linear in the text.
         first, *rest = map(re.escape, self.pieces)
-        return re.compile(first + b"".join(b"(?>.{0,%d}?%s)" % (LONGEST_GAP, piece) for piece in rest))
+        return re.compile(first + b"".join(b"(?>.{0,%d}?%s)" % (MAX_GAP, piece) for piece in rest))
 
 
 class PhraseIndex:

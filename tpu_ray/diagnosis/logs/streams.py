@@ -29,7 +29,7 @@ _NAMED_EXCEPTION = re.compile(r"(?:^|(?<=[\s\"]))((?:[A-Za-z_][\w.]{0,200})?(?:E
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _SURVIVED = ("Exception ignored ", "--- Logging error", "Error in atexit", "ERROR:jax._src.xla_bridge:Jax plugin")
 _NEW_RECORD = re.compile(r"[IWEF]\d{4} |\[?\d{4}-\d\d-\d\d|\[?(?:DEBUG|INFO|WARNING|ERROR)\b|Traceback \(")
-_LONGEST_PAUSE_IN_TRACEBACK = 30
+_MAX_PAUSE_IN_TRACEBACK = 30
 
 _EXCERPT_CHARACTERS = 300
 _EXCERPT_LINES = 4
@@ -45,7 +45,7 @@ class Line(NamedTuple):
 
 @dataclass
 class Traceback:
-    """An exception, with those that it was chained to. Lines are indices into `Voice.lines`."""
+    """An exception, with those that it was chained to. Lines are indices into `ProcessLog.lines`."""
 
     last_line: int
     exceptions: list[tuple[str, int]] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Traceback:
     survived: bool = False
 
 
-class Voice:
+class ProcessLog:
     """The lines of one process, or all those that have no prefix."""
 
     def __init__(self, name: str) -> None:
@@ -65,11 +65,11 @@ class Voice:
         self._frame_column: int | None = None
         self._chaining = False
 
-    def hear(self, number: int, prefix: str, text: str) -> None:
+    def add_line(self, number: int, prefix: str, text: str) -> None:
         column = self._frame_column
         frame = _FRAME.search(text) if 'File "' in text else None
         starts_record = bool(_NEW_RECORD.match(text))
-        if self._open and len(self.lines) - self._open.last_line > _LONGEST_PAUSE_IN_TRACEBACK:
+        if self._open and len(self.lines) - self._open.last_line > _MAX_PAUSE_IN_TRACEBACK:
             self._open = None
         if frame:
             self._traceback().last_frame = len(self.lines)
@@ -153,24 +153,24 @@ def without_prefixes(text: str) -> str:
     return _EVERY_PREFIX.sub("\n", text)
 
 
-def voices(window: Window) -> tuple[list[Voice], range]:
+def split_by_process(window: Window) -> tuple[list[ProcessLog], range]:
     """Who spoke, and the numbers of the lines that belong to this window."""
-    heard: dict[str, Voice] = {}
+    logs: dict[str, ProcessLog] = {}
     number = 0
     bounds = []
     for part in window:
         bounds.append(number)
         for raw in filter(None, part.split("\n")):
-            name, end = _speaker(raw)
-            voice = heard.get(name) or heard.setdefault(name, Voice(name))
+            name, end = _process_of(raw)
+            stream = logs.get(name) or logs.setdefault(name, ProcessLog(name))
             prefix = raw[:end]
             for text in raw[end:].split(ESCAPED_NEWLINE):
-                voice.hear(number, prefix, text)
+                stream.add_line(number, prefix, text)
                 number += 1
-    return list(heard.values()), range(bounds[1], bounds[2])
+    return list(logs.values()), range(bounds[1], bounds[2])
 
 
-def _speaker(line: str) -> tuple[str, int]:
+def _process_of(line: str) -> tuple[str, int]:
     # A logger may have put its own prefix ahead of ours.
     ours = _OUR_PREFIX.search(line, 0, _FURTHEST_PREFIX) if "[host" in line else None
     prefix = _PREFIX.match(line, ours.start() if ours else 0)

@@ -45,7 +45,7 @@ _DONE = "done"
 _save_numbers = itertools.count()
 
 
-class Meeting:
+class SaveBarrier:
     """Begins once all hosts are here. Each then reports to process 0, whose own report is the outcome."""
 
     def __init__(self, timeout_s: float) -> None:
@@ -70,8 +70,8 @@ class Meeting:
             self._client.key_value_set(f"{self._prefix}{jax.process_index()}", outcome)
 
     def report_failure(self, error: Exception) -> None:
-        echo = isinstance(error, SaveFailedElsewhere)
-        self.report(str(error) if echo else failure_for_others(error))
+        secondary = isinstance(error, SaveFailedElsewhere)
+        self.report(str(error) if secondary else failure_for_others(error))
 
     def await_reports(self, processes: Sequence[int]) -> None:
         outcomes = [self._outcome(process) for process in processes]
@@ -93,7 +93,7 @@ class Meeting:
             raise TimeoutError(f"Not every host has {what} after {self._timeout_s:g} s") from error
 
 
-class StateFiles(BackgroundSave):
+class JaxCheckpointer(BackgroundSave):
     """Every host makes the same calls."""
 
     def __init__(self, timeout_s: float = SAVE_TIMEOUT_S) -> None:
@@ -109,16 +109,16 @@ class StateFiles(BackgroundSave):
         manifest = {"version": FORMAT_VERSION, "arrays": _describe(leaves)}
         # Orbax refuses arrays of size zero, and their shapes say all there is.
         arrays = {name: _key_data(leaf) for name, leaf in leaves.items() if leaf.size}
-        meeting = Meeting(self._timeout_s)
+        barrier = SaveBarrier(self._timeout_s)
         handler = _handler()
         try:
             if not _in_bucket(folder):
                 folder.mkdir(parents=True, exist_ok=True)
             writes = _start_writes(handler, folder, arrays) if arrays else []
         except Exception as error:
-            meeting.report_failure(error)
+            barrier.report_failure(error)
             raise
-        self._in_background(self._finish, handler, folder, writes, manifest, meeting)
+        self._in_background(self._finish, handler, folder, writes, manifest, barrier)
 
     def restore(self, location: str, shapes: Any) -> Any:
         """Each host reads what its devices need, and waits for no other."""
@@ -138,22 +138,22 @@ class StateFiles(BackgroundSave):
             restored.append(jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array)
         return jax.tree.unflatten(jax.tree.structure(shapes), restored)
 
-    def _finish(self, handler: Any, folder: Any, writes: list[Any], manifest: Any, meeting: Meeting) -> None:
+    def _finish(self, handler: Any, folder: Any, writes: list[Any], manifest: Any, barrier: SaveBarrier) -> None:
         try:
             while writes:
-                writes.pop().result(timeout=meeting.remaining_s())
+                writes.pop().result(timeout=barrier.remaining_s())
             if jax.process_index() == 0:
-                meeting.await_reports(range(1, jax.process_count()))
+                barrier.await_reports(range(1, jax.process_count()))
                 # Orbax globs for the hosts' files, and only pathlib leaves a '[' in the folder's name alone.
                 handler.finalize(folder if _in_bucket(folder) else pathlib.Path(folder))
                 (folder / _MANIFEST).write_text(json.dumps(manifest))
-                meeting.report()
+                barrier.report()
             else:
-                meeting.report()
-                meeting.await_reports([0])
+                barrier.report()
+                barrier.await_reports([0])
         except Exception as error:
             self._error = _as_storage_error(error, folder)
-            meeting.report_failure(self._error)
+            barrier.report_failure(self._error)
         finally:
             _return_freed_memory()
 

@@ -8,7 +8,7 @@ from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
 from tpu_ray.core.messages import DeviceMemory
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 
 
 def link_hosts_at(address: str) -> None:
@@ -22,7 +22,7 @@ def link_hosts_at(address: str) -> None:
     xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
-def device_memory(launch: Launch, peaks: dict[int, int]) -> list[DeviceMemory]:
+def device_memory(config: RuntimeConfig, peaks: dict[int, int]) -> list[DeviceMemory]:
     """The bytes of live arrays, against the generation's usable HBM. `peaks` keeps each device's highest reading."""
     buffers = {
         (shard.device.id, shard.data.unsafe_buffer_pointer()): shard.data.nbytes
@@ -35,6 +35,6 @@ def device_memory(launch: Launch, peaks: dict[int, int]) -> list[DeviceMemory]:
     readings = []
     for index, device in enumerate(jax.local_devices()):
         peaks[device.id] = max(peaks.get(device.id, 0), used[device.id])
-        limit = launch.shape.hbm_bytes_per_device
-        readings.append(DeviceMemory(launch.rank, f"cpu:{index}", used[device.id], limit, peaks[device.id], True))
+        limit = config.shape.hbm_bytes_per_device
+        readings.append(DeviceMemory(config.rank, f"cpu:{index}", used[device.id], limit, peaks[device.id], True))
     return readings

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from tpu_ray.frameworks.batches import describe_batch
 from tpu_ray.frameworks.checkpointer import is_hyperparameter
-from tpu_ray.frameworks.jax.checkpoint import StateFiles
+from tpu_ray.frameworks.jax.checkpoint import JaxCheckpointer
 from tpu_ray.frameworks.jax.checksums import checksum_program
 from tpu_ray.frameworks.jax.executables import Executables, Key, cache_key
 from tpu_ray.frameworks.jax.mesh import data_mesh
@@ -33,7 +33,7 @@ class JaxEngine:
         owned = self._programs.by_row.addressable_devices_indices_map((batch_size,)).values()
         self.rows = tuple(sorted(row for index in owned if index for row in range(batch_size)[index[0]]))
         self._executables = Executables(list(self._programs.mesh.devices.flat))
-        self._files = StateFiles()
+        self._checkpointer = JaxCheckpointer()
         self._state: Any = None
         self._non_finite: list[str] = []
 
@@ -72,9 +72,9 @@ class JaxEngine:
     def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
         compiled = self._executables.ready[_key(kind, batch)]
         if kind == "step":
-            self._state, metrics = compiled(self._state, jax.tree.map(self._spread, batch))
+            self._state, metrics = compiled(self._state, jax.tree.map(self._shard_batch, batch))
         else:
-            metrics = compiled(self._state, jax.tree.map(self._spread, batch))
+            metrics = compiled(self._state, jax.tree.map(self._shard_batch, batch))
         for value in metrics.values():
             value.copy_to_host_async()
         return lambda: {name: float(np.asarray(value).item()) for name, value in metrics.items()}
@@ -116,17 +116,17 @@ class JaxEngine:
             self._workload.export(state, folder)  # type: ignore[attr-defined]
 
     def start_save(self, location: str) -> None:
-        self._files.start_save(location, self._state)
+        self._checkpointer.start_save(location, self._state)
 
     def saving(self) -> bool:
-        return self._files.saving()
+        return self._checkpointer.saving()
 
     def wait_for_save(self) -> None:
-        self._files.wait()
+        self._checkpointer.wait()
 
     def restore(self, location: str) -> None:
         self._state = None
-        self._state = self._files.restore(location, self._programs.state)
+        self._state = self._checkpointer.restore(location, self._programs.state)
 
     def _lower_state_programs(self) -> None:
         programs, executables = self._programs, self._executables
@@ -134,7 +134,7 @@ class JaxEngine:
             executables.add(_INIT, programs.lower_init())
             executables.add_unlowered(_CHECKSUMS, checksum_program(programs))
 
-    def _spread(self, rows: np.ndarray) -> Any:
+    def _shard_batch(self, rows: np.ndarray) -> Any:
         """At a third of the cost of `make_array_from_process_local_data`, which finds the rows anew every time."""
 
         def of_device(index: Any) -> np.ndarray:

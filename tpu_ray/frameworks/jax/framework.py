@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tpu_ray.core.errors import GangError
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase
 from tpu_ray.diagnosis.agreement import diagnose_devices
-from tpu_ray.frameworks.protocol import Engine, ImportHook, Launch, Phases
+from tpu_ray.frameworks.protocol import Engine, ImportHook, Phases, RuntimeConfig
 from tpu_ray.frameworks.rendezvous import await_coordinator, host_and_port
 
 if TYPE_CHECKING:
@@ -27,21 +27,21 @@ class Jax:
     scripts_start_children: ClassVar[bool] = False
     emulated_script_note: ClassVar[str | None] = None
 
-    def __init__(self, launch: Launch, phases: Phases) -> None:
-        self._launch = launch
+    def __init__(self, config: RuntimeConfig, phases: Phases) -> None:
+        self._config = config
         self._phases = phases
         self._peaks: dict[int, int] = {}
 
     @staticmethod
-    def variables(launch: Launch) -> dict[str, str]:
+    def variables(config: RuntimeConfig) -> dict[str, str]:
         variables = {
             # It swallows SIGTERM, which only a script may want.
-            **({} if launch.for_script else {"JAX_ENABLE_PREEMPTION_SERVICE": "false"}),
+            **({} if config.for_script else {"JAX_ENABLE_PREEMPTION_SERVICE": "false"}),
             # Kernels embed their source's path, and each host has the user's files in a folder of its own.
             "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": r"^.*/tpu-ray(?:-\w+/code|/exec/[\w-]+)/",
         }
-        if launch.emulated:
-            return variables | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(launch.shape.devices_per_host)}
+        if config.emulated:
+            return variables | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(config.shape.devices_per_host)}
         # Naming the TPU makes a missing libtpu an error, where JAX would otherwise fall back to the CPU.
         return variables | {"JAX_PLATFORMS": "tpu,cpu"}
 
@@ -84,12 +84,12 @@ class Jax:
         xla_bridge.backends = start_backends_watched
 
     def _check_script_devices(self, seen: Devices) -> None:
-        launch = self._launch
-        platform = "cpu" if launch.emulated else "tpu"
+        config = self._config
+        platform = "cpu" if config.emulated else "tpu"
         found = diagnose_devices(
-            [seen] * launch.num_hosts, platform, launch.shape.devices_per_host, isolated=launch.isolated
+            [seen] * config.num_hosts, platform, config.shape.devices_per_host, isolated=config.isolated
         )
-        if found and launch.check_devices:
+        if found and config.check_devices:
             raise GangError(replace(found, evidence=str(seen), check="devices"))
 
     def _find_devices(self, jax: ModuleType) -> Devices:
@@ -105,7 +105,7 @@ class Jax:
 
     def _join(self, jax: ModuleType) -> None:
         """Starts no backend, so a script's XLA_FLAGS and jax.config calls still take effect."""
-        if not self._launch.isolated:
+        if not self._config.isolated:
             self._meet_other_hosts(jax)
         # Code written for a pod calls this itself, and a second call would raise.
         jax.distributed.initialize = lambda *args, **kwargs: None
@@ -113,23 +113,23 @@ class Jax:
         jax.monitoring.register_event_duration_secs_listener(self._compile_ended)
 
     def _meet_other_hosts(self, jax: ModuleType) -> None:
-        launch = self._launch
+        config = self._config
         with self._phases.phase(Phase.JOINING):
-            await_coordinator(launch)
+            await_coordinator(config)
             jax.distributed.initialize(
-                coordinator_address=host_and_port(launch.coordinator),
-                coordinator_bind_address=host_and_port(launch.coordinator),
-                num_processes=launch.num_hosts,
-                process_id=launch.process_id,
+                coordinator_address=host_and_port(config.coordinator),
+                coordinator_bind_address=host_and_port(config.coordinator),
+                num_processes=config.num_hosts,
+                process_id=config.process_id,
                 cluster_detection_method="deactivate",
                 initialization_timeout=_NEVER_S,
                 heartbeat_timeout_seconds=_NEVER_S,
                 shutdown_timeout_seconds=_NEVER_S,
             )
-        if launch.emulated:
+        if config.emulated:
             from tpu_ray.frameworks.jax.emulated import link_hosts_at
 
-            link_hosts_at(launch.address)
+            link_hosts_at(config.address)
 
     def _compile_began(self, event: str, value: float, **details: Any) -> None:
         if event.startswith(_COMPILE_EVENTS):
@@ -141,8 +141,8 @@ class Jax:
 
     def process_index(self) -> int:
         # The emulator's is known without a backend, and a script may yet want to configure that.
-        if self._launch.emulated:
-            return self._launch.process_id
+        if self._config.emulated:
+            return self._config.process_id
         import jax
 
         return jax.process_index()
@@ -164,9 +164,9 @@ class Jax:
     def device_memory(self) -> list[DeviceMemory]:
         from tpu_ray.frameworks.jax import devices, emulated
 
-        if self._launch.emulated:
-            return emulated.device_memory(self._launch, self._peaks)
-        return devices.device_memory(self._launch.rank)
+        if self._config.emulated:
+            return emulated.device_memory(self._config, self._peaks)
+        return devices.device_memory(self._config.rank)
 
     @contextmanager
     def hold_pattern(self, num_bytes: int) -> Iterator[list[str]]:

@@ -11,7 +11,7 @@ DATA_AXIS = "data"
 
 
 # Below this size, gathering an array costs more than its copies do.
-_SMALLEST_SHARDED = 2**10
+_MIN_SHARDED = 2**10
 
 
 def data_mesh(devices: Sequence[Any]) -> Mesh:
@@ -26,6 +26,6 @@ def data_mesh(devices: Sequence[Any]) -> Mesh:
 
 def split_largest_axis(shape: tuple[int, ...], parts: int) -> PartitionSpec:
     divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
-    if not divisible or np.prod(shape) < _SMALLEST_SHARDED:
+    if not divisible or np.prod(shape) < _MIN_SHARDED:
         return PartitionSpec()
     return PartitionSpec(*[None] * max(divisible, key=lambda axis: shape[axis]), DATA_AXIS)

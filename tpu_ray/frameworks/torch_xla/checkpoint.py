@@ -39,7 +39,7 @@ _VERSION, _VALUES = "/version", "/values"
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage is deprecated")
 
 
-class StateFiles(BackgroundSave):
+class TorchCheckpointer(BackgroundSave):
     """Every host makes the same calls."""
 
     def __init__(self) -> None:
@@ -78,8 +78,8 @@ class StateFiles(BackgroundSave):
             dcp.save({}, storage_writer=writer, planner=planner, process_group=self._group, no_dist=not self._group)
         except CheckpointException as failed:
             errors = {rank: error for rank, (error, _) in failed.failures.items()}
-            echo = SaveFailedElsewhere(failure_for_others(errors[min(errors)]))
-            self._error = errors.get(dist.get_rank() if self._group else 0, echo)
+            secondary = SaveFailedElsewhere(failure_for_others(errors[min(errors)]))
+            self._error = errors.get(dist.get_rank() if self._group else 0, secondary)
         except Exception as error:
             self._error = error
 

@@ -16,11 +16,11 @@ from tpu_ray.frameworks.batches import describe_batch, map_arrays
 from tpu_ray.frameworks.checkpointer import is_hyperparameter
 from tpu_ray.frameworks.protocol import Phases, Pieces
 from tpu_ray.frameworks.torch_xla import shards, stepping
-from tpu_ray.frameworks.torch_xla.checkpoint import StateFiles
+from tpu_ray.frameworks.torch_xla.checkpoint import TorchCheckpointer
 from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum, is_finite
 from tpu_ray.frameworks.torch_xla.exporting import lent_on_cpu, without_process_group
 from tpu_ray.frameworks.torch_xla.hyperparameters import reset_hyperparameters
-from tpu_ray.frameworks.torch_xla.mesh import Link
+from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 from tpu_ray.frameworks.torch_xla.shards import HostCopy
 from tpu_ray.frameworks.torch_xla.state import Contents, State, optimizers, prime, require_state
 from tpu_ray.workload import Workload
@@ -32,13 +32,19 @@ _SOURCE_LINES = re.compile(r", metadata=\{[^}]*\}")
 
 class TorchEngine:
     def __init__(
-        self, workload: Workload, link: Link, *, seed: int, batch_size: int, sharded: bool, phases: Phases
+        self, workload: Workload, slice_mesh: SliceMesh, *, seed: int, batch_size: int, sharded: bool, phases: Phases
     ) -> None:
-        self.rows = link.rows(batch_size)
-        self._workload, self._link, self._seed, self._sharded, self._phases = workload, link, seed, sharded, phases
+        self.rows = slice_mesh.rows(batch_size)
+        self._workload, self._slice_mesh, self._seed, self._sharded, self._phases = (
+            workload,
+            slice_mesh,
+            seed,
+            sharded,
+            phases,
+        )
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         self._compiled: set[tuple[str, str]] = set()
-        self._files = StateFiles()
+        self._checkpointer = TorchCheckpointer()
         self._state: State = {}
         self._is_fresh = False
         self._non_finite: list[str] = []
@@ -94,7 +100,7 @@ class TorchEngine:
             split += [name] * copy.is_split
             if name in tensors and not is_finite(copy):
                 self._non_finite.append(name)
-        if split and self._link.hosts_in_mesh > 1:
+        if split and self._slice_mesh.hosts_in_mesh > 1:
             totals = torch.tensor([sums[name] for name in split])
             dist.all_reduce(totals)
             sums.update(zip(split, (totals % MODULUS).tolist(), strict=True))
@@ -106,7 +112,7 @@ class TorchEngine:
     def reset_hyperparameters(self) -> None:
         tensors = self._contents().tensors
         for name, copy in self._initial_scalars.items():
-            shards.fill(tensors[name], copy, self._link.mesh)
+            shards.fill(tensors[name], copy, self._slice_mesh.mesh)
         reset_hyperparameters(self._state, self._initial_values)
 
     def pieces(self, name: str) -> Pieces:
@@ -130,19 +136,19 @@ class TorchEngine:
                 self._workload.export(dict(state), folder)  # type: ignore[attr-defined]
 
     def start_save(self, location: str) -> None:
-        self._files.wait()
-        self._files.start_save(location, *self._copy_to_host())
+        self._checkpointer.wait()
+        self._checkpointer.start_save(location, *self._copy_to_host())
 
     def saving(self) -> bool:
-        return self._files.saving()
+        return self._checkpointer.saving()
 
     def wait_for_save(self) -> None:
-        self._files.wait()
+        self._checkpointer.wait()
 
     def restore(self, location: str) -> None:
         shards.settle()
         copies = {name: shards.room_for(tensor) for name, tensor in self._contents().tensors.items()}
-        values = self._files.restore(location, copies)
+        values = self._checkpointer.restore(location, copies)
         self._is_fresh = False
         self._fill(copies, values)
 
@@ -153,13 +159,13 @@ class TorchEngine:
         contents = self._contents()
         given = contents.on_devices()
         for tensor in given.values():
-            shards.place(tensor, self._link.mesh, self._sharded)
+            shards.place(tensor, self._slice_mesh.mesh, self._sharded)
         contents.set_values(contents.values)
         for optimizer in optimizers(self._state):
             prime(optimizer)
         for name, tensor in self._contents().on_devices().items():
             if name not in given:
-                shards.place(tensor, self._link.mesh, self._sharded)
+                shards.place(tensor, self._slice_mesh.mesh, self._sharded)
         shards.settle()
         contents = self._contents()
         self._initial_values = contents.values
@@ -171,32 +177,32 @@ class TorchEngine:
         self._is_fresh = True
 
     def _run(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
-        link = self._link
+        slice_mesh = self._slice_mesh
         metrics = self._trace(kind, batch, joined=True)
-        if link.spans_slice:
+        if slice_mesh.spans_slice:
             torch_xla.sync()
             return metrics.read
-        link.average(stepping.running_statistics(self._state) if kind == "step" else [])
+        slice_mesh.average(stepping.running_statistics(self._state) if kind == "step" else [])
         torch_xla.sync()
-        across = metrics.read_across(link)
+        across = metrics.read_across(slice_mesh)
         return lambda: across
 
     def _trace(self, kind: str, batch: Any, *, joined: bool) -> stepping.Metrics:
         """Unless `joined`, no other host is waited for, and nothing runs but what the workload itself reads."""
-        link, state = self._link, dict(self._state)
+        slice_mesh, state = self._slice_mesh, dict(self._state)
         steps = state.pop(_STEPS)
-        stepping.seed_step(link, self._seed, steps, stream=int(kind != "step"))
-        tensors = map_arrays(link.spread, batch)
+        stepping.seed_step(slice_mesh, self._seed, steps, stream=int(kind != "step"))
+        tensors = map_arrays(slice_mesh.shard_batch, batch)
         if kind != "step":
             with stepping.evaluating(state):
                 return stepping.Metrics(self._workload.evaluate(state, tensors))  # type: ignore[attr-defined]
         trained = [tensor for tensor in Contents(state).tensors.values() if tensor.is_leaf and tensor.requires_grad]
 
         def average_gradients() -> None:
-            link.average([tensor.grad for tensor in trained if tensor.grad is not None])
+            slice_mesh.average([tensor.grad for tensor in trained if tensor.grad is not None])
 
         averaging = stepping.after_each_backward(average_gradients)
-        with stepping.settings_as_inputs(state), averaging if joined and not link.spans_slice else nullcontext():
+        with stepping.settings_as_inputs(state), averaging if joined and not slice_mesh.spans_slice else nullcontext():
             result = self._workload.step(state, tensors)
         # No checkpoint has them, and keeping them would make them outputs of the program.
         for tensor in trained:
@@ -206,7 +212,7 @@ class TorchEngine:
             raise TypeError("A workload's step must return (state, metrics), with 'loss' among the metrics.")
         self._state = require_state(result[0], "step") | {_STEPS: steps + 1}
         for tensor in self._contents().tensors.values():
-            shards.pin(tensor, link.mesh, self._sharded)
+            shards.pin(tensor, slice_mesh.mesh, self._sharded)
         return stepping.Metrics(result[1])
 
     @contextmanager
@@ -237,15 +243,15 @@ class TorchEngine:
     def _fill(self, copies: dict[str, HostCopy], values: dict[str, Any]) -> None:
         contents = self._contents()
         for name, tensor in contents.tensors.items():
-            shards.fill(tensor, copies.pop(name), self._link.mesh)
+            shards.fill(tensor, copies.pop(name), self._slice_mesh.mesh)
         contents.set_values(values)
 
     def _is_shared_out(self, copy: HostCopy) -> bool:
-        return copy.is_split and self._link.hosts_in_mesh > 1
+        return copy.is_split and self._slice_mesh.hosts_in_mesh > 1
 
     def _gather(self, copy: HostCopy) -> torch.Tensor:
         """The whole tensor, on every host."""
-        copies = [copy] * (self._link.hosts if self._is_shared_out(copy) else 1)
+        copies = [copy] * (self._slice_mesh.hosts if self._is_shared_out(copy) else 1)
         if len(copies) > 1:
             dist.all_gather_object(copies, copy)
         return shards.join(copies)

@@ -4,13 +4,13 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase
-from tpu_ray.frameworks.protocol import Engine, ImportHook, Launch, Phases
+from tpu_ray.frameworks.protocol import Engine, ImportHook, Phases, RuntimeConfig
 from tpu_ray.frameworks.torch_xla.scripts import ScriptWatch, devices_started
 from tpu_ray.frameworks.torch_xla.tensors import without_torch
 from tpu_ray.frameworks.torch_xla.topology import Inherited
 
 if TYPE_CHECKING:
-    from tpu_ray.frameworks.torch_xla.mesh import Link
+    from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
     from tpu_ray.workload import Workload
 
 
@@ -24,17 +24,17 @@ class TorchXla:
     )
     _is_on_host: ClassVar[bool] = False
 
-    def __init__(self, launch: Launch, phases: Phases) -> None:
-        self._launch = launch
+    def __init__(self, config: RuntimeConfig, phases: Phases) -> None:
+        self._config = config
         self._phases = phases
         self._peaks: dict[int, int] = {}
-        self._link: Link
+        self._slice_mesh: SliceMesh
         TorchXla._is_on_host = True
 
     @staticmethod
-    def variables(launch: Launch) -> dict[str, str]:
-        if launch.emulated:
-            return {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(launch.shape.devices_per_host)}
+    def variables(config: RuntimeConfig) -> dict[str, str]:
+        if config.emulated:
+            return {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(config.shape.devices_per_host)}
         # Naming the TPU makes a missing libtpu an error, where torch_xla would otherwise fall back to the CPU.
         return {"PJRT_DEVICE": "TPU"}
 
@@ -49,32 +49,32 @@ class TorchXla:
 
             from tpu_ray.frameworks.torch_xla.compiles import watch_compiles
             from tpu_ray.frameworks.torch_xla.group import join_hosts
-            from tpu_ray.frameworks.torch_xla.mesh import Link
+            from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
         # An isolated host leaves the default process group to the user, for whatever its stages send each other.
-        if not self._launch.isolated:
+        if not self._config.isolated:
             with self._phases.phase(Phase.JOINING):
-                join_hosts(self._launch)
+                join_hosts(self._config)
         # A second rendezvous, inside libtpu.
         with self._phases.phase(Phase.FINDING_DEVICES):
-            link = self._link = Link(self._launch.emulated)
+            slice_mesh = self._slice_mesh = SliceMesh(self._config.emulated)
         watch_compiles(self._phases)
-        hosts = link.hosts_in_mesh if link.spans_slice else link.hosts
+        hosts = slice_mesh.hosts_in_mesh if slice_mesh.spans_slice else slice_mesh.hosts
         local = xr.addressable_runtime_device_count()
-        return Devices(xr.device_type().lower(), self.process_index(), hosts, local, link.num_devices)
+        return Devices(xr.device_type().lower(), self.process_index(), hosts, local, slice_mesh.num_devices)
 
     def start_on_import(self, when_imported: ImportHook) -> None:
         """The hosts need no help to meet: libtpu sees to that when the script first uses a device."""
-        inherited = Inherited(self._launch)
+        inherited = Inherited(self._config)
         inherited.clear_for_script()
-        ScriptWatch(self._launch, self._phases, inherited.clear_for_launch).install(when_imported)
+        ScriptWatch(self._config, self._phases, inherited.clear_for_launch).install(when_imported)
 
     def start_in_child(self, when_imported: ImportHook) -> None:
-        ScriptWatch(self._launch, self._phases, lambda: None).install(when_imported)
+        ScriptWatch(self._config, self._phases, lambda: None).install(when_imported)
 
     def process_index(self) -> int:
         # Asking torch_xla would start the devices, which a script that goes on to `launch` must not do.
-        if self._launch.emulated or not devices_started():
-            return self._launch.process_id
+        if self._config.emulated or not devices_started():
+            return self._config.process_id
         import torch_xla.runtime as xr
 
         return int(xr.process_index())
@@ -87,7 +87,7 @@ class TorchXla:
     def sum_over_devices(self, value: int) -> int:
         from tpu_ray.frameworks.torch_xla.devices import sum_over_devices
 
-        return sum_over_devices(self._link, value)
+        return sum_over_devices(self._slice_mesh, value)
 
     def has_started_devices(self) -> bool:
         return devices_started()
@@ -95,14 +95,16 @@ class TorchXla:
     def device_memory(self) -> list[DeviceMemory]:
         from tpu_ray.frameworks.torch_xla.memory import emulated_memory, real_memory
 
-        return emulated_memory(self._launch, self._peaks) if self._launch.emulated else real_memory(self._launch)
+        return emulated_memory(self._config, self._peaks) if self._config.emulated else real_memory(self._config)
 
     def hold_pattern(self, num_bytes: int) -> AbstractContextManager[list[str]]:
         from tpu_ray.frameworks.torch_xla.devices import hold_pattern
 
-        return hold_pattern(self._link, num_bytes)
+        return hold_pattern(self._slice_mesh, num_bytes)
 
     def engine(self, workload: "Workload", *, seed: int, batch_size: int, sharded: bool) -> Engine:
         from tpu_ray.frameworks.torch_xla.engine import TorchEngine
 
-        return TorchEngine(workload, self._link, seed=seed, batch_size=batch_size, sharded=sharded, phases=self._phases)
+        return TorchEngine(
+            workload, self._slice_mesh, seed=seed, batch_size=batch_size, sharded=sharded, phases=self._phases
+        )

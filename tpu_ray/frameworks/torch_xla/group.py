@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.frameworks.rendezvous import await_coordinator
 from tpu_ray.slices.identity import is_loopback
 
@@ -22,20 +22,20 @@ _GET_INTERFACE_ADDRESS = 0x8915
 _ATTEMPTS = 1
 
 
-def join_hosts(launch: Launch) -> None:
+def join_hosts(config: RuntimeConfig) -> None:
     """With explicit ranks: `xla://` would serve the store from whichever host the slice made process 0."""
-    host, port = launch.coordinator
+    host, port = config.coordinator
     # Left alone, gloo looks the machine's name up and listens there, which other hosts may not reach.
-    if interface := _interface_with(launch.address):
+    if interface := _interface_with(config.address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     listener = None
-    if launch.process_id == 0:  # The store's own socket would listen on every address.
+    if config.process_id == 0:  # The store's own socket would listen on every address.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server(launch.coordinator, family=family).detach()
-    await_coordinator(launch)
+        listener = socket.create_server(config.coordinator, family=family).detach()
+    await_coordinator(config)
     with _without_dns() if interface == "lo" else nullcontext():
-        store = TCPStore(host, port, launch.num_hosts, launch.process_id == 0, _NEVER, master_listen_fd=listener)
-    dist.init_process_group("gloo", store=store, rank=launch.process_id, world_size=launch.num_hosts, timeout=_NEVER)
+        store = TCPStore(host, port, config.num_hosts, config.process_id == 0, _NEVER, master_listen_fd=listener)
+    dist.init_process_group("gloo", store=store, rank=config.process_id, world_size=config.num_hosts, timeout=_NEVER)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from tpu_ray.core.messages import DeviceMemory
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.frameworks.torch_xla.libtpu_metrics import read_hbm
 
 _TILES = re.compile(r"devices=\[([\d,]+)\]")
@@ -21,18 +21,18 @@ def device_names() -> list[str]:
     return [name.lower() for name in torch_xla._XLAC._xla_get_runtime_devices()]
 
 
-def real_memory(launch: Launch) -> list[DeviceMemory]:
+def real_memory(config: RuntimeConfig) -> list[DeviceMemory]:
     # Starting the devices here would rule out a `launch` or `use_spmd` that the script has yet to call.
     if not (xr.is_spmd() or torch_xla._XLAC._xla_runtime_is_initialized()):
-        names = [f"tpu:{index}" for index in range(launch.shape.devices_per_host)]
-        return [DeviceMemory(launch.rank, name, None, None, None, emulated=False) for name in names]
+        names = [f"tpu:{index}" for index in range(config.shape.devices_per_host)]
+        return [DeviceMemory(config.rank, name, None, None, None, emulated=False) for name in names]
     names = device_names()
     figures: list[tuple[int | None, int | None, int | None]]
     if xr.is_spmd():  # torch_xla then has only a virtual device, of which it knows nothing.
         figures = [(used, limit, None) for used, limit in read_hbm(len(names))]
     else:
         figures = [_allocator_figures(index) for index in range(len(names))]
-    return [DeviceMemory(launch.rank, name, *own, emulated=False) for name, own in zip(names, figures, strict=True)]
+    return [DeviceMemory(config.rank, name, *own, emulated=False) for name, own in zip(names, figures, strict=True)]
 
 
 def _allocator_figures(index: int) -> tuple[int | None, int | None, int | None]:
@@ -43,9 +43,9 @@ def _allocator_figures(index: int) -> tuple[int | None, int | None, int | None]:
     return info.get("bytes_used"), info.get("bytes_limit"), info.get("peak_bytes_used")
 
 
-def emulated_memory(launch: Launch, peaks: dict[int, int]) -> list[DeviceMemory]:
+def emulated_memory(config: RuntimeConfig, peaks: dict[int, int]) -> list[DeviceMemory]:
     """The bytes of live tensors, against the generation's usable HBM. `peaks` keeps each device's highest reading."""
-    used = [0] * launch.shape.devices_per_host
+    used = [0] * config.shape.devices_per_host
     for tensor in {torch_xla._XLAC._xla_get_tensor_id(tensor): tensor for tensor in _live_tensors()}.values():
         if xr.is_spmd():
             each = _shard_bytes(tensor)
@@ -53,8 +53,8 @@ def emulated_memory(launch: Launch, peaks: dict[int, int]) -> list[DeviceMemory]
         elif tensor.device.index < len(used):
             used[tensor.device.index] += tensor.numel() * tensor.element_size()
     peaks |= {index: max(peaks.get(index, 0), num_bytes) for index, num_bytes in enumerate(used)}
-    limit = launch.shape.hbm_bytes_per_device
-    return [DeviceMemory(launch.rank, f"cpu:{i}", own, limit, peaks[i], emulated=True) for i, own in enumerate(used)]
+    limit = config.shape.hbm_bytes_per_device
+    return [DeviceMemory(config.rank, f"cpu:{i}", own, limit, peaks[i], emulated=True) for i, own in enumerate(used)]
 
 
 def _live_tensors() -> Iterator[torch.Tensor]:

@@ -19,7 +19,7 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.frameworks.torch_xla.without_jax import leave_jax_alone
 
 
-class Link:
+class SliceMesh:
     """Turns SPMD on and starts the devices. The hosts are those of the default process group, or this one alone."""
 
     def __init__(self, emulated: bool) -> None:
@@ -43,11 +43,11 @@ class Link:
         places = [self._first_device + ordinal for ordinal in local_ordinals()]
         return tuple(row for place in places for row in range(place * each, (place + 1) * each))
 
-    def spread(self, rows: np.ndarray[Any, Any]) -> torch.Tensor:
+    def shard_batch(self, rows: np.ndarray[Any, Any]) -> torch.Tensor:
         """This host's rows, as its part of a tensor that is sharded by row over the mesh."""
         by_row = xs.ShardingSpec(self.mesh, ("data",) + (None,) * (rows.ndim - 1), minibatch=True)
-        spread: torch.Tensor = xm.send_cpu_data_to_device(torch.tensor(rows), torch_xla.device(), by_row)[0]
-        return spread
+        sharded: torch.Tensor = xm.send_cpu_data_to_device(torch.tensor(rows), torch_xla.device(), by_row)[0]
+        return sharded
 
     @torch.no_grad()
     def average(self, tensors: Sequence[torch.Tensor]) -> None:

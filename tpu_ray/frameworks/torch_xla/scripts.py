@@ -11,15 +11,15 @@ from typing import Any
 
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
 from tpu_ray.core.messages import Raised
-from tpu_ray.frameworks.protocol import ImportHook, Launch, Phases
+from tpu_ray.frameworks.protocol import ImportHook, Phases, RuntimeConfig
 
 # After one child raises, `launch` gets this long to pass the error on by itself.
 _SIBLINGS_GRACE_S = 5
 
 
 class ScriptWatch:
-    def __init__(self, launch: Launch, phases: Phases, before_launch: Callable[[], None]) -> None:
-        self._launch = launch
+    def __init__(self, config: RuntimeConfig, phases: Phases, before_launch: Callable[[], None]) -> None:
+        self._config = config
         self._phases = phases
         self._before_launch = before_launch
         self._has_stepped = False
@@ -36,7 +36,7 @@ class ScriptWatch:
 
         leave_jax_alone()
         self._watch_launch(pjrt)
-        if self._launch.emulated:
+        if self._config.emulated:
             from tpu_ray.frameworks.torch_xla.emulated import link_threads
 
             link_threads()
@@ -47,7 +47,7 @@ class ScriptWatch:
     def _watch_optimizers(self, torch: ModuleType) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        if self._launch.num_hosts > 1:
+        if self._config.num_hosts > 1:
             register_optimizer_step_post_hook(self._on_step)
 
     def _on_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -59,10 +59,10 @@ class ScriptWatch:
                 Diagnosis(
                     Cause.HOSTS_INDEPENDENT,
                     "the script steps an optimizer with world size 1 and no SPMD, so each of the "
-                    f"{self._launch.num_hosts} hosts trains its own model",
+                    f"{self._config.num_hosts} hosts trains its own model",
                     "Call `xr.use_spmd()` before the first tensor, and shard each batch with `xs.mark_sharding`. Or "
                     "run the training in `torch_xla.launch(fn)`, and step with `xm.optimizer_step(optimizer)`.",
-                    list(range(self._launch.num_hosts)),
+                    list(range(self._config.num_hosts)),
                     severity=Severity.WARNING,
                 )
             )

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 State = dict[str, Any]
 
 # Below this size, gathering a tensor costs more than its copies do.
-_SMALLEST_SHARDED = 2**10
+_MIN_SHARDED = 2**10
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def require_state(state: Any, source: str) -> State:
 def split_axis(shape: tuple[int, ...], parts: int) -> int | None:
     """The axis along which a tensor of a sharded state is split, if it is."""
     divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
-    return max(divisible, key=shape.__getitem__) if divisible and prod(shape) >= _SMALLEST_SHARDED else None
+    return max(divisible, key=shape.__getitem__) if divisible and prod(shape) >= _MIN_SHARDED else None
 
 
 class Contents:

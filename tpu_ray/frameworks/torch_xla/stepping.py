@@ -9,15 +9,17 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
-from tpu_ray.frameworks.torch_xla.mesh import Link
+from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 from tpu_ray.frameworks.torch_xla.state import State, optimizers, submodules
 
 _XLA = torch_xla._XLAC
 
 
-def seed_step(link: Link, seed: int, step: int, stream: int) -> None:
+def seed_step(slice_mesh: SliceMesh, seed: int, step: int, stream: int) -> None:
     """Random numbers depend on the step alone, so that a restored run draws those that the first one did."""
-    host = 0 if link.spans_slice else torch.distributed.get_rank()  # Otherwise hosts' rows would share dropout masks.
+    host = (
+        0 if slice_mesh.spans_slice else torch.distributed.get_rank()
+    )  # Otherwise hosts' rows would share dropout masks.
     on_host, *on_devices = np.random.SeedSequence((seed % 2**64, step, stream)).generate_state(2 + host).tolist()
     torch.default_generator.manual_seed(on_host)
     xm.set_rng_state(on_devices[host])
@@ -109,12 +111,12 @@ class Metrics:
         found = self._known | dict(zip(self._lazy_names, fetched, strict=True))
         return {name: found[name] for name in self._names}
 
-    def read_across(self, link: Link) -> dict[str, float]:
+    def read_across(self, slice_mesh: SliceMesh) -> dict[str, float]:
         """For hosts that each saw only their own rows: counts add up, and the rest are means."""
         own = self.read()
-        scaled = [value * link.hosts if name in self._counts else value for name, value in own.items()]
+        scaled = [value * slice_mesh.hosts if name in self._counts else value for name, value in own.items()]
         means = torch.tensor(scaled, dtype=torch.float64)
-        link.average([means])
+        slice_mesh.average([means])
         return dict(zip(own, means.tolist(), strict=True))
 
 

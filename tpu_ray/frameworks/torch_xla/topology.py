@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Collection
 
-from tpu_ray.frameworks.protocol import Launch
+from tpu_ray.frameworks.protocol import RuntimeConfig
 
 # With the variable, if any, that tells the same about a whole host and that `launch` builds on.
 PER_PROCESS = {
@@ -23,12 +23,12 @@ PER_PROCESS = {
 class Inherited:
     """Never clears what the user gave, or what the script has changed since."""
 
-    def __init__(self, launch: Launch) -> None:
-        names = (PER_PROCESS.keys() & os.environ.keys()) - launch.user_variables
+    def __init__(self, config: RuntimeConfig) -> None:
+        names = (PER_PROCESS.keys() & os.environ.keys()) - config.user_variables
         self._values = {name: os.environ[name] for name in names}
         # A script that stays one process needs these. A list of chips gets here only if the slice is part of a VM.
         self._needed = {"TPU_VISIBLE_CHIPS"}
-        if launch.shape.generation.name == "tpu7x":
+        if config.shape.generation.name == "tpu7x":
             self._needed |= {"TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT"}
 
     def clear_for_script(self) -> None:

@@ -16,8 +16,8 @@ from tpu_ray.diagnosis.facts import Holder
 from tpu_ray.slices.pci import DEVICE_IDS, google_functions, host_root, tpu_functions
 
 _POLL_INTERVAL_S = 0.05
-_SHORTEST_OPEN_TIMEOUT_S = 0.5
-_LONGEST_COMMAND = 160
+_MIN_OPEN_TIMEOUT_S = 0.5
+_MAX_COMMAND = 160
 _WORD = re.compile(r"[\w./-]+")
 # A long run with several digits or capitals in it: a key, not a name.
 _KEY_LIKE = re.compile(r"(?=(?:[a-z_+-]*[A-Z0-9]){4})[A-Za-z0-9_+-]{16,}")
@@ -70,7 +70,7 @@ def wait_for_release(timeout_s: float) -> list[Holder]:
     deadline = time.monotonic() + timeout_s
     while True:
         # A killed process leaves /proc seconds before the kernel frees its VFIO groups.
-        holders = chip_holders() or _hidden_holders(max(deadline - time.monotonic(), _SHORTEST_OPEN_TIMEOUT_S))
+        holders = chip_holders() or _hidden_holders(max(deadline - time.monotonic(), _MIN_OPEN_TIMEOUT_S))
         if not holders or time.monotonic() >= deadline:
             return holders
         time.sleep(_POLL_INTERVAL_S)
@@ -81,7 +81,7 @@ def safe_command(arguments: list[str]) -> str:
     shown = []
     secret_follows = False
     for argument in arguments:
-        text = plain(redact(argument[: 8 * _LONGEST_COMMAND]))
+        text = plain(redact(argument[: 8 * _MAX_COMMAND]))
         name = next((word for word in _WORD.finditer(text) if _names_a_secret(word[0])), None)
         is_bare_name = name is not None and name[0] == text
         if secret_follows:
@@ -92,7 +92,7 @@ def safe_command(arguments: list[str]) -> str:
         shown.append(_KEY_LIKE.sub(MASK, text))
         secret_follows = is_bare_name
     command = " ".join(" ".join(shown).split())
-    return command if len(command) <= _LONGEST_COMMAND else f"{command[:_LONGEST_COMMAND]}..."
+    return command if len(command) <= _MAX_COMMAND else f"{command[:_MAX_COMMAND]}..."
 
 
 def _names_a_secret(word: str) -> bool:

@@ -15,7 +15,7 @@ from tpu_ray.host.probes.packages import inspect_python
 from tpu_ray.slices.identity import PLATFORM_VARIABLES, is_listed, variables_from_metadata
 from tpu_ray.slices.metadata import MetadataError
 
-_LONGEST_SENT = 1000
+_MAX_SENT = 1000
 
 # On a host: what it has held back, by digest.
 _held_back: dict[str, str] = {}
@@ -79,7 +79,7 @@ def gather_briefly(*args: Any, **kwargs: Any) -> BriefFacts:
 def hold_back(facts: HostFacts) -> BriefFacts:
     variables, digests = dict(facts.variables), {}
     for name, variable in facts.variables.items():
-        if len(variable.value) > _LONGEST_SENT:
+        if len(variable.value) > _MAX_SENT:
             digest = digests[name] = hashlib.sha256(variable.value.encode(errors="surrogatepass")).hexdigest()
             _held_back[digest] = variable.value
             variables[name] = replace(variable, value="")

@@ -19,7 +19,7 @@ from tpu_ray.slices.identity import is_loopback
 
 RAY_WORKER_PORTS = range(10002, 20000)
 _BACKLOG = 4096
-_MOST_PORT_TRIES = 200
+_MAX_PORT_TRIES = 200
 _PAUSE_BEFORE_RETRY_S = 0.1
 _LOOKUP_GRACE_S = 0.5
 # The kernel may offer a port again before whoever was given it has bound it.
@@ -67,7 +67,7 @@ class Listeners:
 
 def free_port(address: str, preferred: int | None = None) -> int:
     """A port that nothing has now, and that no Ray worker will take."""
-    for wanted in ([preferred] if preferred else []) + [0] * _MOST_PORT_TRIES:
+    for wanted in ([preferred] if preferred else []) + [0] * _MAX_PORT_TRIES:
         if server := _listen(address, wanted):
             with server:
                 port: int = server.getsockname()[1]

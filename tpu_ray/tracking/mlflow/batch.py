@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tpu_ray.tracking.run_folder import MLFLOW_STATUS
 
 _NOT_IN_A_NAME = re.compile(r"[^/\w.\- :]")
-_LONGEST_VALUE = 6000  # MLflow's limit for a param
-_LARGEST_INTEGER = 2**63 - 1
+_MAX_VALUE = 6000  # MLflow's limit for a param
+_MAX_INTEGER = 2**63 - 1
 
 
 class Point(NamedTuple):
@@ -97,7 +97,7 @@ def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.replace("\0", "").encode(errors="replace").decode()[:_LONGEST_VALUE]
+    return text.replace("\0", "").encode(errors="replace").decode()[:_MAX_VALUE]
 
 
 def _number(value: Any) -> float | None:
@@ -109,4 +109,4 @@ def _number(value: Any) -> float | None:
 
 def _whole(value: Any, scale: int = 1) -> int | None:
     number = _number(value)
-    return int(number * scale) if number is not None and abs(number * scale) < _LARGEST_INTEGER else None
+    return int(number * scale) if number is not None and abs(number * scale) < _MAX_INTEGER else None

@@ -17,7 +17,7 @@ class Cursor:
     experiment: str
     run_name: str
     run_key: str
-    started_ms: int  # also orders the launches of one run
+    started_ms: int  # also arguments the launches of one run
     continues: str | None = None  # the run that was asked for; `run_id` is the one that the store confirmed
     earlier: tuple[str, int, int] | None = None  # the resumed launch: relative folder, number, `started_ms`
     run_id: str | None = None

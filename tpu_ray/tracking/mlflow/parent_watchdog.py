@@ -1,4 +1,4 @@
-"""Notices that the driver has gone, and from then on ends the courier when it stops making progress."""
+"""Notices that the driver has gone, and from then on ends the uploader when it stops making progress."""
 
 import os
 import select
@@ -13,14 +13,14 @@ _TICK_S = 0.2
 _PARENT_POLL_S = 1
 
 
-class Watch:
+class ParentWatchdog:
     def __init__(self, driver_pid: int, timeout_s: float, heartbeat: Path) -> None:
         self.driver_gone = threading.Event()
-        self.last_words: str | None = None  # the run's status, in case a full disk kept it out of the events
+        self.final_status: str | None = None  # the run's status, in case a full disk kept it out of the events
         self._driver_pid, self._timeout_s, self._heartbeat = driver_pid, timeout_s, heartbeat
         self._progress_at = time.monotonic()
         self._extra_s = 0.0
-        threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._run, daemon=True).start()
 
     def progress(self) -> None:
         self._progress_at = time.monotonic()
@@ -38,11 +38,11 @@ class Watch:
         finally:
             self._extra_s = 0.0
 
-    def _watch(self) -> None:
+    def _run(self) -> None:
         # A process that the driver forked keeps the pipe open, so the parent is watched too.
         while os.getppid() == self._driver_pid:
             if select.select([sys.stdin], [], [], _PARENT_POLL_S)[0]:
-                self.last_words = os.read(sys.stdin.fileno(), 64).decode().strip() or None
+                self.final_status = os.read(sys.stdin.fileno(), 64).decode().strip() or None
                 break
         self.progress()
         self.driver_gone.set()

@@ -8,7 +8,7 @@ from tpu_ray.tracking.launch import EVENTS, LOG, MODEL, Launch
 from tpu_ray.tracking.mlflow import artifacts, store
 from tpu_ray.tracking.mlflow.batch import Batch
 from tpu_ray.tracking.mlflow.cursor import Cursor
-from tpu_ray.tracking.mlflow.parent_watchdog import Watch
+from tpu_ray.tracking.mlflow.parent_watchdog import ParentWatchdog
 from tpu_ray.tracking.mlflow.run_writer import RunGoneError, RunWriter
 from tpu_ray.tracking.mlflow.uri import hide_password
 from tpu_ray.tracking.run_folder import events_from
@@ -19,9 +19,11 @@ STATUS_CHECK_INTERVAL_S = 30
 STEPS_GATHER_S = 5
 
 
-class Delivery:
-    def __init__(self, uri: str, lineage: list[tuple[Launch, Cursor]], watch: Watch, note: Callable[[str], None]):
-        self._uri, self._lineage, self._watch, self._note = uri, lineage, watch, note
+class RunUploader:
+    def __init__(
+        self, uri: str, lineage: list[tuple[Launch, Cursor]], watchdog: ParentWatchdog, note: Callable[[str], None]
+    ):
+        self._uri, self._lineage, self._watchdog, self._note = uri, lineage, watchdog, note
         self._launch, self._cursor = lineage[0]
         self._names = {name: stored for _, cursor in lineage for name, stored in cursor.names.items()}
         self._writer: RunWriter | None = None
@@ -49,7 +51,7 @@ class Delivery:
     def _attach(self) -> RunWriter:
         client = store.connect(self._uri)
         run = store.find_or_create_run(client, self._uri, [cursor for _, cursor in self._lineage])
-        writer = RunWriter(client, run, self._note, self._watch.progress)
+        writer = RunWriter(client, run, self._note, self._watchdog.progress)
         self._newest = writer.claim(self._cursor.started_ms)
         if self._newest and run.data.tags.get(store.KEY_TAG) != self._cursor.run_key:
             client.set_tag(writer.run_id, store.KEY_TAG, self._cursor.run_key, synchronous=True)
@@ -62,7 +64,7 @@ class Delivery:
             cursor.store, cursor.problem = hide_password(self._uri), None
             cursor.try_save(launch)
         self._status = None
-        self._watch.progress()
+        self._watchdog.progress()
         return writer
 
     def _send_events(self, writer: RunWriter, launch: Launch, cursor: Cursor, *, ended: bool) -> None:
@@ -87,11 +89,11 @@ class Delivery:
             cursor.delivered = False
             cursor.artifacts = list(dict.fromkeys(cursor.artifacts + batch.artifacts))
             cursor.try_save(launch)
-            self._watch.progress()
+            self._watchdog.progress()
             if len(events) < EVENTS_PER_BATCH and not ended:
                 return  # or a fast run would be sent an event at a time, and its artifacts never
         if ended and not cursor.status:
-            cursor.status = (self._watch.last_words if cursor is self._cursor else None) or "KILLED"
+            cursor.status = (self._watchdog.final_status if cursor is self._cursor else None) or "KILLED"
             cursor.artifacts = list(dict.fromkeys([*cursor.artifacts, LOG]))
             cursor.try_save(launch)
 
@@ -109,7 +111,7 @@ class Delivery:
         if not cursor.model:
             return
         if (folder := launch.kept_copy(MODEL)).is_dir():
-            with self._watch.allowance() as allow:
+            with self._watchdog.allowance() as allow:
                 cursor.model_uri = artifacts.register(writer, folder, cursor.model, allow)
             self._note(f"Registered {cursor.model_uri}")
         else:
@@ -124,7 +126,7 @@ class Delivery:
         failure = None
         for name in list(cursor.artifacts):
             try:
-                with self._watch.allowance() as allow:
+                with self._watchdog.allowance() as allow:
                     found = artifacts.upload(
                         writer, launch, name, started_ms=cursor.started_ms, newest=newest, allow=allow
                     )
@@ -135,7 +137,7 @@ class Delivery:
                 self._note(f"Left out the artifact {name!r}: the run folder has no such file.")
             cursor.artifacts.remove(name)
             cursor.try_save(launch)
-            self._watch.progress()
+            self._watchdog.progress()
         if failure:
             raise failure
 
@@ -150,7 +152,7 @@ class Delivery:
             else:
                 writer.client.set_terminated(writer.run_id, status, self._cursor.last_event_ms)
         if status != self._status:
-            self._watch.progress()
+            self._watchdog.progress()
         self._status, self._status_due = status, time.monotonic() + STATUS_CHECK_INTERVAL_S
 
     def _mark_delivered(self, launch: Launch, cursor: Cursor) -> None:

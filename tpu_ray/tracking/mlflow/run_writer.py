@@ -1,4 +1,4 @@
-"""Writes to one MLflow run, each point once. Only the courier imports this."""
+"""Writes to one MLflow run, each point once. Only the uploader imports this."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

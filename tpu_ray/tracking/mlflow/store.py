@@ -1,4 +1,4 @@
-"""Opens an MLflow store, and finds or makes the run. Only the courier imports this."""
+"""Opens an MLflow store, and finds or makes the run. Only the uploader imports this."""
 
 import os
 import tempfile

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.tracking.mlflow.cursor import load_cursor, tracked_launches
-from tpu_ray.tracking.mlflow.uploader_process import CourierProcess, warn_undelivered
+from tpu_ray.tracking.mlflow.uploader_process import UploaderProcess, warn_undelivered
 from tpu_ray.tracking.mlflow.uri import hide_password, resolve_tracking_uri, with_password
 
 
@@ -20,7 +20,7 @@ def deliver(path: Path, tracking_uri: str | None = None, *, flush_timeout_s: flo
         if cursor.delivered and (given is None or hide_password(given) == cursor.store):
             continue
         uri = given or with_password(cursor.store)
-        if not CourierProcess(launch, uri, flush_timeout_s, live=False).finish():
+        if not UploaderProcess(launch, uri, flush_timeout_s, live=False).finish():
             warn_undelivered(launch, uri)
             complete = False
     return complete

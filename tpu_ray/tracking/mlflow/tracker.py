@@ -14,13 +14,13 @@ from tpu_ray.core.redaction import redact
 from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S, link_or_copy
 from tpu_ray.tracking.launch import MODEL, Launch
 from tpu_ray.tracking.mlflow.cursor import Cursor, load_cursor, tracked_launches
-from tpu_ray.tracking.mlflow.uploader_process import POLL_S, CourierProcess, warn_undelivered
+from tpu_ray.tracking.mlflow.uploader_process import POLL_S, UploaderProcess, warn_undelivered
 from tpu_ray.tracking.mlflow.uri import hide_password, is_http, resolve_tracking_uri, without_login
 from tpu_ray.tracking.run_folder import MLFLOW_STATUS, RunFolder
 
 REGISTRATION_TIMEOUT_S = 120  # on top of the upload's own time
-_OUTAGE_S = 7  # of failed attempts; longer than the courier's pause between two
-_LONGEST_NAME = 500  # MLflow's limit for an experiment
+_OUTAGE_S = 7  # of failed attempts; longer than the uploader's pause between two
+_MAX_NAME = 500  # MLflow's limit for an experiment
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +42,13 @@ class Tracker:
         earlier: Path | None = None,
         flush_timeout_s: float = 30,
     ) -> None:
-        if not experiment.strip() or len(experiment) > _LONGEST_NAME:
-            raise InputError(f"An MLflow experiment's name takes 1 to {_LONGEST_NAME} characters.")
+        if not experiment.strip() or len(experiment) > _MAX_NAME:
+            raise InputError(f"An MLflow experiment's name takes 1 to {_MAX_NAME} characters.")
         if run_key and not re.fullmatch(r"[A-Za-z0-9][\w-]{0,127}", run_key):
             raise InputError(f"{run_key!r} can't identify an MLflow run: use letters, digits, '-' and '_'.")
         self._folder, self._flush_timeout_s = folder, flush_timeout_s
         self._uri = resolve_tracking_uri(tracking_uri)
-        self._courier: CourierProcess | None = None
+        self._uploader: UploaderProcess | None = None
         self._started = False
         self._outcome: bool | None = None
 
@@ -67,8 +67,8 @@ class Tracker:
         self._started = True
         try:
             self._cursor.save(self._folder.launch)
-            self._courier = CourierProcess(self._folder.launch, self._uri, self._flush_timeout_s, live=True)
-            self._courier.set_priority(awaited=False)
+            self._uploader = UploaderProcess(self._folder.launch, self._uri, self._flush_timeout_s, live=True)
+            self._uploader.set_priority(awaited=False)
         except OSError as error:
             logger.warning("Can't start sending to MLflow (%s). The run goes on.", error.strerror)
 
@@ -85,7 +85,7 @@ class Tracker:
     def wait_for_run_id(self, timeout_s: float) -> str | None:
         self._hurry()
         deadline = time.monotonic() + timeout_s
-        while not self.run_id and time.monotonic() < deadline and self._courier and self._courier.is_running():
+        while not self.run_id and time.monotonic() < deadline and self._uploader and self._uploader.is_running():
             time.sleep(POLL_S)
         return self.run_id
 
@@ -108,11 +108,11 @@ class Tracker:
         return self._latest().model_uri
 
     def wait_for_registration(self, num_bytes: int) -> None:
-        """Gives up early on a store that is failing. The courier goes on trying."""
+        """Gives up early on a store that is failing. The uploader goes on trying."""
         self._hurry()
         sound_at = time.monotonic()
         deadline = sound_at + REGISTRATION_TIMEOUT_S + num_bytes / SLOWEST_UPLOAD_BYTES_PER_S
-        while not self.model_uri and self._courier and self._courier.is_running():
+        while not self.model_uri and self._uploader and self._uploader.is_running():
             if not self._cursor.problem:
                 sound_at = time.monotonic()
             if time.monotonic() > min(deadline, sound_at + _OUTAGE_S):
@@ -140,19 +140,19 @@ class Tracker:
         return self._outcome
 
     def _hurry(self) -> None:
-        if self._courier:
-            self._courier.set_priority(awaited=True)
+        if self._uploader:
+            self._uploader.set_priority(awaited=True)
 
     def _finish(self) -> bool:
         self._hurry()
         launch, all_on_disk = self._folder.launch, self._folder.flush()
         status = MLFLOW_STATUS.get(self._folder.status or "", "")
-        delivered = self._courier is not None and self._courier.finish(status)
-        if self._courier is None or self._courier.was_killed:  # perhaps for memory
+        delivered = self._uploader is not None and self._uploader.finish(status)
+        if self._uploader is None or self._uploader.was_killed:  # perhaps for memory
             with suppress(OSError):
                 self._latest().save(launch)
-                self._courier = CourierProcess(launch, self._uri, self._flush_timeout_s, live=True)
-                delivered = self._courier.finish(status)
+                self._uploader = UploaderProcess(launch, self._uri, self._flush_timeout_s, live=True)
+                delivered = self._uploader.finish(status)
         if not delivered:
             warn_undelivered(launch, self._uri)
         elif not all_on_disk:

@@ -20,19 +20,19 @@ from tpu_ray.core.redaction import redact
 from tpu_ray.core.text import plain
 from tpu_ray.tracking.launch import LOG, Launch
 from tpu_ray.tracking.mlflow.cursor import cursor_file, lineage
-from tpu_ray.tracking.mlflow.parent_watchdog import Watch
+from tpu_ray.tracking.mlflow.parent_watchdog import ParentWatchdog
 from tpu_ray.tracking.mlflow.uri import remember_credentials
 
 START_TIMEOUT_S = 180  # for importing MLflow and creating a SQLite store, on a machine that is busy compiling
 BATCH_INTERVAL_S = 1.0
-LONGEST_RETRY_PAUSE_S = 5.0
-_LONGEST_PROBLEM = 500
+MAX_RETRY_PAUSE_S = 5.0
+_MAX_PROBLEM = 500
 
 
 def main() -> None:
-    orders = json.loads(os.environ.pop("TPU_RAY_COURIER_ORDERS"))
-    launch = Launch(Path(orders["folder"]), orders["launch"])
-    remember_credentials(orders["uri"])
+    arguments = json.loads(os.environ.pop("TPU_RAY_UPLOADER_ARGUMENTS"))
+    launch = Launch(Path(arguments["folder"]), arguments["launch"])
+    remember_credentials(arguments["uri"])
     # A preempted VM signals every process, and this one has the driver's last events to deliver.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.nice(5)
@@ -40,12 +40,12 @@ def main() -> None:
     gc.set_threshold(20_000)
     log = _Log(launch.folder / LOG)
     sys.stdout = sys.stderr = log
-    watch = Watch(orders["driver_pid"], orders["timeout_s"], cursor_file(launch))
+    watchdog = ParentWatchdog(arguments["driver_pid"], arguments["timeout_s"], cursor_file(launch))
     with ExitStack() as locks:
         try:
-            for path in _lock_files(launch, live=orders["live"]):
+            for path in _lock_files(launch, live=arguments["live"]):
                 _lock(locks, path, log.note)
-            _deliver(orders["uri"], launch, watch, log.note)
+            _deliver(arguments["uri"], launch, watchdog, log.note)
         except Exception:
             log.note(traceback.format_exc())
             os._exit(2)
@@ -53,10 +53,10 @@ def main() -> None:
 
 
 def _lock_files(launch: Launch, *, live: bool) -> list[Path]:
-    """Newest launch first and the run last: every courier takes them in this order."""
+    """Newest launch first and the run last: every uploader takes them in this order."""
     launches = lineage(launch)
     paths = [each.path / "mlflow.lock" for each, _ in launches]
-    if live:  # a resume by key doesn't know the folder whose courier may still be finishing
+    if live:  # a resume by key doesn't know the folder whose uploader may still be finishing
         digest = hashlib.sha256(f"{launches[0][1].store} {launches[0][1].run_key}".encode()).hexdigest()[:24]
         paths.append(Path(tempfile.gettempdir(), f"tpu-ray-{os.getuid()}-mlflow", f"{digest}.lock"))
     return paths
@@ -73,27 +73,27 @@ def _lock(locks: ExitStack, path: Path, note: Callable[[str], None]) -> None:
         note(f"Going on without the lock {path}: {error}")
 
 
-def _deliver(uri: str, launch: Launch, watch: Watch, note: Callable[[str], None]) -> None:
-    launches = lineage(launch)  # read under the locks: another courier may have moved the cursors
+def _deliver(uri: str, launch: Launch, watchdog: ParentWatchdog, note: Callable[[str], None]) -> None:
+    launches = lineage(launch)  # read under the locks: another uploader may have moved the cursors
     cursor = launches[0][1]
-    with watch.allowance() as allow:
+    with watchdog.allowance() as allow:
         allow(START_TIMEOUT_S)
         from tpu_ray.tracking.mlflow import store
-        from tpu_ray.tracking.mlflow.run_uploader import Delivery
+        from tpu_ray.tracking.mlflow.run_uploader import RunUploader
 
-    delivery = Delivery(uri, launches, watch, note)
+    uploader = RunUploader(uri, launches, watchdog, note)
     prepared, failures = False, 0
     while True:
-        ended = watch.driver_gone.is_set()
+        ended = watchdog.driver_gone.is_set()
         try:
             if not prepared:
-                with watch.allowance() as allow:
+                with watchdog.allowance() as allow:
                     allow(START_TIMEOUT_S)
                     store.prepare(uri)
                 prepared = True
-            delivery.catch_up(ended=ended)
+            uploader.catch_up(ended=ended)
         except Exception as error:  # whatever a store or its driver raises, the answer is to try again
-            cursor.problem = redact(plain(" ".join(f"{type(error).__name__}: {error}".split())))[:_LONGEST_PROBLEM]
+            cursor.problem = redact(plain(" ".join(f"{type(error).__name__}: {error}".split())))[:_MAX_PROBLEM]
             cursor.try_save(launch)
             if not failures:
                 note(f"Can't deliver yet; the record is on disk and will be sent again. {cursor.problem}")
@@ -108,7 +108,7 @@ def _deliver(uri: str, launch: Launch, watch: Watch, note: Callable[[str], None]
         if ended:
             time.sleep(BATCH_INTERVAL_S / 2)
         else:
-            watch.driver_gone.wait(min(BATCH_INTERVAL_S * max(failures, 1), LONGEST_RETRY_PAUSE_S))
+            watchdog.driver_gone.wait(min(BATCH_INTERVAL_S * max(failures, 1), MAX_RETRY_PAUSE_S))
 
 
 class _Log(io.TextIOBase):

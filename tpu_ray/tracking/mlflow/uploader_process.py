@@ -1,4 +1,4 @@
-"""The driver's hold on the process that `courier.py` runs in."""
+"""The driver's hold on the process that `uploader.py` runs in."""
 
 import json
 import logging
@@ -15,15 +15,15 @@ from tpu_ray.tracking.launch import LOG, Launch
 from tpu_ray.tracking.mlflow.cursor import cursor_file, load_cursor
 from tpu_ray.tracking.mlflow.uri import hide_password
 
-SILENT_COURIER_TIMEOUT_S = 60  # a courier keeps its own deadline; this one is for a courier that is frozen
+SILENT_UPLOADER_TIMEOUT_S = 60  # an uploader keeps its own deadline; this one is for an uploader that is frozen
 POLL_S = 0.05
 
-_START_COURIER = "import sys; sys.path.append(sys.argv[1]); from tpu_ray.tracking.mlflow.uploader import main; main()"
+_START_UPLOADER = "import sys; sys.path.append(sys.argv[1]); from tpu_ray.tracking.mlflow.uploader import main; main()"
 _FORCED_ENV = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the courier retries, without MLflow's minutes of back-off
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the uploader retries, without MLflow's minutes of back-off
     "JAX_PLATFORMS": "cpu",
 }
 
@@ -36,11 +36,11 @@ def mlflow_environment(request_timeout_s: int = 60) -> dict[str, str]:
     return {**defaults, **os.environ, **_FORCED_ENV}
 
 
-class CourierProcess:
-    """Starts a courier for the launch. `live` is for the launch's own driver, and not for a later `sync`."""
+class UploaderProcess:
+    """Starts an uploader for the launch. `live` is for the launch's own driver, and not for a later `sync`."""
 
     def __init__(self, launch: Launch, uri: str, timeout_s: float, *, live: bool) -> None:
-        orders = {
+        arguments = {
             "folder": str(launch.folder),
             "launch": launch.number,
             "uri": uri,
@@ -51,8 +51,8 @@ class CourierProcess:
         self._launch = launch
         self._process = subprocess.Popen(
             # -P: a user's own mlflow.py or random.py in the current directory must not be imported.
-            [sys.executable, "-P", "-c", _START_COURIER, str(Path(__file__).parents[3])],
-            env={**mlflow_environment(), "TPU_RAY_COURIER_ORDERS": json.dumps(orders)},
+            [sys.executable, "-P", "-c", _START_UPLOADER, str(Path(__file__).parents[3])],
+            env={**mlflow_environment(), "TPU_RAY_UPLOADER_ARGUMENTS": json.dumps(arguments)},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -69,7 +69,7 @@ class CourierProcess:
         return (self._process.returncode or 0) < 0
 
     def set_priority(self, *, awaited: bool) -> None:
-        """Until it is waited for, the courier leaves the CPU to the runtime that often shares the driver's host.
+        """Until it is waited for, the uploader leaves the CPU to the runtime that often shares the driver's host.
 
         Where Linux shares the CPU out by session, a process's own niceness counts only within its session.
         """
@@ -78,7 +78,7 @@ class CourierProcess:
                 Path(f"/proc/{self._process.pid}/autogroup").write_text("0" if awaited else "10")
 
     def finish(self, status: str = "") -> bool:
-        """Tells the courier that no more events will come, and waits while its heart beats. True if all arrived."""
+        """Tells the uploader that no more events will come, and waits while its heart beats. True if all arrived."""
         stdin = self._process.stdin
         assert stdin
         if not stdin.closed:  # closed already if Ctrl-C cut an earlier wait short
@@ -89,7 +89,7 @@ class CourierProcess:
             with suppress(OSError):
                 if (beat := cursor_file(self._launch).stat().st_mtime_ns) != last_beat:
                     last_beat, heard_at = beat, time.monotonic()
-            if time.monotonic() - heard_at > SILENT_COURIER_TIMEOUT_S:
+            if time.monotonic() - heard_at > SILENT_UPLOADER_TIMEOUT_S:
                 self._process.kill()
                 return False
             time.sleep(POLL_S)
