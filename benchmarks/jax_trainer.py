@@ -16,8 +16,8 @@ import ray.train
 import yaml
 from ray.train.v2.jax import JaxTrainer
 
-from pipelines.data.cache import default_cache_dir
 from pipelines.data.prepare import prepare_corpus
+from tpu_ray.core.files import default_cache_dir
 
 MODEL = yaml.safe_load((Path(__file__).parents[1] / "conf/model/tiny.yaml").read_text())
 

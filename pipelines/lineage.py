@@ -11,7 +11,8 @@ from pipelines.config import Config
 from tpu_ray.checkpoint.identity import Claim, examine, storable
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import InputError
-from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
+from tpu_ray.core.files import write_file
+from tpu_ray.tracking.files import FORMAT_VERSION, check_version
 from tpu_ray.tracking.run_folder import RunFolder
 
 _FILE = "run.json"
@@ -70,7 +71,7 @@ class Lineage:
         }
         # Not redacted: a variable's value may well be part of this path.
         with suppress(OSError):
-            replace_text(folder.path / _FILE, json.dumps({"version": FORMAT_VERSION, **content}, indent=2) + "\n")
+            write_file(folder.path / _FILE, json.dumps({"version": FORMAT_VERSION, **content}, indent=2) + "\n")
 
 
 def _read(folder: Path) -> dict[str, Any]:

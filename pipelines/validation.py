@@ -10,9 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipelines.config import Config
-from pipelines.data.cache import default_cache_dir
 from pipelines.saved_config import secrets_in_config
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import default_cache_dir
 from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.gang.policies import RetryPolicy
 from tpu_ray.gang.spec import GangSpec

@@ -25,11 +25,6 @@ ALWAYS_HASHED_BYTES = 256 * 2**20
 ABANDONED_AFTER_S = 24 * 3600
 
 
-def default_cache_dir() -> str:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "tpu-ray")
-
-
 @dataclass(frozen=True)
 class Cache:
     root: str
@@ -49,7 +44,7 @@ class Cache:
         """For a gs:// cache, which would otherwise refuse only after all the work is done."""
         probe = self._location(f"{uuid.uuid4().hex}.probe")
         with files.as_os_error(self.root):
-            files.cloud().pipe_file(probe, b"")
+            files.write_file(probe, b"")
         # The right to write doesn't include the right to delete.
         with suppress(OSError), files.as_os_error(self.root):
             files.cloud().rm_file(probe)
@@ -74,20 +69,15 @@ class Cache:
             if files.is_remote(self.root):
                 files.cloud().put_file(str(scratch), self.location_of(tokens), consistency="md5")
             else:
-                scratch.replace(self.location_of(tokens))
+                files.publish(scratch, Path(self.location_of(tokens)))
             self._write_record(key, tokens, files.size_and_stamp(self.location_of(tokens))[1])
 
     def _location(self, name: str) -> str:
         return os.path.join(self.root, CACHE_SUBFOLDER, name)
 
     def _write_record(self, key: str, tokens: TokenFile, stamp: str) -> None:
-        content = json.dumps({"version": FORMAT_VERSION, "tokens": asdict(tokens), "stamp": stamp}).encode()
-        if files.is_remote(self.root):
-            files.cloud().pipe_file(self._location(f"{key}.json"), content)
-            return
-        with self.scratch_file() as scratch:
-            scratch.write_bytes(content)
-            scratch.replace(self._location(f"{key}.json"))
+        content = json.dumps({"version": FORMAT_VERSION, "tokens": asdict(tokens), "stamp": stamp})
+        files.write_file(self._location(f"{key}.json"), content)
 
     def _verified_entry(self, key: str) -> TokenFile | None:
         with files.open_file(self._location(f"{key}.json")) as file:

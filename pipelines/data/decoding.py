@@ -12,14 +12,13 @@ from typing import IO
 from tpu_ray.core import files
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import shown
+from tpu_ray.core.text import unicode_encoding
 
 # Larger chunks fragment the heap: at 256 KiB, resident memory doubled over a 1 GB file.
 CHUNK_BYTES = 2**16
 
 _SAMPLE_BYTES = 4096
 _GZIP_SIGNATURE = b"\x1f\x8b"
-# UTF-32 comes first: its little-endian mark starts with that of UTF-16.
-_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive or an Office file",
     rb"BZh[1-9]1AY&SY": "compressed with bzip2",
@@ -41,19 +40,20 @@ def read_text(location: str, on_read: Callable[[int], None]) -> Iterator[str]:
     name = shown(location)
     chunks = _read_bytes(location, on_read)
     head = next(chunks, b"")
-    encoding = _detect_encoding(head[:_SAMPLE_BYTES])
+    encoding = unicode_encoding(head[:_SAMPLE_BYTES])
     _refuse_binary(name, head[:_SAMPLE_BYTES], encoding)
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-    for chunk in chain([head.removeprefix("\ufeff".encode(encoding))], chunks, [None]):
+    for chunk in chain([head], chunks, [None]):
         try:
             text = newlines.decode(decoder.decode(chunk or b"", final=chunk is None), final=chunk is None)
         except UnicodeDecodeError as error:
-            line += newlines.decode(error.object[: error.start].decode(encoding), final=True).count("\n")
+            line += newlines.decode(error.object[: error.start].decode(error.encoding), final=True).count("\n")
             raise InputError(
-                f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()} here. "
-                "If the file is in another encoding, convert it, as with `iconv -f WINDOWS-1252 -t UTF-8`."
+                f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
+                f"{error.encoding.upper()} here. If the file is in another encoding, convert it, "
+                "as with `iconv -f WINDOWS-1252 -t UTF-8`."
             ) from None
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
@@ -85,24 +85,12 @@ def _gunzip(file: IO[bytes], location: str) -> Iterator[bytes]:
         raise InputError(f"{shown(location)} is a damaged gzip file: {shown(error)}.") from None
 
 
-def _detect_encoding(sample: bytes) -> str:
-    for encoding in _MARKED_ENCODINGS:
-        if sample.startswith("\ufeff".encode(encoding)):
-            return encoding
-    # With no mark, spaces and line ends give it away: their zero bytes all fall on one side of a code unit.
-    zeros = [sample[lane::4].count(0) / max(1, len(sample[lane::4])) for lane in range(4)]
-    for order, (low, second, third, high) in (("le", zeros), ("be", zeros[::-1])):
-        if high == 1 and third > 0.5 > low:
-            return f"utf-32-{order}"
-        if min(second, high) > max(0.05, 5 * low, 5 * third):
-            return f"utf-16-{order}"
-    return "utf-8"
-
-
 def _refuse_binary(name: str, sample: bytes, encoding: str) -> None:
     for signature, kind in _OTHER_FORMATS.items():
         if re.match(signature, sample, re.S):
             raise InputError(f"{name} is {kind}. {_TAKES}")
     text = sample.decode(encoding, errors="replace")
-    if len(_CONTROL_CHARACTER.findall(text)) > max(1, len(text) // 20):
+    # With no byte-order mark, a file of 16-bit numbers can pass for text in some script.
+    is_doubtful = encoding.endswith(("-le", "-be")) and sum(map(str.isascii, text)) <= len(text) // 20
+    if is_doubtful or len(_CONTROL_CHARACTER.findall(text)) > max(1, len(text) // 20):
         raise InputError(f"{name} is binary, not text. {_TAKES}")

@@ -57,10 +57,10 @@ def deliver(corpus: Corpus, run: transfer.Run, progress: Progress | None = None,
 
 
 def _ship(corpus: Corpus, run: transfer.Run, progress: Progress | None) -> Corpus:
-    file = transfer.File(Path(corpus.location), corpus.num_bytes, corpus.digest)
+    file = transfer.File(Path(corpus.location), Path(corpus.location).name, corpus.num_bytes, corpus.digest)
     copy = f"corpus-{corpus.digest}"
     try:
-        transfer.ship("The token file", [file], copy, run, progress)
+        transfer.upload("The token file", [file], copy, run, progress)
     except transfer.NoRoom as error:
         raise InputError(f"{error} Make room there, or set data.cache_dir to a gs:// URL or a shared mount.") from None
     except OSError as error:

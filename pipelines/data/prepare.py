@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
-from pipelines.data.cache import Cache, default_cache_dir
+from pipelines.data.cache import Cache
 from pipelines.data.corpus import Corpus
 from pipelines.data.documents import read_documents
 from pipelines.data.sources import SourceFile, find_sources, standard_library
@@ -16,7 +16,7 @@ from pipelines.data.token_file import TokenFile, write_tokens
 from pipelines.data.tokenizer import ByteTokenizer, Tokenizer
 from tpu_ray.core import files
 from tpu_ray.core.errors import InputError
-from tpu_ray.core.files import Progress, shown
+from tpu_ray.core.files import Progress, default_cache_dir, shown
 
 BUCKET_CACHE_FOLDER = ".tpu-ray"
 # Linux stamps files from a clock that ticks at least this often.

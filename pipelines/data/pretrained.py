@@ -9,7 +9,7 @@ from typing import Any
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import Progress
-from tpu_ray.core.transfer import File, Run, ship
+from tpu_ray.core.transfer import File, Run, upload
 
 INSTALL = 'pip install ".[torch]"'
 
@@ -56,8 +56,8 @@ class Pretrained:
     def deliver(self, run: Run, progress: Progress) -> str:
         """Ships the files. Returns the name of the hosts' copy."""
         copy = f"model-{self.stamp}"
-        files = [File(Path(self.folder, name), num_bytes) for name, num_bytes in self.files.items()]
-        ship(f"The model {self.name}", files, copy, run, progress)
+        files = [File(Path(self.folder, name), name, num_bytes) for name, num_bytes in self.files.items()]
+        upload(f"The model {self.name}", files, copy, run, progress)
         return copy
 
 

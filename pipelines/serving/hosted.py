@@ -13,7 +13,7 @@ from pipelines.serving.pyfunc import LanguageModel, load
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import MANIFEST, WEIGHTS, Manifest
 from tpu_ray.core.timeouts import Timeouts
-from tpu_ray.core.transfer import File, folder_on_this_host, ship
+from tpu_ray.core.transfer import File, folder_on_this_host, upload
 
 # Long enough for a failed replica to let go of the slice, and short enough for someone who is waiting at a prompt.
 SLICE_BUSY_S = 30
@@ -44,9 +44,9 @@ class OnSlice:
         self._calls: set[asyncio.Task[Completion]] = set()  # The loop holds its tasks only weakly.
         self._gang = tpu_ray.reserve(slice_name, **options)
         try:
-            files = [File(path, path.stat().st_size) for path in (folder / MANIFEST, folder / WEIGHTS)]
+            files = [File.at(folder / name, folder) for name in (MANIFEST, WEIGHTS)]
             copy = f"model-{uuid.uuid4().hex}"
-            ship("The model", files, copy, partial(self._gang.run, timeout_s=self._timeouts.slow_phase_s))
+            upload("The model", files, copy, partial(self._gang.run, timeout_s=self._timeouts.slow_phase_s))
             self._model = self._gang.spawn(_load_shards, copy, timeout_s=self._timeouts.slow_phase_s)
             # The first collective connects the hosts, and no client should wait for that.
             self._gang.run(_generate, self._model, Request(" ", 1), timeout_s=self._timeouts.slow_phase_s)

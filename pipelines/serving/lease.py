@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import write_file
 
 NOT_SHARED = "Ray's workers on this node can't use the command's temporary folder"
 
@@ -49,8 +50,8 @@ class Lease:
     def leave_failure(self, error: Exception) -> None:
         """Serve would pass it on only as the text of a traceback."""
         with suppress(OSError):
-            (self.folder / "failure.partial").write_bytes(pickle.dumps(error))
-            (self.folder / "failure.partial").replace(self.folder / "failure")
+            if self.folder.exists():  # Otherwise the command has gone.
+                write_file(self.folder / "failure", pickle.dumps(error))
 
     def take_failure(self) -> Exception | None:
         """The latest one, once."""

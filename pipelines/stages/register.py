@@ -2,16 +2,14 @@
 
 import re
 import shlex
-import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from pipelines.job import Job
 from pipelines.serving.stored import MLMODEL, WEIGHTS, Architecture, Manifest
 from pipelines.workloads.lm_config import ModelConfig
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.files import link_or_copy, replacing, tree_bytes
 from tpu_ray.core.text import size
-from tpu_ray.tracking.files import link_or_copy, tree_bytes
 from tpu_ray.training.export import fetch_weights
 
 # Their weights are fetched a block at a time. An `export` would gather the optimizer's state too, on one host.
@@ -44,7 +42,6 @@ def register(job: Job) -> str:
         manifest = _store_reference(job, config, folder) if target in _REFERENCE else _describe_export(folder)
         job.record.tracker.register(folder, name, job.training.step, summary["state_digest"])
     except OSError as error:
-        shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)
         fix = f"Make room there, and run the same command with resume={job.folder}."
         raise GangError(
             Diagnosis(Cause.STORAGE_ERROR, f"the model could not be written to {folder}: {error}", fix)
@@ -77,22 +74,18 @@ def _store_reference(job: Job, config: ModelConfig, folder: Path) -> Manifest:
     """The folder appears whole or not at all."""
     (kind, prefix), training = _REFERENCE[job.prepared.recipe.target], job.training
     assert training
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    if fetched := job.record.summary.get("weights"):
-        link_or_copy(fetched, str(partial / WEIGHTS))
-    else:
-        names = [name for name in training.checksums if name.startswith(prefix)]
-        training.finish(lambda workers: fetch_weights(workers, names, partial / WEIGHTS))
     architecture = Architecture(
         config.num_layers, config.num_heads, config.num_kv_heads, config.rope_base, config.compute_dtype
     )
     manifest = Manifest(kind, config.seq_len, architecture)
-    manifest.write(partial)
-    with suppress(FileNotFoundError):
-        shutil.rmtree(folder)
-    partial.replace(folder)
+    with replacing(folder) as draft:
+        draft.mkdir()
+        if fetched := job.record.summary.get("weights"):
+            link_or_copy(fetched, str(draft / WEIGHTS))
+        else:
+            names = [name for name in training.checksums if name.startswith(prefix)]
+            training.finish(lambda workers: fetch_weights(workers, names, draft / WEIGHTS))
+        manifest.write(draft)
     return manifest
 
 

@@ -31,7 +31,7 @@ def actor():
 
 
 def call(actor, number, function, *args, generation=1):
-    answer = actor.call(pickle.dumps((generation, *Call(number, [serialization.dumps((function, args, {}))], {}, []))))
+    answer = actor.call(pickle.dumps((generation, *Call(number, [serialization.dumps((function, args, {}))], []))))
     return HostStatus(*pickle.loads(answer)) if answer else None
 
 

@@ -170,14 +170,14 @@ def test_one_of_several_racing_runs_gets_the_folder(store):
     with ThreadPoolExecutor(6) as pool:
         errors = [future.exception() for future in [pool.submit(claim, number) for number in range(6)]]
     assert store.identity() == {"run": errors.index(None)}
-    assert sum(isinstance(error, InputError) and "resume=auto" in str(error) for error in errors) == 5
+    assert sum(isinstance(error, InputError) and "resume=True" in str(error) for error in errors) == 5
 
 
 def test_a_folder_is_taken_over_only_on_request_and_only_without_checkpoints(store, folder):
     store.claim({"run": 1})
     save(store, 1, history=entries(1, 1, 1.0))
     for replace in (False, True):
-        with pytest.raises(InputError, match=r"up to step 1.*resume=auto.*another checkpoint.dir"):
+        with pytest.raises(InputError, match=r"up to step 1.*resume=True.*another checkpoint_dir"):
             store.claim({"run": 2}, replace=replace)
     folder.remove("step-00000001/commit.json")
     folder.write("notes.txt", b"mine")
@@ -192,7 +192,7 @@ def test_a_folder_is_taken_over_only_on_request_and_only_without_checkpoints(sto
 @pytest.mark.parametrize("name", ["run.json", "step-00000005/weights", "history/00000005.json"])
 def test_other_files_with_our_names_are_refused_and_left_alone(store, folder, name):
     folder.write(name, b"{}")
-    with pytest.raises(InputError, match=r"another checkpoint.dir"):
+    with pytest.raises(InputError, match=r"another checkpoint_dir"):
         store.claim({}, replace=True)
     assert folder.sizes("") == {name: 2}
 
@@ -214,7 +214,7 @@ def test_marks_are_seen_by_all_and_leave_no_trace(store, folder):
 
 @pytest.mark.parametrize("location", ["", "s3://bucket/run", "gs://", "gs://bucket//run", "gs://bucket/run[1]"])
 def test_a_bad_location_is_refused(location):
-    with pytest.raises(InputError, match=r"checkpoint.dir"):
+    with pytest.raises(InputError, match=r"checkpoint_dir"):
         CheckpointStore(location)
 
 

@@ -57,7 +57,9 @@ class Hosts:
     def run(self, function, *args):
         if not self.processes:
             self.restart()
-        self.chunks += [len(arg) for arg in args if isinstance(arg, bytes)]
+        self.chunks += [
+            len(part.data) for arg in args if isinstance(arg, list) for part in arg if hasattr(part, "data")
+        ]
         for process in self.processes:
             cloudpickle.dump((function, args), process.stdin)
             process.stdin.flush()

@@ -74,6 +74,12 @@ def test_how_a_file_was_saved_does_not_change_its_tokens(form):
     assert tokens_of(write("a.jsonl", SAVED_AS[form](JSONL))) == as_documents(*LINES)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("line", ["Съешь ещё этих булок.\n", "我们在这里训练一个模型。 ok\n"])
+def test_a_file_with_no_mark_need_not_start_in_ascii(encoding, line):
+    assert tokens_of(write("a.txt", (line * 50).encode(encoding))) == as_documents(line * 50)
+
+
 @pytest.mark.parametrize("form", ["crlf", "utf-16-le with bom", "gzipped notepad"])
 def test_characters_and_line_ends_may_straddle_chunks(form, monkeypatch):
     monkeypatch.setattr(decoding, "CHUNK_BYTES", 7)
@@ -142,6 +148,7 @@ BAD_FILES = {
     "random bytes": ("a.txt", random.Random(0).randbytes(5000), "is binary"),
     "zeros": ("a.txt", bytes(5000), "is binary"),
     "16-bit numbers": ("a.bin", b"".join(bytes([number % 100, 0]) for number in range(999)), "is binary"),
+    "16-bit numbers above 0": ("a.bin", b"".join(bytes([1 + number % 99, 0]) for number in range(999)), "is binary"),
     "late NUL": ("a.txt", b"fine\n" * 2000 + b"\0", "line 2001: a NUL byte"),
     "bzip2": ("a.bz2", bz2.compress(b"text"), "is compressed with bzip2"),
     "tar": ("a.tar.gz", tar_of(b"text"), "is a tar archive"),

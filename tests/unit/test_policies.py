@@ -1,7 +1,6 @@
 """The retry policy."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -73,7 +72,6 @@ def test_a_later_checkpoint_restores_the_budget_and_steps_alone_do_not(failure):
     assert actions(policy, unsaved) == ["restart", "restart", "stop"]
 
 
-def test_a_scripts_restarts_are_counted_together(monkeypatch):
-    monkeypatch.setattr("ray.put", lambda value: value)
-    policy = Execution(None, SimpleNamespace(archive=b""), 2, lambda: None).recovery._policy
+def test_a_scripts_restarts_are_counted_together():
+    policy = Execution(None, None, 2, lambda: None).recovery._policy
     assert actions(policy, [crash(1), preemption(2), crash(3)]) == ["restart", "restart", "stop"]

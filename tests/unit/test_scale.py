@@ -344,10 +344,9 @@ def test_bytes_to_and_from_a_host_do_not_grow_with_the_slice():
     assert traffic(MANY) < 1.05 * traffic(MANY // 4)
 
 
-def test_the_run_folder_and_mlflow_get_nothing_per_host_and_step(tmp_path, monkeypatch):
+def test_the_run_folder_and_mlflow_get_nothing_per_host_and_step(tmp_path):
     observer = TerminalObserver(Terminal(io.StringIO()), RunFolder(tmp_path))
-    monkeypatch.setattr("ray.put", lambda value: value)
-    execution = Execution(SimpleNamespace(observer=observer), SimpleNamespace(archive=b""), 0, lambda: None)
+    execution = Execution(SimpleNamespace(observer=observer), None, 0, lambda: None)
     observer.listeners["report"] = execution.on_report
     for step in (1, 2):
         for rank in range(MANY):

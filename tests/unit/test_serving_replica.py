@@ -38,7 +38,7 @@ def test_clients_that_hang_up_leave_few_calls_behind_and_the_loop_stays_free(tmp
 
     write_version_1(tmp_path)
     monkeypatch.setattr(tpu_ray, "reserve", lambda *_, **__: Mock(submit=submit))
-    monkeypatch.setattr(hosted, "ship", Mock())
+    monkeypatch.setattr(hosted, "upload", Mock())
     model = hosted.OnSlice(tmp_path, "v4-8", {})
 
     async def submitted(count):

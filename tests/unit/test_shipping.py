@@ -1,12 +1,7 @@
 """Which of the user's files travel to the hosts."""
 
-import io
-import os
-import tarfile
-
 import pytest
 
-from tpu_ray.cli.scripts import workdir
 from tpu_ray.cli.scripts.bundle import MAX_BYTES, bundle_program
 from tpu_ray.core.errors import InputError
 from tpu_ray.gang.local_code import LocalCode
@@ -25,8 +20,7 @@ def test_a_scripts_folder_travels_without_hidden_files_environments_or_results(t
     write(tmp_path, wanted | dict.fromkeys(left, ""))
     monkeypatch.chdir(tmp_path)
     bundle = bundle_program(Program("file", str(tmp_path / "job/train.py"), ()))
-    with tarfile.open(fileobj=io.BytesIO(bundle.archive)) as archive:
-        assert set(archive.getnames()) == set(wanted)
+    assert {part.file.name: part.data.decode() for chunk in bundle.chunks for part in chunk} == wanted
     assert (bundle.program.target, bundle.imports) == ("job/train.py", {"lib", "torch_xla"})
 
 
@@ -47,19 +41,9 @@ def test_local_modules_are_sent_once_and_installed_or_compiled_ones_never(tmp_pa
     write(tmp_path, {"shipped_a.py": "", "shipped_b/sub/deep.py": "", "native/__init__.py": "", "native/fast.so": ""})
     monkeypatch.syspath_prepend(tmp_path)
     code = LocalCode()
-    first = code.unsent()
+    first = [file.name for file in code.unsent()]
     assert "shipped_a.py" in first
     assert not [name for name in first if name.startswith(("native", "pytest", "tpu_ray/", "shipped_b"))]
     __import__("shipped_b.sub.deep")
-    assert list(code.unsent()) == ["shipped_b/sub/deep.py"]
-    assert code.unsent() == {}
-
-
-def test_a_scripts_folder_that_was_half_unpacked_is_unpacked_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as files:
-        for name in ("first.py", "second.py"):
-            files.add(__file__, name)
-    with pytest.raises(tarfile.ReadError):
-        workdir.unpack("job", archive.getvalue()[:2000])
-    assert sorted(os.listdir(workdir.unpack("job", archive.getvalue()))) == ["first.py", "second.py"]
+    assert [file.name for file in code.unsent()] == ["shipped_b/sub/deep.py"]
+    assert code.unsent() == []

@@ -84,7 +84,7 @@ def test_files_are_shipped_once_and_again_after_a_change(folder, tmp_path, monke
         return {path.name: path.read_bytes() for path in Path(folder_on_this_host(copy)).iterdir()}, len(shipped)
 
     files, chunks = deliver()
-    assert (sorted(files), chunks) == (["config.json", "model.safetensors", "tokenizer.json"], 3)
+    assert (sorted(files), chunks) == (["config.json", "model.safetensors", "tokenizer.json"], 1)
     assert deliver() == (files, 0)
     (folder / "model.safetensors").write_bytes(b"other weights")
     assert deliver()[0]["model.safetensors"] == b"other weights"

@@ -18,6 +18,7 @@ from typing import Any
 
 from tpu_ray.core.errors import InputError, newer_format
 from tpu_ray.core.files import Folder
+from tpu_ray.core.settings import setting
 
 FORMAT_VERSION = 1
 
@@ -29,6 +30,8 @@ _NUMBER = r"([0-9]{8}|[1-9][0-9]{8,})"
 _STEP_NAME = re.compile(rf"step-{_NUMBER}")
 _HISTORY_NAME = re.compile(rf"{_NUMBER}\.json")
 _CONCURRENT_READS = 16
+# gcsfs and Orbax read these characters as patterns or as parts of a URL.
+_BUCKET_PATH = re.compile(r"gs://[a-z0-9][a-z0-9._-]*(/[^/*?\[\]#]+)*")
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +44,13 @@ class CheckpointStore:
     """One process at a time changes the store. Marks are the exception."""
 
     def __init__(self, location: str) -> None:
+        if not location.strip():
+            raise InputError(f"{setting('checkpoint_dir')} is empty. Give a folder or gs://bucket/folder.")
+        if "://" in location and not _BUCKET_PATH.fullmatch(location.rstrip("/")):
+            raise InputError(
+                f"{setting('checkpoint_dir')} is {location!r}. "
+                "Give a local folder, or gs://bucket/folder without any of * ? [ ] #."
+            )
         self._folder = Folder(location)
         self.location = self._folder.location
 
@@ -52,7 +62,7 @@ class CheckpointStore:
             try:
                 return dict(self._load(_RUN, identity=dict)["identity"])
             except DamagedCheckpoint as error:
-                raise InputError(f"{error}. Choose another checkpoint.dir.") from None
+                raise InputError(f"{error}. Choose another {setting('checkpoint_dir')}.") from None
 
     def claim(self, identity: dict[str, Any], *, replace: bool = False) -> None:
         """Makes the folder a fresh run's. `replace` takes it over from a run that never committed a step."""
@@ -62,7 +72,7 @@ class CheckpointStore:
                 if taken := [*map(_step_folder, self._started()), *self._history_files()]:
                     raise InputError(
                         f"{self.location} holds {taken[0]} but no {_RUN}, so it can be neither resumed nor "
-                        "overwritten. Choose another checkpoint.dir."
+                        f"overwritten. Choose another {setting('checkpoint_dir')}."
                     )
             elif steps := self.steps():
                 raise self._taken(f"holds another run's checkpoints, up to step {steps[0]}")
@@ -202,7 +212,8 @@ class CheckpointStore:
         raise DamagedCheckpoint(f"{path} is damaged, or was not written by tpu_ray")
 
     def _taken(self, how: str) -> InputError:
-        return InputError(f"{self.location} {how}. Continue it with resume=auto, or choose another checkpoint.dir.")
+        choices = f"Continue it with {setting('resume=True')}, or choose another {setting('checkpoint_dir')}."
+        return InputError(f"{self.location} {how}. {choices}")
 
     @contextmanager
     def _as_input_error(self) -> Iterator[None]:

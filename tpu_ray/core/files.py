@@ -1,4 +1,4 @@
-"""Local paths and gs:// URLs. Hosts import this too, so fsspec is loaded only for a URL."""
+"""Local paths and gs:// URLs behind one set of functions, and the one way to write a file or a folder whole."""
 
 import errno
 import hashlib
@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,8 +14,6 @@ from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Any, cast
-
-import fsspec
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.redaction import redact
@@ -31,8 +30,6 @@ _SCHEME = re.compile(r"([a-z][a-z0-9+]+)://(.*)", re.I | re.S)
 _DOWNLOAD_BYTES = 8 * 2**20
 _HASH_BYTES = 2**20
 
-# gcsfs and Orbax read these characters as patterns or as parts of a URL.
-_BUCKET_PATH = re.compile(r"gs://[a-z0-9][a-z0-9._-]*(/[^/*?\[\]#]+)*")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -61,9 +58,19 @@ def shown(value: object) -> str:
     return redact(plain(str(value).replace("\n", " "))).encode(errors="backslashreplace").decode()
 
 
+def default_cache_dir() -> str:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "tpu-ray")
+
+
+def require_gcs_extra(location: str) -> None:
+    if is_remote(location) and importlib.util.find_spec("gcsfs") is None:
+        raise InputError(f'{location} needs the gcs extra, on the driver and on every host: pip install ".[gcs]"')
+
+
 def cloud() -> Any:
-    """The Cloud Storage file system."""
-    import fsspec
+    """The Cloud Storage file system. It caches nothing, since other hosts write there too."""
+    import fsspec  # Not at the top: most processes that import this module never need it.
 
     logging.getLogger("gcsfs").addFilter(_has_no_traceback)
     # Looking for credentials would call Google, which a Cloud Storage emulator neither needs nor should be sent.
@@ -142,26 +149,79 @@ def read_ranges(location: str, starts: Sequence[int], length: int) -> list[bytes
     return pieces
 
 
+def partial_of(target: Path) -> Path:
+    return target.with_name(f"{target.name}.partial")
+
+
+def remove(path: Path) -> None:
+    """A local file or folder, which need not exist."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, target: Path, *, exclusive: bool = False) -> None:
+    """Puts a finished file or folder in its place. With `exclusive`, all writers but the first get FileExistsError."""
+    if exclusive:
+        try:
+            target.hardlink_to(draft)
+            return
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+        target.touch(exist_ok=False)  # A bucket mounted with FUSE, for one, has no hard links.
+    elif draft.is_dir():
+        remove(target)
+    draft.replace(target)
+
+
+@contextmanager
+def replacing(target: Path, *, concurrent: bool = False, exclusive: bool = False) -> Iterator[Path]:
+    """Gives a path at which to write a file or a folder. If the block succeeds, that becomes the target.
+
+    The path is the same each time, so that what a killed writer left goes, unless there may be `concurrent` writers.
+    """
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp") if concurrent else partial_of(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except FileExistsError as error:  # That would read as the target being taken.
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), error.filename) from None
+    remove(draft)
+    try:
+        yield draft
+        publish(draft, target, exclusive=exclusive)
+    finally:
+        remove(draft)
+
+
+def write_file(location: str | Path, data: bytes | str, *, exclusive: bool = False, durable: bool = False) -> None:
+    """A reader sees the old content or the new, never a part. A `durable` file outlasts a power cut."""
+    content = data.encode(errors="replace") if isinstance(data, str) else data
+    if is_remote(str(location)):
+        cloud().pipe_file(location, content, mode="create" if exclusive else "overwrite")
+        return
+    with replacing(Path(location), concurrent=True, exclusive=exclusive) as draft:
+        draft.write_bytes(content)
+        if durable:
+            _sync(draft)
+    if durable:
+        _sync(Path(location).parent)
+
+
 class Folder:
-    """Names are relative to the folder. Nothing is cached, since other hosts write here too."""
+    """A local or gs:// folder whose changes outlast a power cut. Names are relative to it."""
 
     def __init__(self, location: str) -> None:
-        self._local = "://" not in location
-        if not location.strip():
-            raise InputError("checkpoint.dir is empty. Give a folder or gs://bucket/folder.")
+        require_gcs_extra(location)
+        self._local = not is_remote(location)
         self.location = os.path.abspath(os.path.expanduser(location)) if self._local else location.rstrip("/")
-        if self._local:
-            return
-        if not _BUCKET_PATH.fullmatch(self.location):
-            raise InputError(
-                f"checkpoint.dir is {location!r}. Give a local folder, or gs://bucket/folder without any of * ? [ ] #."
-            )
-        if importlib.util.find_spec("gcsfs") is None:
-            raise InputError(f'{location} needs the gcs extra: pip install ".[gcs]"')
 
     @cached_property
     def _fs(self) -> Any:
-        return fsspec.filesystem("file" if self._local else "gs", use_listings_cache=False)
+        import fsspec
+
+        return fsspec.filesystem("file") if self._local else cloud()
 
     def path(self, name: str) -> str:
         return f"{self.location}/{name}" if name else self.location
@@ -175,7 +235,7 @@ class Folder:
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Of every file below a folder."""
-        root = self.path(folder).removeprefix("gs://") + "/"
+        root = self.path(folder).removeprefix(GS) + "/"
         found = self._fs.find(self.path(folder), detail=True)
         return {path.removeprefix(root): int(info["size"]) for path, info in found.items() if not path.endswith("/")}
 
@@ -191,27 +251,9 @@ class Folder:
         return bytes(self._fs.cat_file(self.path(name)))
 
     def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
-        """With `exclusive`, all writers of a name but the first get FileExistsError."""
-        if not self._local:
-            self._fs.pipe_file(self.path(name), data, mode="create" if exclusive else "overwrite")
-            return
-        target = Path(self.path(name))
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        except FileExistsError as error:
-            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), error.filename) from None
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-        try:
-            draft.write_bytes(data)
-            _sync(draft)
-            if exclusive:
-                _publish_first(draft, target)
-            else:
-                draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-        _sync(target.parent)
-        _sync(Path(self.location))
+        write_file(self.path(name), data, exclusive=exclusive, durable=True)
+        if self._local:
+            _sync(Path(self.location))
 
     def sync(self, folder: str) -> None:
         """Flushes what others wrote below a folder to the disk."""
@@ -228,17 +270,6 @@ class Folder:
                 _sync(Path(self.path(name)).parent)
 
 
-def _publish_first(draft: Path, target: Path) -> None:
-    try:
-        target.hardlink_to(draft)
-    except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
-            raise
-        # A bucket mounted with FUSE, for one.
-        target.touch(exist_ok=False)
-        draft.replace(target)
-
-
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -248,3 +279,14 @@ def _sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a mounted bucket has no hard links
+        shutil.copyfile(source, target)
+
+
+def tree_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -132,8 +132,6 @@ class Call(NamedTuple):
     number: int
     payloads: list[bytes]
     """First the function with the arguments that all hosts share; then this host's own, and ObjectRefs' values."""
-    code: dict[str, bytes]
-    """The user's local files that the host does not have yet."""
     released: list[int]
     """Spawned objects that the driver has let go of."""
 

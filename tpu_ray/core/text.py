@@ -1,4 +1,4 @@
-"""Wording shared by every report."""
+"""Wording shared by every report, and the encoding of users' files."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,7 @@ from itertools import groupby
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[@-Z\\-_])")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MAX_RANGES = 8
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 SCREEN_ROWS, SCREEN_COLUMNS = 40, 120
 _MAX_LINE = 3 * SCREEN_COLUMNS
@@ -72,3 +73,11 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     """A plain table, which reads the same in a terminal, a log and an artifact."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def unicode_encoding(start: bytes) -> str:
+    """The codec for a file that starts with these bytes: UTF-8, unless it is UTF-16 or UTF-32. It drops any mark."""
+    import chardet  # Not at the top, since every process imports this module.
+
+    found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8", compat_names=False)
+    return found["encoding"] or "utf-8"

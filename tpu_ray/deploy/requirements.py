@@ -1,6 +1,5 @@
 """A pip requirements file, made fit for machines that have none of this one's files."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -12,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.redaction import redact, remember_env, remember_uri
-from tpu_ray.core.text import size
+from tpu_ray.core.text import size, unicode_encoding
 
 _MAX_WHEEL_BYTES = 256 * 2**20
 _INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(.+)")
@@ -65,8 +64,7 @@ def _content(path: Path, max_bytes: int) -> bytes:
 
 def _lines(path: Path) -> list[str]:
     content = _content(path, 16 * 2**20)
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = "\n".join(content.decode(encoding, "replace").splitlines())
+    text = "\n".join(content.decode(unicode_encoding(content), "replace").splitlines())
     text = re.sub(r"(?:^|\s)#.*", "", text, flags=re.MULTILINE).replace("\\\n", " ")
     text = re.sub(r"\$\{([A-Z0-9_]+)\}", _expanded, text)
     return [line.strip() for line in text.split("\n") if line.strip()]

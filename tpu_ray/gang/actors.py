@@ -92,6 +92,9 @@ class ActorGroup:
     def probe_all(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         return self.ask_all(lambda _, actor: probe(actor, function, *args))
 
+    def probe_one(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        return self.ask_one(rank, lambda _, actor: probe(actor, function, *args))
+
     def diagnose(self, errors: Mapping[int, Exception]) -> list[Diagnosis]:
         """All at once, since dialling a VM that has gone takes seconds."""
         with ThreadPoolExecutor(MAX_DIALS) as pool:

@@ -114,6 +114,8 @@ class Kind(Enum):
     PLAIN = auto()
     START = auto()
     """Starts the framework. If it fails anywhere, no runtime is of any use."""
+    SETUP = auto()
+    """Later calls rely on it, so its failure stops the runtimes too."""
     STEP = auto()
     """Watched for stalls from its start. Other calls are watched once they use `report`."""
     DRAIN = auto()
@@ -130,7 +132,6 @@ class GangCall:
     timeout_s: float | None = None
     own_deadline: str | None = None
     """Which of the timeouts `timeout_s` is, if tpu_ray makes this call for itself."""
-    code: dict[str, bytes] = field(default_factory=dict)
     released: list[int] = field(default_factory=list)
     future: Future[list[bytes]] = field(default_factory=Future)
     number: int = -1

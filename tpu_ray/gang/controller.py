@@ -12,6 +12,7 @@ import ray
 from tpu_ray.cluster.head_watch import HeadWatch
 from tpu_ray.cluster.ray_internals import draining_nodes
 from tpu_ray.cluster.reservation import reserve_slices
+from tpu_ray.core import transfer
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity, first_error
 from tpu_ray.core.messages import PreemptionNotice
 from tpu_ray.core.redaction import remember_all, remember_env
@@ -32,7 +33,7 @@ from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
 from tpu_ray.host.probes.memory import host_memory
 from tpu_ray.runtime.context import device_memory
-from tpu_ray.runtime.main import start_framework
+from tpu_ray.runtime.main import start_framework, write_code
 from tpu_ray.slices.inventory import LiveSlice
 
 # A node that was announced for maintenance may survive it, and is fit for use again.
@@ -140,6 +141,7 @@ class GangController:
                 finding = replace(finding, check="devices")
                 self.dispatcher.stop(finding)
                 raise GangError(finding)
+        self._send_code(self.dispatcher)
 
     def leave(self, ranks: Collection[int]) -> None:
         """Gives the slice up, and keeps away from these hosts of it."""
@@ -162,10 +164,9 @@ class GangController:
         packed = pack(function, args, kwargs or {}, num_hosts, self.objects.reduce, timeout_s)
         name = name or getattr(function, "__name__", None) or type(function).__name__
         call = GangCall(name, packed, kind, timeout_s, own_deadline, released=self.objects.take_released())
-        # Under the lock, so that no other thread's call gets ahead of the files that it needs.
-        with self._code.lock:
-            call.code = self._code.unsent()
-            dispatcher.submit(call)
+        if kind is not Kind.START:
+            self._send_code(dispatcher)
+        dispatcher.submit(call)
         # Only the user's own call waits for its output to be shown.
         return PendingCall(call.future, (lambda: None) if kind is Kind.STEP or own_deadline else self._output.flush)
 
@@ -197,6 +198,14 @@ class GangController:
                 self._head_watch.close()
             self.observer.close()
             self._output.close()
+
+    def _send_code(self, dispatcher: CallDispatcher) -> None:
+        """Nobody waits for these calls: if one fails, so do all after it."""
+        # Under the lock, so that no other thread's call gets ahead of the files that it needs.
+        with self._code.lock:
+            for chunk in map(transfer.read, transfer.split(self._code.unsent())):
+                packed = pack(write_code, (chunk,), {}, len(self.hosts.nodes), self.objects.reduce, None)
+                dispatcher.submit(GangCall("write_code", packed, Kind.SETUP, self.spec.timeouts.actor_s, "actor_s"))
 
     def _release(self) -> None:
         hosts, self._hosts = self._hosts, None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.text import size
+from tpu_ray.core.transfer import File
 
 MAX_BYTES = 64 * 2**20
 # Files that nothing has imported yet come along too, in case a call does, but never at much cost.
@@ -67,9 +68,9 @@ class LocalCode:
         self._folders_seen: set[str] = set()
         self._bytes_sent = 0
 
-    def unsent(self) -> dict[str, bytes]:
-        """Python files by their path below the import root."""
-        files: dict[str, bytes] = {}
+    def unsent(self) -> list[File]:
+        """Python files, named by their path below the import root."""
+        files: list[File] = []
         if len(sys.modules) == self._modules_seen:
             return files
         for name in [name for name in list(sys.modules) if "." not in name and name not in self._names_seen]:
@@ -90,13 +91,13 @@ class LocalCode:
         self._modules_seen = len(sys.modules)
         return files
 
-    def _add(self, top: Path, files: dict[str, bytes], max_bytes: int) -> bool:
-        sources = {str(path.relative_to(top.parent)): path for path in _sources(top) if os.access(path, os.R_OK)}
-        new = {name: path for name, path in sources.items() if name not in self._sent}
-        num_bytes = sum(path.stat().st_size for path in new.values())
+    def _add(self, top: Path, files: list[File], max_bytes: int) -> bool:
+        sources = [File.at(path, top.parent) for path in _sources(top) if os.access(path, os.R_OK)]
+        new = [file for file in sources if file.name not in self._sent]
+        num_bytes = sum(file.num_bytes for file in new)
         if self._bytes_sent + num_bytes > max_bytes:
             return False
-        files.update({name: path.read_bytes() for name, path in new.items()})
-        self._sent.update(new)
+        files += new
+        self._sent.update(file.name for file in new)
         self._bytes_sent += num_bytes
         return True

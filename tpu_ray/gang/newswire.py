@@ -66,10 +66,9 @@ class Newswire:
         assert packed is not None
         self._answers_due[call.number] = len(self._actors)
         inline, stored = ([packed.function], []) if isinstance(packed.function, bytes) else ([], [packed.function])
-        request = pickle.dumps((self._generation, *Call(call.number, inline, call.code, call.released)))
-        shared = ray.put(request) if call.code else request
+        request = pickle.dumps((self._generation, *Call(call.number, inline, call.released)))
         refs = [
-            actor.call.options(name=call.name).remote(shared, *stored, *attachments)
+            actor.call.options(name=call.name).remote(request, *stored, *attachments)
             for actor, attachments in zip(self._actors, packed.attachments, strict=True)
         ]
         count = partial(self._count_answer, call.number)

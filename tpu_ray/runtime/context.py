@@ -1,6 +1,7 @@
 """What code running on a host can ask about it."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -112,6 +113,10 @@ def hold_probe(num_bytes: int) -> tuple[list[DeviceMemory], list[str]]:
 def sum_of_ranks() -> int:
     """One collective, to which each device adds its host's rank plus one."""
     return _framework().sum_over_devices(this_runtime().config.rank + 1)
+
+
+def on_first_host(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if this_runtime().config.rank == 0 else None
 
 
 def wait_for_devices() -> None:

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from tpu_ray import frameworks
+from tpu_ray.core import transfer
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.messages import Call, Devices, Raised, Reply
 from tpu_ray.frameworks.protocol import RuntimeConfig
@@ -62,7 +63,7 @@ def serve(config: RuntimeConfig, channel_descriptor: int, alive_pipe: int, *slot
     try:
         while fields := channel.receive():
             call = Call(*fields)
-            channel.send(tuple(Reply(call.number, _run(runtime, call))))
+            channel.send(tuple(Reply(call.number, run_call(runtime, call))))
     except Finished:
         return
     os._exit(0)
@@ -81,12 +82,22 @@ def start_framework() -> Devices | None:
     return runtime.framework.start()
 
 
-def _run(runtime: context.Runtime, call: Call) -> bytes | Raised:
+def write_code(chunk: transfer.Chunk) -> None:
+    """Takes in some of the user's local modules."""
+    folder = context.this_runtime().code_folder
+    transfer.write(folder, chunk)
+    # Python takes a file of the same size, written in the same second, for unchanged.
+    for path in (folder / part.file.name for part in chunk):
+        for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+            compiled.unlink()
+    importlib.invalidate_caches()
+
+
+def run_call(runtime: context.Runtime, call: Call) -> bytes | Raised:
     runtime.call_number, runtime.attachments = call.number, call.payloads[1:]
     try:
         for key in call.released:
             runtime.objects.pop(key, None)
-        _write_code(runtime.code_folder, call.code)
         function, args, kwargs = pickle.loads(call.payloads[0])
         return serialization.dumps(function(*args, **kwargs))
     except Finished:
@@ -95,18 +106,6 @@ def _run(runtime: context.Runtime, call: Call) -> bytes | Raised:
         return _describe(error)
     finally:
         runtime.attachments = []
-
-
-def _write_code(folder: Path, files: dict[str, bytes]) -> None:
-    for name, content in files.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-        # Python takes a file of the same size, written in the same second, for unchanged.
-        for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
-            compiled.unlink()
-    if files:
-        importlib.invalidate_caches()
 
 
 def _describe(error: BaseException) -> Raised:

@@ -1,13 +1,11 @@
 """Writing files so that neither `kill -9` nor a full disk leaves a reader confused."""
 
 import os
-import shutil
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from tpu_ray.core.errors import newer_format
 
@@ -21,28 +19,6 @@ def check_version(stored: Mapping[str, Any], path: Path) -> None:
     version = stored.get("version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise newer_format(path, version, FORMAT_VERSION)
-
-
-def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid4().hex}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="replace")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # a mounted bucket has no hard links
-        shutil.copyfile(source, target)
-
-
-def tree_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 class ReservedFile:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
+from tpu_ray.core.files import write_file
+from tpu_ray.tracking.files import FORMAT_VERSION, check_version
 
 EVENTS = "events.jsonl"
 LOG = "run.log"
@@ -28,7 +29,7 @@ class Launch:
                 launch.path.mkdir()
                 break
         sizes = {name: (folder / name).stat().st_size for name in (EVENTS, LOG) if (folder / name).exists()}
-        replace_text(launch.path / "start.json", json.dumps({"version": FORMAT_VERSION, "offsets": sizes}))
+        write_file(launch.path / "start.json", json.dumps({"version": FORMAT_VERSION, "offsets": sizes}))
         return launch
 
     @property

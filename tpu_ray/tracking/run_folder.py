@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import link_or_copy, write_file
 from tpu_ray.core.redaction import redact
 from tpu_ray.core.text import plain
 from tpu_ray.core.write_queue import WriteQueue
-from tpu_ray.tracking.files import FORMAT_VERSION, LineFile, ReservedFile, check_version, link_or_copy, replace_text
+from tpu_ray.tracking.files import FORMAT_VERSION, LineFile, ReservedFile, check_version
 from tpu_ray.tracking.launch import EVENTS, LOG, SUMMARY, Launch, launches
 
 MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -101,8 +102,8 @@ class RunFolder:
             root.removeHandler(handler)
 
     def _write(self, name: str, text: str) -> None:
-        replace_text(self.path / name, text)
-        replace_text(self.launch.kept_copy(name), text)
+        write_file(self.path / name, text)
+        write_file(self.launch.kept_copy(name), text)
 
     def _put(self, write: Callable[[], None]) -> None:
         self.writes.put(self._surviving_the_disk()(write))

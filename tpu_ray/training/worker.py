@@ -16,6 +16,7 @@ from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
 from tpu_ray.core.messages import DeviceMemory, NewInputs, Phase, PreemptionNotice
 from tpu_ray.core.signals import handle_in_this_process
+from tpu_ray.core.transfer import File, files_below
 from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.frameworks.batches import describe_batch, load_batch
 from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
@@ -25,7 +26,6 @@ from tpu_ray.training.config import Fault, TrainConfig
 from tpu_ray.training.export_checks import broken_export, find_export_problem
 from tpu_ray.workload import Rows, Workload
 
-_EXPORT_CHUNK_BYTES = 8 * 2**20
 # Progress has to fit in one datagram.
 _MAX_INPUTS = 10_000
 
@@ -176,27 +176,20 @@ class TrainWorker:
         self._pieces = None if block.is_last else pieces
         return block
 
-    def export(self) -> dict[str, int]:
-        """The size of each file that the workload has exported here. Only host 0 has any."""
+    def export(self) -> list[File]:
+        """What the workload has exported here. Only host 0 has anything."""
         if not hasattr(self._workload, "export"):
-            return {}
+            return []
         self._export = TemporaryDirectory(prefix="export-") if self._is_lead else None
         folder = Path(self._export.name) if self._export else None
         with self._progress.phase(Phase.SAVING):
             self._engine.export(folder)
             if folder is None:
-                return {}
-            sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+                return []
+            files = files_below(folder)
             if problem := find_export_problem(folder):
-                raise broken_export(problem, "\n".join(f"{name}: {sizes[name]} bytes" for name in sorted(sizes)))
-        return sizes
-
-    def read_export(self, name: str, offset: int) -> bytes:
-        if self._export is None:
-            return b""
-        with open(Path(self._export.name, name), "rb") as file:
-            file.seek(offset)
-            return file.read(_EXPORT_CHUNK_BYTES)
+                raise broken_export(problem, "\n".join(f"{file.name}: {file.num_bytes} bytes" for file in files))
+        return files
 
     def discard_export(self) -> None:
         if self._export:

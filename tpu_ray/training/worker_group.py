@@ -6,6 +6,7 @@ from typing import Any
 from tpu_ray.gang.calls import Handle, Kind, PendingCall
 from tpu_ray.gang.controller import GangController
 from tpu_ray.runtime import serialization
+from tpu_ray.runtime.context import on_first_host
 from tpu_ray.training.config import TrainConfig
 from tpu_ray.training.worker import TrainWorker
 from tpu_ray.workload import Workload
@@ -22,6 +23,9 @@ class TrainWorkerGroup(Handle):
     def run(self, method: Callable[..., Any], *args: Any) -> list[Any]:
         """For what may take long."""
         return self._gang.run(method, self, *args)
+
+    def run_on_first_host(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._gang.run(on_first_host, function, *args, name=function.__name__)[0]
 
     def watched(self, method: Callable[..., Any], *args: Any) -> PendingCall:
         """For what takes about as long as a step."""

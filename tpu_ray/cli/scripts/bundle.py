@@ -1,10 +1,8 @@
 """The files that a script takes along to the hosts."""
 
 import ast
-import io
 import os
 import sys
-import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +10,7 @@ from pathlib import Path
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.text import size
+from tpu_ray.core.transfer import Chunk, File, read, split
 from tpu_ray.runtime.script import Program
 
 MAX_BYTES = 256 * 2**20
@@ -22,7 +21,9 @@ _LEFT_BEHIND = {"__pycache__", "node_modules", "outputs", "multirun", "mlruns", 
 @dataclass(frozen=True)
 class Bundle:
     program: Program
-    archive: bytes
+    files: list[File]
+    chunks: list[Chunk]
+    """Their content when the command began, which is also what hosts get after a move."""
     imports: frozenset[str]
     """Top-level modules that the program imports, itself or through its own modules."""
 
@@ -45,7 +46,8 @@ def bundle_program(program: Program) -> Bundle:
         imports = _imports(ast.Import([ast.alias(top)]), root)
     else:
         files, imports = [], _imports(_parse(program.target, "<string>"), root)
-    return Bundle(program, _archive(root, files), frozenset(imports))
+    shipped = [File.at(path, root) for path in files]
+    return Bundle(program, shipped, _content(shipped), frozenset(imports))
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -63,21 +65,17 @@ def _travels(name: str) -> bool:
     return not name.startswith(".") and name not in _LEFT_BEHIND
 
 
-def _archive(root: Path, files: list[Path]) -> bytes:
-    if (total := sum(path.stat().st_size for path in files)) > MAX_BYTES:
-        largest = max(files, key=lambda path: path.stat().st_size)
+def _content(files: list[File]) -> list[Chunk]:
+    if (total := sum(file.num_bytes for file in files)) > MAX_BYTES:
+        largest = max(files, key=lambda file: file.num_bytes)
         raise InputError(
             f"The script's folder holds {size(total)}, and at most {size(MAX_BYTES)} is shipped. The largest file "
-            f"is {largest}. Keep data in gs:// or on a mount, and give the script a folder of its own."
+            f"is {largest.path}. Keep data in gs:// or on a mount, and give the script a folder of its own."
         )
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
-        for path in files:
-            try:
-                archive.add(path, str(path.relative_to(root)))
-            except OSError as error:
-                raise InputError(f"Can't ship {path}: {error.strerror}.") from None
-    return buffer.getvalue()
+    try:
+        return [read(chunk) for chunk in split(files)]
+    except OSError as error:
+        raise InputError(f"Can't ship {error.filename or 'the folder'}: {error.strerror or error}.") from None
 
 
 def _parse(source: str | bytes, name: str) -> ast.AST:

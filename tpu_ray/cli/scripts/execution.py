@@ -2,14 +2,19 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ray
 
 from tpu_ray import frameworks
 from tpu_ray.cli.scripts import workdir
 from tpu_ray.cli.scripts.bundle import Bundle
+from tpu_ray.core.errors import GangError
 from tpu_ray.core.text import name_hosts, size
+from tpu_ray.core.transfer import download, folder_on_this_host, upload
 from tpu_ray.gang.actors import probe
 from tpu_ray.gang.calls import Kind, per_host
 from tpu_ray.gang.controller import GangController
@@ -30,8 +35,7 @@ class Execution:
         self.recovery = Recovery(gang, policy, lambda: self.furthest_step)
         self._gang = gang
         self._bundle = bundle
-        self._archive = ray.put(bundle.archive)
-        self._id = uuid.uuid4().hex[:12]
+        self._folder = workdir.folder_name(uuid.uuid4().hex[:12])
         self._on_first_report = on_first_report
         self._reporter: int | None = None
 
@@ -55,37 +59,41 @@ class Execution:
 
     def collect_files(self, folder: Path) -> None:
         """Brings back what the script wrote into its working folder, from every host that still answers."""
-        gang = self._gang
+        gang, hosts = self._gang, self._gang.hosts
         gang.stop_runtimes("the script has ended")
-        most = workdir.max_returned_bytes(len(gang.hosts.nodes))
-        found = gang.hosts.try_all(
-            lambda rank, actor: probe(actor, workdir.written_files, self._folder_name(rank), self._archive, most),
+        max_bytes, shipped = workdir.max_returned_bytes(len(hosts.nodes)), ray.put(self._bundle.files)
+        found = hosts.try_all(
+            lambda rank, actor: probe(actor, workdir.written_files, f"{self._folder}-{rank}", shipped, max_bytes),
             _COLLECT_TIMEOUT_S,
             leaving_out=gang.dispatcher.unreachable if gang.dispatcher else (),
         )
-        returned = {rank: files for rank, files in enumerate(found) if isinstance(files, bytes)}
-        for rank, files in returned.items():
-            workdir.extract(files, folder / f"host{rank}")
-        if returned:
+        collected = set()
+        for rank, files in enumerate(found):
+            if isinstance(files, list):
+                with suppress(GangError):
+                    download(files, folder / f"host{rank}", partial(hosts.probe_one, rank))
+                    collected.add(rank)
+        if returned := [rank for rank in collected if found[rank]]:
             gang.observer.status(f"Files written by {name_hosts(returned)}: {folder}")
         if kept := {rank: place for rank, place in enumerate(found) if isinstance(place, str)}:
-            limit = size(most)
+            limit = size(max_bytes)
             gang.observer.status(f"Over {limit} was written, and stays on {name_hosts(kept)}, as in {kept[min(kept)]}")
-        not_collected = {rank for rank, files in enumerate(found) if isinstance(files, str | Exception)}
-        gang.hosts.try_all(
-            lambda rank, actor: probe(actor, workdir.remove, self._folder_name(rank)),
+        not_collected = set(range(len(found))) - collected
+        hosts.try_all(
+            lambda rank, actor: probe(actor, workdir.remove, f"{self._folder}-{rank}"),
             _COLLECT_TIMEOUT_S,
             not_collected,
         )
 
-    def _folder_name(self, rank: int) -> str:
-        return f"{self._id}-{rank}"
+    def _in_own_folder(self, function: Callable[..., Any], folder: str, *args: Any) -> list[Any]:
+        """Hosts may share a home folder, so each adds its rank to the name."""
+        shared = [ray.put(argument) for argument in args]
+        return self._gang.hosts.ask_all(lambda rank, actor: probe(actor, function, f"{folder}-{rank}", *shared))
 
     def _run_once(self) -> None:
-        gang, program = self._gang, self._bundle.program
+        gang, bundle = self._gang, self._bundle
         self._reporter = None
-        folders = gang.hosts.ask_all(
-            lambda rank, actor: probe(actor, workdir.unpack, self._folder_name(rank), self._archive)
-        )
-        name = "the script" if program.form == "-c" else program.target
-        gang.submit(run_program, program, per_host(folders), name=name, kind=Kind.SCRIPT).result()
+        upload("The script's folder", bundle.files, self._folder, self._in_own_folder, chunks=bundle.chunks)
+        folders = self._in_own_folder(folder_on_this_host, self._folder)
+        name = "the script" if bundle.program.form == "-c" else bundle.program.target
+        gang.submit(run_program, bundle.program, per_host(folders), name=name, kind=Kind.SCRIPT).result()

@@ -6,9 +6,10 @@ import shutil
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
+
+from tpu_ray.core.files import write_file
 
 
 def kill_tree(pid: int) -> None:
@@ -40,6 +41,5 @@ def main() -> None:
 
     go.wait()
     node = start_node(**plan["ray"])
-    Path("ready.tmp").write_text(node.node_id)
-    Path("ready.tmp").rename("ready")
+    write_file("ready", node.node_id)
     watcher.join()

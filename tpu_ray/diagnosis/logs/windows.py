@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from tpu_ray.core.text import plain
+from tpu_ray.core.text import plain, unicode_encoding
 
 CHUNK_BYTES = 1 << 19
 CONTEXT_CHARACTERS = 1 << 14
@@ -72,8 +72,7 @@ class _Peeked:
 
 def _decode(chunks: Iterator[bytes]) -> Iterator[str]:
     first = next(chunks, b"")
-    encoding = "utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+    decoder = codecs.getincrementaldecoder(unicode_encoding(first))(errors="replace")
     yield decoder.decode(first)
     yield from map(decoder.decode, chunks)
     yield decoder.decode(b"", final=True)
@@ -109,7 +108,7 @@ def _safe_cut(text: str) -> int:
 
 
 def _clean(text: str) -> str:
-    # Without its NULs, UTF-16 that has no byte order mark is readable too.
+    # A log that was truncated while it was being written has a run of NULs.
     text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
     if "\\" in text or "#033" in text:
         for escape, meaning in _ESCAPES.items():

@@ -6,7 +6,6 @@ the other hosts at a barrier until it times out when one fails to write.
 
 import asyncio
 import ctypes
-import importlib.util
 import itertools
 import json
 import os
@@ -25,7 +24,8 @@ import orbax.checkpoint as ocp
 from etils import epath  # type: ignore[import-untyped]
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_ray.core.errors import InputError, newer_format
+from tpu_ray.core.errors import newer_format
+from tpu_ray.core.files import Folder, is_remote
 from tpu_ray.frameworks.checkpointer import (
     SAVE_TIMEOUT_S,
     BackgroundSave,
@@ -112,7 +112,7 @@ class JaxCheckpointer(BackgroundSave):
         barrier = SaveBarrier(self._timeout_s)
         handler = _handler()
         try:
-            if not _in_bucket(folder):
+            if not is_remote(location):
                 folder.mkdir(parents=True, exist_ok=True)
             writes = _start_writes(handler, folder, arrays) if arrays else []
         except Exception as error:
@@ -145,7 +145,7 @@ class JaxCheckpointer(BackgroundSave):
             if jax.process_index() == 0:
                 barrier.await_reports(range(1, jax.process_count()))
                 # Orbax globs for the hosts' files, and only pathlib leaves a '[' in the folder's name alone.
-                handler.finalize(folder if _in_bucket(folder) else pathlib.Path(folder))
+                handler.finalize(folder if is_remote(str(folder)) else pathlib.Path(folder))
                 (folder / _MANIFEST).write_text(json.dumps(manifest))
                 barrier.report()
             else:
@@ -187,17 +187,8 @@ def _as_storage_error(error: Exception, folder: Any) -> Exception:
 
 
 def _folder(location: str) -> Any:
-    if "://" not in location:
-        return epath.Path(os.path.abspath(location))
-    if not location.startswith("gs://"):
-        raise InputError(f"Checkpoints go to a local folder or to gs://bucket/folder, not to {location}")
-    if importlib.util.find_spec("gcsfs") is None:
-        raise InputError(f'{location} needs the gcs extra on every host: pip install ".[gcs]"')
-    return epath.Path(location)
-
-
-def _in_bucket(folder: Any) -> bool:
-    return str(folder).startswith("gs://")
+    """As Orbax takes it."""
+    return epath.Path(Folder(location).location)
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:

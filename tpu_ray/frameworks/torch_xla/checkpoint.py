@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tpu_ray.core.errors import newer_format
-from tpu_ray.core.files import Folder
+from tpu_ray.core.files import Folder, is_remote
 from tpu_ray.frameworks.checkpointer import (
     SAVE_TIMEOUT_S,
     BackgroundSave,
@@ -73,7 +73,7 @@ class TorchCheckpointer(BackgroundSave):
         try:
             if self._group:
                 dist.barrier(self._group)
-            writer = _BucketWriter(location) if "://" in location else dcp.FileSystemWriter(location)
+            writer = _BucketWriter(location) if is_remote(location) else dcp.FileSystemWriter(location)
             planner = _SavePlanner(tensors)
             dcp.save({}, storage_writer=writer, planner=planner, process_group=self._group, no_dist=not self._group)
         except CheckpointException as failed:
@@ -147,7 +147,7 @@ def _part(tensors: Mapping[str, HostCopy], index: MetadataIndex) -> torch.Tensor
 
 
 def _reader(location: str) -> dcp.FileSystemReader:
-    return FsspecReader(location, use_listings_cache=False) if "://" in location else dcp.FileSystemReader(location)
+    return FsspecReader(location, use_listings_cache=False) if is_remote(location) else dcp.FileSystemReader(location)
 
 
 def _load(location: str, into: Mapping[str, HostCopy]) -> None:

@@ -12,7 +12,8 @@ from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, R
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
-from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S, tree_bytes
+from tpu_ray.core.files import tree_bytes
+from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S
 from tpu_ray.tracking.launch import LOG, Launch
 from tpu_ray.tracking.mlflow.run_writer import RunWriter
 from tpu_ray.tracking.run_folder import is_inside

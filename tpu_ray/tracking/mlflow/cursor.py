@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.tracking.files import FORMAT_VERSION, check_version, replace_text
+from tpu_ray.core.files import write_file
+from tpu_ray.tracking.files import FORMAT_VERSION, check_version
 from tpu_ray.tracking.launch import EVENTS, Launch, launches
 
 
@@ -42,7 +43,7 @@ class Cursor:
         self.earlier = (os.path.relpath(earlier.folder, launch.folder), earlier.number, its_cursor.started_ms)
 
     def save(self, launch: Launch) -> None:
-        replace_text(cursor_file(launch), json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+        write_file(cursor_file(launch), json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
 
     def try_save(self, launch: Launch) -> None:
         with suppress(OSError):  # a stale cursor only means that some events are offered again

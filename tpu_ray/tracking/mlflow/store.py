@@ -1,7 +1,6 @@
 """Opens an MLflow store, and finds or makes the run. Only the uploader imports this."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -12,6 +11,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
 
+from tpu_ray.core.files import replacing
 from tpu_ray.tracking.mlflow.cursor import Cursor
 from tpu_ray.tracking.mlflow.uri import is_http, sqlite_file, sqlite_uri, without_login
 
@@ -34,10 +34,8 @@ def prepare(uri: str) -> None:
     with FileLock(database.with_name(f"{database.name}.lock"), timeout=CREATE_STORE_TIMEOUT_S):
         if _has_content(database):
             return
-        with tempfile.TemporaryDirectory(dir=database.parent, prefix=f"{database.name}.") as aside:
-            draft = Path(aside) / "mlflow.db"
+        with replacing(database, concurrent=True) as draft:
             SqlAlchemyStore(sqlite_uri(draft), _artifact_root(database)).engine.dispose()
-            draft.replace(database)
 
 
 def connect(uri: str) -> MlflowClient:

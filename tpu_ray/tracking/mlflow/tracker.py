@@ -10,8 +10,9 @@ from pathlib import Path
 from uuid import uuid4
 
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import link_or_copy
 from tpu_ray.core.redaction import redact
-from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S, link_or_copy
+from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S
 from tpu_ray.tracking.launch import MODEL, Launch
 from tpu_ray.tracking.mlflow.cursor import Cursor, load_cursor, tracked_launches
 from tpu_ray.tracking.mlflow.uploader_process import POLL_S, UploaderProcess, warn_undelivered
