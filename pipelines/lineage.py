@@ -3,7 +3,7 @@
 import json
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import write_file
 from tpu_ray.tracking.files import FORMAT_VERSION, check_version
 from tpu_ray.tracking.run_folder import RunFolder
+
+CORPUS_SETTING = "the corpus's hash"
 
 _FILE = "run.json"
 
@@ -50,10 +52,8 @@ class Lineage:
         return cls(location, True, True, earlier, stored["run_key"], may_change=may_change)
 
     def claim(self, settings: dict[str, Any], steps: int) -> Claim:
-        stored = storable(settings)
-        if self.earlier:
-            return Claim(self.run_key, stored, steps, "this run", self.may_change)
-        return Claim(self.run_key, stored, steps, "if possible" if self.resuming else "never", self.may_change)
+        claim = Claim(self.run_key, storable(settings), steps, "never", self.may_change, {CORPUS_SETTING: "data.path"})
+        return replace(claim, resume="this run" if self.earlier else "if possible") if self.resuming else claim
 
     def look_ahead(self, settings: dict[str, Any], steps: int) -> None:
         """Refuses now what the hosts would refuse later, if the driver can see the folder."""

@@ -12,9 +12,9 @@ from pipelines.data.delivery import check_deliverable
 from pipelines.data.prepare import prepare_corpus
 from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer, require_context
-from pipelines.lineage import Lineage
+from pipelines.lineage import CORPUS_SETTING, Lineage
 from pipelines.recipe import Recipe
-from tpu_ray.checkpoint.identity import CORPUS_SETTING
+from tpu_ray.checkpoint.identity import loop_settings
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.text import size
 from tpu_ray.gang.device_checks import parse_probe
@@ -31,7 +31,7 @@ _WORTH_A_BAR_BYTES = 32 * 2**20
 class Prepared:
     config: Config
     spec: GangSpec
-    plan: TrainConfig
+    train: TrainConfig
     recipe: Recipe
     corpus: Corpus | None
     lineage: Lineage
@@ -47,7 +47,7 @@ class Prepared:
         """All that decides the weights, under the names by which users set it."""
         arguments = dict(self.recipe.arguments)
         return {
-            "train": {"seed": self.plan.seed, "batch_size": self.plan.batch_size},
+            **loop_settings(self.train.seed, self.train.batch_size),
             "model": arguments.pop("model") if arguments.get("model") == self.config.model else {},
             "workload": {"_target_": self.recipe.target, **arguments},
             CORPUS_SETTING: self.corpus and self.corpus.digest,
@@ -76,11 +76,11 @@ def prepare(config: Config, run_dir: Path, run_dir_was_given: bool, terminal: Te
     lineage = Lineage.of(config, run_dir, run_dir_was_given)
     recipe = Recipe.of(config.workload)
     spec = validation.gang_spec(config, recipe.framework)
-    plan = validation.training_plan(config, spec)
-    prepared = Prepared(config, spec, plan, recipe, None, lineage, parse_probe(config.memory.probe, spec.shape))
+    train = validation.train_config(config, spec)
+    prepared = Prepared(config, spec, train, recipe, None, lineage, parse_probe(config.memory.probe, spec.shape))
     fits = "fit" in config.pipeline.stages
     if prepared.trains or (fits and config.fit.search != "batch"):
-        validation.require_even_batch(plan.batch_size, spec)
+        train.require_even_batch(spec.num_devices, spec.shape.name)
     if fits and config.fit.search and recipe.framework != "jax":
         raise InputError(
             "fit.search compiles each answer, which only JAX workloads allow. Leave it out for a lower bound."
@@ -90,7 +90,7 @@ def prepare(config: Config, run_dir: Path, run_dir_was_given: bool, terminal: Te
     if recipe.corpus is not None and (prepared.trains or fits):
         prepared = replace(prepared, corpus=_corpus(config, recipe.corpus, prepared.pretrained, terminal))
     if prepared.trains:
-        lineage.look_ahead(prepared.settings, plan.steps)
+        lineage.look_ahead(prepared.settings, train.steps)
     return prepared
 
 

@@ -17,8 +17,9 @@ from yaml import YAMLError
 from pipelines.config import Config
 from pipelines.overrides import as_hydra_takes_them
 from pipelines.runner import run_pipeline
-from pipelines.validation import no_such_key
+from pipelines.validation import SPELLINGS, no_such_key
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.settings import use_spellings
 from tpu_ray.tracking.outcome import INTERRUPTED, caught
 from tpu_ray.tracking.ray_job import records_folder
 from tpu_ray.tracking.terminal import Terminal
@@ -40,6 +41,7 @@ def main() -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"
     # So that Hydra raises, and a bad config exits 2.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    use_spellings(SPELLINGS)
     sys.argv[1:] = as_hydra_takes_them(sys.argv[1:])
     ConfigStore.instance().store("schema", Config)
     OmegaConf.register_new_resolver("records_folder", lambda name: str(records_folder() / name), replace=True)

@@ -1,43 +1,48 @@
 """From Hydra's config to what the library takes. Whatever is wrong is found here, before any cluster starts."""
 
 import difflib
-import os
 import re
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import fields, is_dataclass
+from operator import attrgetter
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipelines.config import Config
+from pipelines.config import Config, RecoverySection, TrainSection
 from pipelines.saved_config import secrets_in_config
 from tpu_ray.core.errors import InputError
-from tpu_ray.core.files import default_cache_dir
 from tpu_ray.core.timeouts import Timeouts
-from tpu_ray.gang.policies import RetryPolicy
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.training.config import Fault, TrainConfig
+from tpu_ray.training.api import training_modules
+from tpu_ray.training.config import TrainConfig
 
-_SHARDED = {"replicated": False, "fsdp": True}
-_MINIMUMS = {
-    "train.steps": 1,
-    "train.seed": 0,
-    "train.batch_size": 1,
-    "train.eval_batches": 0,
-    "train.check_every": 1,
-    "train.max_bad_steps": 0,
-    "checkpoint.every": 1,
-    "checkpoint.keep": 1,
-    "recovery.max_failures": 0,
-    "recovery.max_preemptions": 0,
-    "recovery.max_without_progress": 1,
-    "recovery.max_per_slice": 1,
-    "recovery.backoff_s": 0,
-    "stall_timeout_s": 1,
-    "memory.every_s": 0,
-    "register.max_gib": 0,
+_MINIMUMS = {"stall_timeout_s": 1, "register.max_gib": 0}
+_TRAIN_KEYS = {
+    **{field.name: f"train.{field.name}" for field in fields(TrainSection)},
+    **{field.name: f"recovery.{field.name}" for field in fields(RecoverySection)},
+    "checkpoint_every": "checkpoint.every",
+    "checkpoint_keep": "checkpoint.keep",
+    "memory_every_s": "memory.every_s",
 }
+"""By the field of `TrainConfig` that each sets."""
+
+SPELLINGS = {
+    **_TRAIN_KEYS,
+    "checkpoint_dir": "checkpoint.dir",
+    "sharding=fsdp": "train.sharding=fsdp",
+    "resume=True": "resume=auto",
+    "resume_allow={keys}": "'resume_allow=[{bare_keys}]'",
+    "train again with resume=True": "run the command with resume=RUN_FOLDER, or auto with checkpoint.dir",
+    "Run the command again": "Run the command again, with resume=RUN_FOLDER",
+    "the timeout stall_s": "stall_timeout_s",
+    "the run folder": "hydra.run.dir",
+    "the tracking URI": "mlflow.tracking_uri",
+    "largest_batch": "pipeline=fit fit.search=batch",
+    "smallest_slices": "pipeline=fit fit.search=slice",
+}
+"""What the library's messages are to say, so that they name what a user of the pipeline types."""
 
 
 def _keys(section: Any, prefix: str = "") -> list[str]:
@@ -65,10 +70,6 @@ def typed(raw: DictConfig) -> Config:
     for key, least in _MINIMUMS.items():
         if not (value := OmegaConf.select(merged, key)) >= least:
             raise InputError(f"{key} must be at least {least}, but is {value}.")
-    if config.train.seed >= 2**32:
-        raise InputError("train.seed must be below 2**32.")
-    if config.train.sharding not in _SHARDED:
-        raise InputError(f"train.sharding must be one of {', '.join(_SHARDED)}, not {config.train.sharding!r}.")
     if config.fit.search not in (None, "batch", "slice"):
         raise InputError(f"fit.search must be batch or slice, not {config.fit.search!r}.")
     _check_registration(config)
@@ -104,34 +105,16 @@ def gang_spec(config: Config, framework: str) -> GangSpec:
         config.num_slices,
         _listed(config.skip_checks),
         Timeouts.of({"stall_s": config.stall_timeout_s, **config.timeouts}),
-        for_training="train" in config.pipeline.stages,
+        also_preload=training_modules(framework) if "train" in config.pipeline.stages else (),
         bring=("pipelines",),
         secrets=tuple(secrets_in_config(config.workload)),
     )
 
 
-def training_plan(config: Config, spec: GangSpec) -> TrainConfig:
-    train = config.train
-    return TrainConfig(
-        train.steps,
-        train.seed,
-        train.batch_size,
-        _SHARDED[train.sharding],
-        train.eval_batches,
-        train.check_every,
-        config.memory.every_s,
-        os.path.join(default_cache_dir(), "programs") if train.compile_cache else None,
-        RetryPolicy(**asdict(config.recovery)),
-        train.max_bad_steps,
-        tuple(Fault.parse(text, spec.num_hosts, train.steps) for text in _listed(config.fault)),
+def train_config(config: Config, spec: GangSpec) -> TrainConfig:
+    """Without its folders: whether there can be checkpoints is known only once there are hosts."""
+    made = TrainConfig(
+        **{name: attrgetter(key)(config) for name, key in _TRAIN_KEYS.items()}, fault=_listed(config.fault)
     )
-
-
-def require_even_batch(batch_size: int, spec: GangSpec) -> None:
-    devices = spec.num_devices
-    if batch_size % devices:
-        below = batch_size // devices * devices
-        raise InputError(
-            f"train.batch_size is {batch_size}, which does not divide among the {devices} devices of "
-            f"{spec.shape.name}. Use {f'{below} or ' if below else ''}{below + devices}."
-        )
+    made.faults(spec.num_hosts)
+    return made

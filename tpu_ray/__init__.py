@@ -9,14 +9,29 @@ if TYPE_CHECKING:
     from tpu_ray.gang.calls import per_host
     from tpu_ray.gang.gang import reserve
     from tpu_ray.runtime.context import current_host, device_memory, report
+    from tpu_ray.training.api import train
+    from tpu_ray.training.config import TrainConfig
     from tpu_ray.workload import Rows, Workload
 
-__all__ = ["GangError", "Rows", "Workload", "current_host", "device_memory", "emulate", "per_host", "report", "reserve"]
+__all__ = [
+    "GangError",
+    "Rows",
+    "TrainConfig",
+    "Workload",
+    "current_host",
+    "device_memory",
+    "emulate",
+    "per_host",
+    "report",
+    "reserve",
+    "train",
+]
 
 # Imported on first use: runtimes and `tpu-ray --help` must not load Ray.
 _HOMES = {
     "GangError": "core.errors",
     "Rows": "workload",
+    "TrainConfig": "training.config",
     "Workload": "workload",
     "current_host": "runtime.context",
     "device_memory": "runtime.context",
@@ -24,6 +39,7 @@ _HOMES = {
     "per_host": "gang.calls",
     "report": "runtime.context",
     "reserve": "gang.gang",
+    "train": "training.api",
 }
 
 

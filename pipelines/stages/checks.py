@@ -14,7 +14,7 @@ def preflight(job: Job) -> str:
         prove_shared(
             job.started_controller if "://" in lineage.checkpoint_dir else job.controller, lineage.checkpoint_dir
         )
-    return f"{len(job.controller.hosts.nodes)} host(s) checked" + (f", {len(warnings)} warning(s)" if warnings else "")
+    return f"{job.controller.num_hosts} host(s) checked" + (f", {len(warnings)} warning(s)" if warnings else "")
 
 
 def init(job: Job) -> str:

@@ -8,19 +8,19 @@ from tpu_ray.fit.spec import FitSpec
 
 
 def fit(job: Job) -> str:
-    prepared, gang, plan = job.prepared, job.prepared.spec, job.prepared.plan
+    prepared, gang, train = job.prepared, job.prepared.spec, job.prepared.train
     recipe, summary = prepared.recipe_with(prepared.corpus), job.record.summary
     spec = FitSpec(
         recipe,
-        sharded=plan.sharded,
+        sharded=train.sharding == "fsdp",
         framework=recipe.framework,
-        seed=plan.seed,
+        seed=train.seed,
         num_slices=gang.num_slices,
         python=gang.python,
         env=gang.env,
         timeout_s=gang.timeouts.slow_phase_s,
     )
-    found, batch_size = None, plan.batch_size
+    found, batch_size = None, train.batch_size
     if job.config.fit.search == "batch":
         found = largest_batch(spec, gang.shape, job.say)
         summary["largest_batch"] = found and found.batch_size

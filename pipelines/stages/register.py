@@ -10,7 +10,6 @@ from pipelines.workloads.lm_config import ModelConfig
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.files import link_or_copy, replacing, tree_bytes
 from tpu_ray.core.text import size
-from tpu_ray.training.export import fetch_weights
 
 # Their weights are fetched a block at a time. An `export` would gather the optimizer's state too, on one host.
 _REFERENCE = {
@@ -40,7 +39,7 @@ def register(job: Job) -> str:
     name = job.config.register.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", target.rpartition(".")[2]).lower()
     try:
         manifest = _store_reference(job, config, folder) if target in _REFERENCE else _describe_export(folder)
-        job.record.tracker.register(folder, name, job.training.step, summary["state_digest"])
+        job.record.tracker.register(folder, name, job.training.steps.step, summary["state_digest"])
     except OSError as error:
         fix = f"Make room there, and run the same command with resume={job.folder}."
         raise GangError(
@@ -50,7 +49,7 @@ def register(job: Job) -> str:
     if manifest:
         summary["serve_command"] = _serve_command(str(folder))
     if job.config.pipeline.stages.index("register") == len(job.config.pipeline.stages) - 1:
-        job.close()  # The slice is paid by the hour, and the rest needs only MLflow.
+        job.session.release()  # The slice is paid by the hour, and the rest needs only MLflow.
     job.record.tracker.wait_for_registration(num_bytes)
     return note_registration(job) or f"{name} is not in MLflow yet. It is safe in {folder}"
 
@@ -83,8 +82,7 @@ def _store_reference(job: Job, config: ModelConfig, folder: Path) -> Manifest:
         if fetched := job.record.summary.get("weights"):
             link_or_copy(fetched, str(draft / WEIGHTS))
         else:
-            names = [name for name in training.checksums if name.startswith(prefix)]
-            training.finish(lambda workers: fetch_weights(workers, names, draft / WEIGHTS))
+            training.fetch_weights(prefix, draft / WEIGHTS)
         manifest.write(draft)
     return manifest
 

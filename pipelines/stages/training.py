@@ -1,7 +1,5 @@
 """The stages that train and evaluate."""
 
-import hashlib
-import json
 import math
 import shlex
 from collections.abc import Iterator
@@ -16,15 +14,14 @@ from pipelines.preparation import bytes_progress
 from pipelines.recipe import Recipe
 from pipelines.serving.stored import mlflow_model_problem
 from tpu_ray.checkpoint.identity import storable
-from tpu_ray.checkpoint.manager import CheckpointManager
-from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder, prove_shared
+from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
 from tpu_ray.tracking.memory_chart import draw_memory
-from tpu_ray.training.controller import TrainController
-from tpu_ray.training.export import fetch_export, fetch_weights
+from tpu_ray.training.controller import TrainContext, TrainController
 from tpu_ray.training.export_checks import broken_export
-from tpu_ray.training.worker_group import TrainWorkerGroup
 
+# Ray ends every process a minute after the head has gone.
+_SAVE_WITHOUT_HEAD_S = 30
 _CANNOT_RESUME = Diagnosis(
     Cause.STORAGE_NOT_SHARED,
     "the hosts share no folder, so this run keeps no checkpoints and can't resume. Its final weights go to the driver",
@@ -35,29 +32,19 @@ _CANNOT_RESUME = Diagnosis(
 
 def train(job: Job) -> str:
     training, summary = _training(job), job.record.summary
-
-    def keep_weights(workers: TrainWorkerGroup) -> None:
-        if summary["checkpoint_dir"] is None and training.step:
-            fetch_weights(workers, training.checksums, job.folder / "weights.npz")
-            summary["weights"] = str(job.folder / "weights.npz")
-
-    def deliver_results(workers: TrainWorkerGroup) -> None:
-        keep_weights(workers)
-        if fetch_export(workers, job.folder / "model"):
-            if problem := mlflow_model_problem(job.folder / "model"):
-                raise broken_export(problem)
-            summary["model"] = str(job.folder / "model")
-            job.say(f"The trained model is in {summary['model']}")
-
     with _recorded(job, training):
-        training.finish(deliver_results, before_stopping=keep_weights)
-    summary["state_digest"] = hashlib.sha256(json.dumps(training.checksums, sort_keys=True).encode()).hexdigest()
-    if training.memory.history:
+        if exported := training.train():
+            if problem := mlflow_model_problem(exported):
+                raise broken_export(problem)
+            summary["model"] = str(exported)
+            job.say(f"The trained model is in {exported}")
+    summary["state_digest"] = training.checker.digest
+    if readings := training.steps.memory.history:
         with suppress(OSError):  # A picture is not worth a run.
-            draw_memory(training.memory.history[-1], job.folder / "memory.png")
+            draw_memory(readings[-1], job.folder / "memory.png")
             job.observer.event("memory_drawn", artifacts=["memory.png"])
-    loss = "" if training.log.loss is None else f", loss {training.log.loss:.4f}"
-    return f"{training.step} steps{loss}; weights in {summary['checkpoint_dir'] or summary['weights']}"
+    loss = "" if summary["loss"] is None else f", loss {summary['loss']:.4f}"
+    return f"{summary['steps']} steps{loss}; weights in {summary['checkpoint_dir'] or summary['weights']}"
 
 
 def evaluate(job: Job) -> str:
@@ -71,7 +58,7 @@ def evaluate(job: Job) -> str:
     if corpus := job.prepared.corpus:
         logged["eval/unigram_entropy"] = job.record.summary["unigram_entropy"] = corpus.unigram_entropy
         line += f"; the corpus's unigram entropy is {corpus.unigram_entropy:.4f}"
-    job.log_metrics(logged, training.step)
+    job.log_metrics(logged, training.steps.step)
     if not math.isfinite(metrics.get("loss", 0)):
         summary, fix = f"the held-out loss is {metrics['loss']}", "Check the held-out data, and try the model."
         job.observer.warning(Diagnosis(Cause.DIVERGED, summary, fix, severity=Severity.WARNING))
@@ -88,7 +75,10 @@ def _recorded(job: Job, training: TrainController) -> Iterator[None]:
         raise GangError(replace(error.diagnosis, fix=_fix_for_divergence(job))) from None
     finally:
         job.observer.terminal.end_progress()
-        job.record.summary |= {"steps": training.step, "loss": training.log.loss}
+        losses = training.steps.losses
+        job.record.summary |= {"steps": training.steps.step, "loss": losses[-1] if losses else None}
+        if training.weights:
+            job.record.summary["weights"] = str(training.weights)
 
 
 def _fix_for_divergence(job: Job) -> str:
@@ -108,40 +98,37 @@ def _fix_for_divergence(job: Job) -> str:
 
 
 def _training(job: Job) -> TrainController:
-    if job.training is None:
-        plan, controller = job.prepared.plan, job.started_controller
-        checkpoints = _open_checkpoints(job)
-        job.training = TrainController(
-            controller, plan, partial(_place_workload, job), checkpoints, job.goodput, job.interrupts, job.lose_host
-        )
-        job.observer.listeners["step"] = partial(_show_step, job)
-        job.observer.listeners["settings_changed"] = partial(_note_changes, job)
-        job.observer.listeners["restored"] = lambda step: job.say(f"Continuing from the checkpoint of step {step}")
-    return job.training
-
-
-def _open_checkpoints(job: Job) -> CheckpointManager | None:
-    prepared, lineage, config = job.prepared, job.prepared.lineage, job.config.checkpoint
-    checkpoints = None
-    if lineage.dir_was_given or hosts_see_drivers_folder(job.controller, lineage.checkpoint_dir):
-        checkpoints = CheckpointManager(job.controller, lineage.checkpoint_dir, config.every, config.keep)
-        lineage.run_key = checkpoints.open(lineage.claim(prepared.settings, prepared.plan.steps))
-    else:
+    """What `tpu_ray.train` runs, kept from stage to stage."""
+    if job.training:
+        return job.training
+    prepared, lineage, session, gang = job.prepared, job.prepared.lineage, job.session, job.started_controller
+    is_shared = lineage.dir_was_given or hosts_see_drivers_folder(gang, lineage.checkpoint_dir)
+    if not is_shared:
         job.observer.warning(_CANNOT_RESUME)
-    job.record.summary["checkpoint_dir"] = checkpoints and checkpoints.location
-    lineage.save(job.record.folder, prepared.spec.shape.name, keeps_checkpoints=bool(checkpoints))
+    config = replace(
+        prepared.train, checkpoint_dir=lineage.checkpoint_dir if is_shared else None, output_dir=job.folder
+    )
+    claim = lineage.claim(prepared.settings, config.steps)
+    context = TrainContext(claim, partial(_place_workload, job), session.lose_host, session.interrupts, job.goodput)
+    training = job.training = TrainController(gang, config, context)
+    session.save_without_head = partial(training.halt, timeout_s=_SAVE_WITHOUT_HEAD_S)
+    if training.checkpoints:
+        lineage.run_key = training.checkpoints.run_key
+    job.record.summary["checkpoint_dir"] = config.checkpoint_dir
+    lineage.save(session.folder, prepared.spec.shape.name, keeps_checkpoints=is_shared)
     job.track()
-    return checkpoints
+    job.observer.listeners["step"] = partial(_show_step, job)
+    job.observer.listeners["settings_changed"] = partial(_note_changes, job)
+    job.observer.listeners["restored"] = lambda step: job.say(f"Continuing from the checkpoint of step {step}")
+    return training
 
 
 def _place_workload(job: Job) -> Recipe:
     controller, corpus = job.controller, job.prepared.corpus
-    if location := job.record.summary["checkpoint_dir"]:
-        prove_shared(controller, location)
     if corpus:
         progress = bytes_progress(job.observer.terminal, "Shipping the corpus")
         # Emulated hosts could read the driver's disk, but real ones can't.
-        corpus = deliver(corpus, controller.run, progress, ship=controller.slices[0].emulated)
+        corpus = deliver(corpus, controller.run, progress, ship=controller.emulated)
         job.observer.terminal.end_progress()
     model_copy = None
     if model := job.prepared.pretrained:
@@ -155,6 +142,6 @@ def _note_changes(job: Job, changes: dict[str, tuple[Any, Any]], **others: Any) 
 
 
 def _show_step(job: Job, step: int, metrics: dict[str, float], **others: Any) -> None:
-    total = job.prepared.plan.steps
+    total = job.prepared.train.steps
     job.record.summary["steps"] = step
     job.observer.terminal.progress("train", step, total, f"step {step}/{total}, loss {metrics['train/loss']:.4f}")

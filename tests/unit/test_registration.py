@@ -12,7 +12,6 @@ import yaml
 from pipelines.config import Config
 from pipelines.recipe import Recipe
 from pipelines.serve import serve
-from pipelines.serving.download import fetch_model
 from pipelines.serving.stored import Manifest
 from pipelines.stages.register import register
 from tests.pod.commands import REPOSITORY
@@ -22,6 +21,7 @@ from tests.unit.test_tracking_mlflow import connect, end
 from tpu_ray.cli.sync import sync_run
 from tpu_ray.core.errors import InputError
 from tpu_ray.tracking.mlflow import tracker
+from tpu_ray.tracking.mlflow.download import fetch_model
 from tpu_ray.tracking.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("clean_surroundings")

@@ -7,7 +7,7 @@ import pytest
 from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import GangError
-from tpu_ray.training.worker import StateCheck
+from tpu_ray.core.messages import StateCheck
 
 SOUND = StateCheck({"w": 1}, frozenset())
 

@@ -2,18 +2,18 @@
 
 import hashlib
 import json
-import shlex
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.redaction import is_credential_name, redact_tree
-
-CORPUS_SETTING = "the corpus's hash"
+from tpu_ray.core.settings import setting
 
 _MAX_DIFFERENCES = 8
+# The stored format has the settings of the step loop under this name.
+_LOOP = "train"
 
 Changes = dict[str, tuple[Any, Any]]
 """What each setting was, and is now."""
@@ -38,19 +38,27 @@ class Claim:
     resume: Literal["never", "if possible", "this run"]
     may_change: Collection[str] = ()
     """Keys, or whole sections."""
+    data_settings: Mapping[str, str] = field(default_factory=dict)
+    """Those that describe the data and not the workload, each with the key that stands for it in `may_change`."""
 
-    def allows(self, setting: str) -> bool:
-        return any(f"{_key_of(setting)}.".startswith(f"{allowed}.") for allowed in self.may_change)
+    def key_of(self, name: str) -> str:
+        return self.data_settings.get(name, name)
 
+    def allows(self, name: str) -> bool:
+        return any(f"{self.key_of(name)}.".startswith(f"{allowed}.") for allowed in self.may_change)
 
-def _key_of(setting: str) -> str:
-    return "data.path" if setting == CORPUS_SETTING else setting
+    def changes_workload(self, changes: Changes) -> bool:
+        return any(name not in self.data_settings and not name.startswith(f"{_LOOP}.") for name in changes)
 
 
 def _fingerprint(value: Any) -> str:
     if isinstance(value, str) and value.startswith("sha256:"):
         return value
     return "sha256:" + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def loop_settings(seed: int, batch_size: int) -> dict[str, Any]:
+    return {_LOOP: {"seed": seed, "batch_size": batch_size}}
 
 
 def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,10 +89,6 @@ def describe_changes(changes: Changes) -> list[str]:
     return [f"{key} was {was!r}, and is now {now!r}" for key, (was, now) in changes.items()]
 
 
-def changes_workload(changes: Changes) -> bool:
-    return any(key != CORPUS_SETTING and not key.startswith("train.") for key in changes)
-
-
 def examine(location: str, claim: Claim) -> dict[str, Any] | None:
     """The identity of the run to continue; None to start afresh. Changes nothing."""
     store = CheckpointStore(location)
@@ -96,7 +100,7 @@ def examine(location: str, claim: Claim) -> dict[str, Any] | None:
         if saved:
             raise InputError(
                 f"{location} holds another run's checkpoints, up to step {saved[0]}. "
-                "Continue that run with resume=auto, or choose another checkpoint.dir."
+                f"Continue that run with {setting('resume=True')}, or choose another {setting('checkpoint_dir')}."
             )
         return None
     if claim.resume == "this run" and earlier["run_key"] != claim.run_key:
@@ -105,10 +109,11 @@ def examine(location: str, claim: Claim) -> dict[str, Any] | None:
     refused = {key: change for key, change in changes.items() if not claim.allows(key)}
     differences = describe_changes(refused)
     if saved and saved[0] > claim.steps:
-        differences.append(f"train.steps is {claim.steps}, and it has already reached step {saved[0]}")
+        differences.append(f"{setting('steps')} is {claim.steps}, and it has already reached step {saved[0]}")
     if differences and (saved or claim.resume == "this run"):
         listed = "".join(f"\n  {difference}" for difference in differences[:_MAX_DIFFERENCES])
-        override = shlex.quote(f"resume_allow=[{','.join(map(_key_of, changes))}]")
+        keys = [claim.key_of(name) for name in changes]
+        override = setting("resume_allow={keys}").format(keys=keys, bare_keys=",".join(keys))
         allow = f" To change a setting on purpose, add: {override}" if refused else ""
         raise InputError(
             f"This can't continue the run in {location}:{listed}\nUndo that, or start a new run elsewhere.{allow}"
@@ -121,7 +126,8 @@ def adopt(location: str, claim: Claim, writer: str) -> str:
     store, earlier = CheckpointStore(location), examine(location, claim)
     if earlier is None:
         if claim.resume == "this run":
-            raise InputError(f"The run's checkpoints are not in {location}. If they have moved, give checkpoint.dir.")
+            moved = f"If they have moved, give {setting('checkpoint_dir')}."
+            raise InputError(f"The run's checkpoints are not in {location}. {moved}")
         store.claim({"run_key": claim.run_key, "settings": dict(claim.settings)}, replace=True)
     store.become_writer(writer)
     return str(earlier["run_key"]) if earlier else claim.run_key

@@ -2,78 +2,76 @@
 
 import uuid
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 from tpu_ray.checkpoint import writer
 from tpu_ray.checkpoint.identity import Changes, Claim, adopt, changes_since
-from tpu_ray.checkpoint.store import DamagedCheckpoint
+from tpu_ray.checkpoint.store import CheckpointStore, DamagedCheckpoint
+from tpu_ray.checkpoint.writer import CheckpointWriter
 from tpu_ray.core.errors import Cause, Diagnosis, InputError, Severity
+from tpu_ray.core.files import is_remote
+from tpu_ray.core.messages import StateCheck
+from tpu_ray.core.settings import setting
 from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.gang.actors import probe
 from tpu_ray.gang.controller import GangController
-from tpu_ray.training.worker import StateCheck, TrainWorker
-from tpu_ray.training.worker_group import TrainWorkerGroup
+from tpu_ray.gang.worker_group import WorkerGroup
 
 T = TypeVar("T")
 
 _DISCARD_TIMEOUT_S = 30
 
 
+class _Save(Enum):
+    """How far the newest save has got."""
+
+    DONE = auto()
+    WRITING = auto()
+    COMMITTING = auto()
+
+
 class CheckpointManager:
-    def __init__(self, gang: GangController, location: str, every: int, keep: int) -> None:
-        self.location, self.every = location, every
+    """Takes a folder for one launch, and has the hosts save to it beside their steps and restore from it."""
+
+    def __init__(self, gang: GangController, location: str, claim: Claim, keep: int) -> None:
+        self.location, self.claim = CheckpointStore(location).location, claim
         self.step: int | None = None
         """The newest step that is being saved, or was saved or restored, by these runtimes."""
         self._gang, self._keep = gang, keep
-        self._writer = uuid.uuid4().hex
-        self._settings: dict[str, Any] = {}
+        self._token = uuid.uuid4().hex
+        self._writers: WorkerGroup
+        self._save = _Save.DONE
         self._doubted: set[int] = set()
         self._passed_over: set[int] = set()
         self._history: list[dict[str, Any]] = []
-        self._uncommitted: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
-        self._unconfirmed = False
-
-    def open(self, claim: Claim) -> str:
-        """Returns the run's key."""
-        self._settings = dict(claim.settings)
-        return self._on_lead(adopt, self.location, claim, self._writer)
+        self._to_commit: tuple[dict[str, Any], list[dict[str, Any]]] = {}, []
+        self.run_key = self._in_store(adopt, claim, self._token)
+        """Of the run that the folder now holds, which may be an earlier one than the claim's."""
 
     def changes(self) -> Changes:
         """From the settings that the restored state was trained with."""
-        return self._on_lead(changes_since, self.location, [self.step] if self.step else [], self._settings)
-
-    def is_due(self, step: int) -> bool:
-        return step // self.every > (self.step or 0) // self.every
+        return self._in_store(changes_since, [self.step] if self.step else [], dict(self.claim.settings))
 
     def history(self, up_to: int) -> list[dict[str, Any]]:
-        return self._on_lead(writer.history, self.location, up_to)
+        return self._in_store(writer.history, up_to)
 
     def record(self, entry: dict[str, Any]) -> None:
         """A step's metrics go into the folder too, so that it alone can rebuild the MLflow run."""
         self._history.append(entry)
 
-    def restore(self, workers: TrainWorkerGroup, inspect: Callable[[], StateCheck], *, must: bool) -> int:
-        """Loads the newest whole checkpoint and gives its step, or else 0. `must` refuses if all are damaged."""
+    def restore(self, writers: WorkerGroup, inspect: Callable[[int], StateCheck], *, must: bool) -> int:
+        """Loads the newest whole checkpoint and gives its step, or else 0. `must` refuses if all are damaged.
+
+        Saves go through the same `writers` from now on.
+        """
         if self.step is not None:
-            self._on_lead(writer.discard, self.location, self.step, self._writer)
+            self._in_store(writer.discard, self.step, self._token)
         steps = self._steps()
-        self.step, self._history, self._uncommitted, self._unconfirmed = None, [], None, False
+        self.step, self._history, self._save, self._writers = None, [], _Save.DONE, writers
         for step in steps:
             try:
-                record, state = self._on_lead(writer.read, self.location, step)
-                if problem := next(filter(None, workers.run(TrainWorker.restore, state)), None):
-                    # An outage is no reason to give up the steps since an earlier checkpoint.
-                    if diagnose_storage(problem, ""):
-                        raise writer.unreadable(problem)
-                    if step not in self._doubted:  # It may be an outage in words that we don't know.
-                        self._doubted.add(step)
-                        raise writer.unreadable(problem)
-                    raise DamagedCheckpoint(problem)
-                state_check = inspect()
-                if state_check.checksums != record["checksums"]:
-                    raise DamagedCheckpoint("its arrays do not match the checksums that were saved with them")
-                if state_check.non_finite:
-                    raise DamagedCheckpoint(f"{min(state_check.non_finite)} has NaN or infinity in it")
+                self._load(step, inspect)
             except DamagedCheckpoint as damage:
                 summary = f"the checkpoint of step {step} is damaged, so an earlier state is used: {damage}"
                 fix = "Nothing now: the steps since then are run again. If it recurs, check the storage."
@@ -82,53 +80,67 @@ class CheckpointManager:
                 self.step = step
                 return step
         if steps and must:
-            raise InputError(
-                f"No checkpoint in {self.location} is whole. To start again, choose another checkpoint.dir."
-            )
+            again = f"To start again, choose another {setting('checkpoint_dir')}."
+            raise InputError(f"No checkpoint in {self.location} is whole. {again}")
         return 0
 
     def pass_over(self, step: int) -> bool:
-        """Keeps later restores from using this step. False if there is no earlier state to go back to."""
+        """Keeps later restores from using this step. False if no earlier checkpoint is left."""
         self._passed_over.add(step)
-        return step <= self.every or any(other < step for other in self._steps())
+        return any(other < step for other in self._steps())
 
-    def start_save(self, workers: TrainWorkerGroup, step: int, checksums: dict[str, int]) -> None:
-        self.finish(workers)
+    def start_save(self, step: int, checksums: dict[str, int]) -> None:
+        self.finish()
         self.step = step
         self._passed_over.discard(step)
-        workers.run(TrainWorker.start_save, self.location, step, self._writer)
-        self._uncommitted, self._history = ({"checksums": checksums, "settings": self._settings}, self._history), []
+        self._writers.run(CheckpointWriter.start_save, self.location, step, self._token)
+        self._to_commit = {"checksums": checksums, "settings": dict(self.claim.settings)}, self._history
+        self._save, self._history = _Save.WRITING, []
 
-    def advance(self, workers: TrainWorkerGroup, hosts_busy: bool) -> None:
-        """Called between steps. Commits once the hosts have written, and waits for nothing."""
-        if self._uncommitted and not hosts_busy:
-            self._commit(workers)
+    def commit(self) -> None:
+        """Waits for nothing. The hosts do, if they are still writing."""
+        if self._save is _Save.WRITING:
+            arguments = self.location, self._token, self.step, *self._to_commit, self._keep
+            self._writers.watched(CheckpointWriter.commit, *arguments)
+            self._save = _Save.COMMITTING
 
-    def finish(self, workers: TrainWorkerGroup) -> None:
-        if self._uncommitted:
-            self._commit(workers)
-        if self._unconfirmed:
-            workers.run(TrainWorker.finish_save)
-            self._unconfirmed = False
+    def finish(self) -> None:
+        """Returns once the newest save is committed."""
+        self.commit()
+        if self._save is _Save.COMMITTING:
+            self._writers.run(CheckpointWriter.finish_save)
+            self._save = _Save.DONE
 
     def free_space(self) -> None:
         """Removes what a failed save has left on a disk, when there will be no restart to do that."""
-        gang, arguments = self._gang, (self.location, self.step, self._writer)
-        if self.step is not None and "://" not in self.location and gang.holds_slice:
+        gang, arguments = self._gang, (self.location, self.step, self._token)
+        if self.step is not None and not is_remote(self.location) and gang.holds_slice:
             gang.stop_runtimes("a checkpoint could not be written")
-            others = range(1, len(gang.hosts.nodes))
+            others = range(1, gang.num_hosts)
             gang.hosts.try_all(lambda _, actor: probe(actor, writer.discard, *arguments), _DISCARD_TIMEOUT_S, others)
 
+    def _load(self, step: int, inspect: Callable[[int], StateCheck]) -> None:
+        record, state = self._in_store(writer.read, step)
+        if problem := next(filter(None, self._writers.run(CheckpointWriter.restore, state)), None):
+            # An outage is no reason to give up the steps since an earlier checkpoint.
+            if diagnose_storage(problem, ""):
+                raise writer.unreadable(problem)
+            if step not in self._doubted:  # It may be an outage in words that we don't know.
+                self._doubted.add(step)
+                raise writer.unreadable(problem)
+            raise DamagedCheckpoint(problem)
+        found = inspect(step)
+        if found.checksums != record["checksums"]:
+            raise DamagedCheckpoint("its arrays do not match the checksums that were saved with them")
+        if found.non_finite:
+            raise DamagedCheckpoint(f"{min(found.non_finite)} has NaN or infinity in it")
+
     def _steps(self) -> list[int]:
-        return [step for step in self._on_lead(writer.steps, self.location) if step not in self._passed_over]
+        return [step for step in self._in_store(writer.steps) if step not in self._passed_over]
 
-    def _commit(self, workers: TrainWorkerGroup) -> None:
-        assert self._uncommitted is not None
-        workers.watched(TrainWorker.commit, self.location, self._writer, self.step, *self._uncommitted, self._keep)
-        self._uncommitted, self._unconfirmed = None, True
-
-    def _on_lead(self, function: Callable[..., T], *args: Any) -> T:
-        result: T = self._gang.run(writer.if_lead, function, *args, name=f"checkpoints: {function.__name__}")[0]
+    def _in_store(self, function: Callable[..., T], *args: Any) -> T:
+        name = f"checkpoints: {function.__name__}"
+        result: T = self._gang.run(writer.in_store, function, self.location, *args, name=name)[0]
         if isinstance(result, Exception):
             raise result
         return result

@@ -2,29 +2,24 @@
 
 import os
 import sys
-from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from tpu_ray import frameworks
 from tpu_ray.cli.options import SliceOptions
 from tpu_ray.cli.scripts.bundle import bundle_program
 from tpu_ray.cli.scripts.execution import Execution
-from tpu_ray.core.errors import Diagnosis, InputError
+from tpu_ray.core.errors import InputError
 from tpu_ray.core.redaction import secrets_in_arguments
-from tpu_ray.core.signals import Interrupts
-from tpu_ray.deploy.connect import cluster_for
-from tpu_ray.gang.controller import GangController
 from tpu_ray.host.probes.chips import safe_command
 from tpu_ray.runtime.script import Program
-from tpu_ray.tracking.mlflow.tracker import Tracker
+from tpu_ray.session import Session
 from tpu_ray.tracking.mlflow.uri import check_tracking_uri
-from tpu_ray.tracking.observer import TerminalObserver
-from tpu_ray.tracking.outcome import Outcome, caught, fail_and_exit, warnings_shown
+from tpu_ray.tracking.observer import Shown
+from tpu_ray.tracking.outcome import Outcome, caught, warnings_shown
 from tpu_ray.tracking.ray_job import records_folder
-from tpu_ray.tracking.record import RunRecord
 from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.tracking.terminal import Terminal
 
@@ -58,49 +53,26 @@ def run_script(
     if bundle.program.form == "-c":
         sys.path.append(os.getcwd())  # Its modules then travel as any gang's local modules do.
 
-    observer = TerminalObserver(terminal, folder, "everything" if verbose else "without noise")
-    record = RunRecord(folder, observer, spec, {"command": safe_command(words)})
-    interrupts = Interrupts()
-
-    def track() -> None:
-        if record.tracker is None:
-            name = "-c" if bundle.program.form == "-c" else bundle.program.target
-            record.track(Tracker(folder, tracking_uri=tracking_uri, experiment="tpu_ray", run_name=name))
+    shown: Shown = "everything" if verbose else "without noise"
+    params = {"command": safe_command(words)}
+    session = Session(terminal, folder, spec, options.cluster, source="tpu-ray exec", params=params, shown=shown)
+    name = "-c" if bundle.program.form == "-c" else bundle.program.target
+    track = partial(session.track, tracking_uri=tracking_uri, experiment="tpu_ray", run_name=name)
 
     def conclude(outcome: Outcome) -> None:
-        record.end(outcome, interrupts.received)
+        session.end(outcome)
         if outcome.exit_code:
             terminal.fail(f"Log: {folder.path / 'run.log'}")
 
-    def end_without_head(lost: Diagnosis) -> NoReturn:
-        gang.abort(lost)
-        fail_and_exit(terminal, lost, conclude)
-
-    with (
-        terminal.writes.in_background(),
-        folder.writes.in_background(),
-        folder.capture_logs(),
-        warnings_shown(terminal, "tpu_ray"),
-        interrupts.installed(record.abandon),
-    ):
-        with (
-            caught(terminal) as outcome,
-            cluster_for(options.cluster, spec.shape, observer.status),
-            closing(GangController(spec, observer)) as gang,
-        ):
-            gang.on_head_lost = end_without_head
-            if tracking_uri:
-                track()
-            gang.reserve()
-            record.placed(gang.slices[0].shape, gang.slices[0].emulated)
-            execution = Execution(gang, bundle, max_restarts, track)
-            observer.listeners["report"] = execution.on_report
-            try:
-                execution.run()
-            finally:
-                record.summary |= {"steps": execution.furthest_step, "restarts": execution.recovery.restarts}
-                if gang.holds_slice:
-                    execution.collect_files(folder.path / "files")
-        with interrupts.deferred(terminal.say):
-            conclude(outcome)
+    with terminal.writes.in_background(), warnings_shown(terminal, "tpu_ray"), session.running(conclude) as outcome:
+        if tracking_uri:
+            track()
+        execution = Execution(session.gang, bundle, max_restarts, track)
+        session.observer.listeners["report"] = execution.on_report
+        try:
+            execution.run()
+        finally:
+            session.record.summary |= {"steps": execution.furthest_step, "restarts": execution.recovery.restarts}
+            if session.gang.holds_slice:
+                execution.collect_files(folder.path / "files")
     return outcome.exit_code

@@ -59,7 +59,7 @@ def _reserved(
     with cluster_for(cluster, spec.shape, observer.status), closing(GangController(spec, observer)) as gang:
         gang.on_head_lost = report.fail_and_exit
         gang.reserve()
-        report.fields.update(emulated=gang.slices[0].emulated, hosts=len(gang.hosts.nodes))
+        report.fields.update(emulated=gang.emulated, hosts=gang.num_hosts)
         yield gang
 
 

@@ -177,3 +177,10 @@ class PreemptionNotice:
 
     reason: str
     takes_host: bool
+
+
+@dataclass(frozen=True)
+class StateCheck:
+    checksums: dict[str, int]
+    non_finite: frozenset[str]
+    """The arrays with NaN or infinity in them."""

@@ -6,6 +6,7 @@ from statistics import median
 
 from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.core.messages import DeviceMemory
+from tpu_ray.core.settings import setting
 from tpu_ray.core.text import size
 
 READINGS_FOR_GROWTH = 6
@@ -24,7 +25,8 @@ def diagnose_need(bytes_needed: int | None, readings: Sequence[DeviceMemory]) ->
     return Diagnosis(
         Cause.HBM_EXHAUSTED,
         f"the compiled step needs {size(bytes_needed)} on a device that has {size(small[0].bytes_limit)}{emulated}",
-        "Lower train.batch_size, set train.sharding=fsdp, or take a larger slice. `pipeline=fit` shows what fits.",
+        f"Lower {setting('batch_size')}, set {setting('sharding=fsdp')}, or take a larger slice. "
+        "`pipeline=fit` shows what fits.",
         sorted({reading.rank for reading in small}),
         check="memory",
     )

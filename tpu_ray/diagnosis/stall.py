@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from tpu_ray.core import settings
 from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.core.messages import HostView, Phase
 from tpu_ray.core.text import name_hosts
@@ -57,7 +58,7 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
 
 def suspect_silent_hosts(views: list[HostView], secondary: Diagnosis, complaining: Collection[int]) -> Diagnosis:
     """Hosts complain about a peer, and no peer has failed: it is one of those that don't complain."""
-    stall = diagnose_stall(views, "hosts gave up waiting for a peer", "stall_timeout_s")
+    stall = diagnose_stall(views, "hosts gave up waiting for a peer", settings.setting("the timeout stall_s"))
     if stall.cause is Cause.HOST_LOST:
         return stall
     quiet = [view.rank for view in views if view.rank not in complaining]

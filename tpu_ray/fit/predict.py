@@ -3,6 +3,7 @@
 from typing import Any
 
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.settings import setting
 from tpu_ray.fit.process import call_in_child
 from tpu_ray.fit.report import Fit
 from tpu_ray.fit.spec import FitSpec, require_positive
@@ -21,7 +22,7 @@ def predict(spec: FitSpec, shape: SliceShape, batch_size: int) -> Fit:
     if batch_size % devices:
         raise InputError(
             f"A batch of {batch_size} can't be split evenly over {devices} devices. "
-            f"Use a multiple of {devices}, such as train.batch_size={batch_size + -batch_size % devices}."
+            f"Use a multiple of {devices}, such as {setting('batch_size')}={batch_size + -batch_size % devices}."
         )
     measured = _measure(spec, "measure_step", shape, batch_size)
     return Fit(shape, spec.num_slices, batch_size, spec.sharded, **measured)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.settings import setting
 from tpu_ray.core.text import size
 from tpu_ray.slices.shape import SliceShape
 
@@ -99,9 +100,9 @@ class Fit:
         if self.state_bytes >= self.bytes_limit:
             fixes.append(f"The state alone takes {size(self.state_bytes)} a device, so no batch is small enough.")
         if not self.sharded and self.devices > 1:
-            fixes.append("Split the state over the devices with `train.sharding=fsdp`.")
+            fixes.append(f"Split the state over the devices with `{setting('sharding=fsdp')}`.")
         if self.lower_bound:
             return " ".join([*fixes, "Otherwise use a larger slice, a smaller model or a smaller batch."])
         if self.state_bytes < self.bytes_limit and self.batch_size > self.devices:
-            fixes.append("Lower `train.batch_size`: `pipeline=fit fit.search=batch` finds the largest that fits.")
-        return " ".join([*fixes, "`pipeline=fit fit.search=slice` finds the smallest slice that fits."])
+            fixes.append(f"Lower `{setting('batch_size')}`: `{setting('largest_batch')}` finds the largest that fits.")
+        return " ".join([*fixes, f"`{setting('smallest_slices')}` finds the smallest slice that fits."])

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -41,6 +41,8 @@ class RuntimeConfig:
     check_devices: bool = True
     isolated: bool = False
     """The runtime has this host's chips alone, and meets no other."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """How the driver's messages spell settings."""
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         os.environ.update({name: value for name, value in variables.items() if name not in self.user_variables})

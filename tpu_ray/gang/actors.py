@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -17,7 +18,7 @@ from tpu_ray.core.messages import Unreachable
 from tpu_ray.core.redaction import secrets_in_env
 from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.gang.spec import GangSpec
-from tpu_ray.host.actor import THREADS, HostActor
+from tpu_ray.host.actor import THREADS, HostActor, unmap
 from tpu_ray.host.visible_chips import REWRITTEN_BY_RAY
 
 # One a second from every host, they would bury the calls in the dashboard's list of tasks.
@@ -26,6 +27,7 @@ _Actor = ray.remote(HostActor)
 _CLOSE_TIMEOUT_S = 5
 # A message to a host and its answer cost the driver under a millisecond.
 _ROUND_S_PER_HOST = 0.004
+_MIN_QUICK_S, _MAX_QUICK_S = 0.02, 0.25
 
 Request = Callable[[int, Any], Any]
 """Given a rank and its actor, makes one remote call."""
@@ -41,16 +43,31 @@ def _errors(outcomes: list[Any]) -> dict[int, Exception]:
 
 
 class ActorGroup:
+    """The actors of a reservation, by rank, and the ways to ask them things apart from calls."""
+
     def __init__(self, reservation: Reservation, spec: GangSpec) -> None:
         self.reservation = reservation
         self.nodes = reservation.nodes
         self._spec = spec
-        self.actors = [self._create(rank) for rank in range(len(self.nodes))]
+        self.handles = [self._create(rank) for rank in range(len(self.nodes))]
 
     @property
     def round_s(self) -> float:
         """How often all hosts can be asked something, with the driver still mostly idle."""
         return min(len(self.nodes) * _ROUND_S_PER_HOST, self._spec.timeouts.heartbeat_s / 4)
+
+    def store(self, data: bytes) -> Any:
+        """One copy for all hosts. As an array, which Ray maps into a reader where it would copy bytes."""
+        ref = ray.put(np.frombuffer(data, np.uint8))
+        unmap(ray.get(ref))
+        return ref
+
+    def get_if_quick(self, refs: list[Any]) -> list[Any] | None:
+        """None unless all hosts answer at once."""
+        try:
+            return list(ray.get(refs, timeout=min(max(_MIN_QUICK_S, self.round_s), _MAX_QUICK_S)))
+        except RayError:
+            return None
 
     def revive(self) -> None:
         """Replaces actors that are dead or silent. Raises if their node has gone too."""
@@ -59,12 +76,12 @@ class ActorGroup:
         if lost := first_causes([f for f in self.diagnose(errors) if f.cause in (Cause.HOST_LOST, Cause.PREEMPTED)]):
             raise GangError(lost[0], lost)
         for rank in errors:
-            ray.kill(self.actors[rank])
-            self.actors[rank] = self._create(rank)
+            ray.kill(self.handles[rank])
+            self.handles[rank] = self._create(rank)
 
     def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
         """Each host's answer, or the exception that stands in for it."""
-        refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.actors)]
+        refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.handles)]
         asked = [ref for ref in refs if ref is not None]
         ready = set(ray.wait(asked, num_returns=len(asked), timeout=timeout_s)[0] if asked else ())
         outcomes: list[Any] = []
@@ -120,7 +137,7 @@ class ActorGroup:
         try:
             self.try_all(lambda _, actor: actor.close.remote(), _CLOSE_TIMEOUT_S, unreachable)
         finally:
-            for actor in self.actors:
+            for actor in self.handles:
                 with suppress(RayError, ValueError):
                     ray.kill(actor)
             self.reservation.release()

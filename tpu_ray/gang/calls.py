@@ -13,11 +13,10 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import ray
 
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
-from tpu_ray.host.actor import unmap
+from tpu_ray.gang.actors import ActorGroup
 from tpu_ray.runtime import serialization
 
 Payload = Any
@@ -51,15 +50,17 @@ def _repack(value: Any) -> tuple[bytes, None]:
 
 
 class _Packer:
-    def __init__(self, num_hosts: int, special: serialization.Reducer) -> None:
-        self.attachments: list[list[Payload]] = [[] for _ in range(num_hosts)]
+    """Pickles one call, and sets aside what differs by host or lies in Ray's object store."""
+
+    def __init__(self, hosts: ActorGroup, special: serialization.Reducer) -> None:
+        self.attachments: list[list[Payload]] = [[] for _ in hosts.nodes]
         self.repacking: list[Any] = []
-        self._special = special
+        self._hosts, self._special = hosts, special
         self._rank: int | None = None
 
     def payload(self, value: Any) -> Payload:
         data = serialization.dumps(value, self._reduce)
-        return store(data) if len(data) > _MAX_INLINE else data
+        return self._hosts.store(data) if len(data) > _MAX_INLINE else data
 
     def _reduce(self, value: Any) -> Any:
         if isinstance(value, ray.ObjectRef):
@@ -94,12 +95,12 @@ def pack(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    num_hosts: int,
+    hosts: ActorGroup,
     special: serialization.Reducer,
     timeout_s: float | None,
 ) -> Packed:
     """Waits for any ObjectRef, so that one that fails does so before any host has the call."""
-    packer = _Packer(num_hosts, special)
+    packer = _Packer(hosts, special)
     payload = packer.payload((function, args, kwargs))
     if packer.repacking:
         try:
@@ -207,10 +208,3 @@ class SpawnedObjects:
             summary = "this object is gone: it was spawned before the last restart, or by another gang"
             raise GangError(Diagnosis(Cause.USER_ERROR, summary, "Call gang.spawn again."))
         return serialization.spawned, (self._keys[value],)
-
-
-def store(data: bytes) -> Any:
-    """As an array, which Ray maps into a reader where it would copy bytes."""
-    ref = ray.put(np.frombuffer(data, np.uint8))
-    unmap(ray.get(ref))
-    return ref

@@ -1,21 +1,15 @@
 """A gang's life: reserve, check, start, restart, move, release. `Gang` is its public face."""
 
 import threading
-import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import ray
-
-from tpu_ray.cluster.head_watch import HeadWatch
-from tpu_ray.cluster.ray_internals import draining_nodes
-from tpu_ray.cluster.reservation import reserve_slices
 from tpu_ray.core import transfer
+from tpu_ray.core.clock import Clock
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity, first_error
 from tpu_ray.core.messages import PreemptionNotice
-from tpu_ray.core.redaction import remember_all, remember_env
+from tpu_ray.core.redaction import remember_all
 from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.diagnosis.checks.chips import held_by
 from tpu_ray.diagnosis.failure import first_causes
@@ -28,11 +22,12 @@ from tpu_ray.gang.metrics import MeteredObserver
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.output import HostOutput
 from tpu_ray.gang.preflight import Preflight, run_preflight
+from tpu_ray.gang.provider import SliceProvider
 from tpu_ray.gang.runtime_config import runtime_configs
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
 from tpu_ray.host.probes.memory import host_memory
-from tpu_ray.runtime.context import device_memory
+from tpu_ray.runtime.context import device_memory, on_first_host
 from tpu_ray.runtime.main import start_framework, write_code
 from tpu_ray.slices.inventory import LiveSlice
 
@@ -43,8 +38,13 @@ _RELEASED = "The gang has been released. Reserve a new one."
 
 
 class GangController:
-    def __init__(self, spec: GangSpec, observer: Observer) -> None:
-        self.spec = spec
+    """Holds a gang's hosts and runtimes through restarts and moves. tpu_ray's own code calls this, not `Gang`."""
+
+    def __init__(
+        self, spec: GangSpec, observer: Observer, provider: SliceProvider | None = None, clock: Clock | None = None
+    ) -> None:
+        self.spec, self.clock = spec, clock or Clock()
+        self.provider = provider or SliceProvider(observer.status, lambda lost: self.on_head_lost(lost))
         self.observer = MeteredObserver(observer)
         self.objects = SpawnedObjects()
         self.dispatcher: CallDispatcher | None = None
@@ -52,7 +52,6 @@ class GangController:
             replace(lost, severity=Severity.WARNING)
         )
         """Called on a thread of its own. By default calls go on, as a server's should, for as long as Ray lets them."""
-        self._head_watch: HeadWatch | None = None
         self._closing = threading.Event()
         self._hosts: ActorGroup | None = None
         self._preflight: Preflight | None = None
@@ -72,6 +71,14 @@ class GangController:
         return self.hosts.reservation.slices
 
     @property
+    def num_hosts(self) -> int:
+        return len(self.hosts.nodes)
+
+    @property
+    def emulated(self) -> bool:
+        return self.slices[0].emulated
+
+    @property
     def holds_slice(self) -> bool:
         return self._hosts is not None
 
@@ -81,29 +88,18 @@ class GangController:
         return self.dispatcher
 
     def nodes_to_avoid(self) -> list[str]:
-        return [node_id for node_id, until in self._avoid_until.items() if until > time.monotonic()]
+        return [node_id for node_id, until in self._avoid_until.items() if until > self.clock.now()]
 
     def notices(self) -> dict[int, PreemptionNotice]:
         """Preemptions that have been announced, by rank. One host's takes the whole slice."""
-        draining = draining_nodes()
+        draining = self.provider.draining_nodes()
         drained = PreemptionNotice("Ray is draining its node", takes_host=True)
         ranks = [rank for rank, node in enumerate(self.hosts.nodes) if node.node_id in draining]
         return {**(self.dispatcher.notices if self.dispatcher else {}), **dict.fromkeys(ranks, drained)}
 
     def reserve(self, *, replacing: bool = False) -> None:
-        spec = self.spec
-        remember_env(ray.get_runtime_context().runtime_env.get("env_vars", {}))
-        self._head_watch = self._head_watch or HeadWatch(
-            spec.timeouts.head_s, self.observer.status, lambda lost: self.on_head_lost(lost)
-        )
-        reservation = reserve_slices(
-            spec.shape, spec.num_slices, spec.timeouts, self.observer.status, self.nodes_to_avoid, replacing=replacing
-        )
-        with ExitStack() as undo:
-            undo.callback(reservation.release)
-            self._hosts, self._preflight = ActorGroup(reservation, spec), None
-            undo.pop_all()
-        self.observer.placed(reservation.slices)
+        self._hosts, self._preflight = self.provider.reserve(self.spec, self.nodes_to_avoid, replacing=replacing), None
+        self.observer.placed(self.slices, self.provider.job_id)
         for secrets in self.hosts.ask_all(lambda _, actor: actor.inherited_secrets.remote()):
             remember_all(secrets)
 
@@ -132,7 +128,9 @@ class GangController:
         self._code = LocalCode(self.spec.bring)
         self.objects.forget()
         self.hosts.ask_all(lambda rank, actor: actor.start.remote(self._generation, configs[rank], stale[rank]))
-        self.dispatcher = CallDispatcher(self.hosts, self._generation, self.spec.timeouts, self.observer, self._output)
+        self.dispatcher = CallDispatcher(
+            self.hosts, self._generation, self.spec.timeouts, self.observer, self._output, self.clock
+        )
         seen = self.submit(start_framework, name="start", kind=Kind.START, own_deadline="init_s").result()
         if seen[0] is not None and "devices" not in self.spec.skip_checks:
             live = self.slices[0]
@@ -145,7 +143,7 @@ class GangController:
 
     def leave(self, ranks: Collection[int]) -> None:
         """Gives the slice up, and keeps away from these hosts of it."""
-        self._avoid_until |= {self.hosts.nodes[rank].node_id: time.monotonic() + _AVOID_S for rank in ranks}
+        self._avoid_until |= {self.hosts.nodes[rank].node_id: self.clock.now() + _AVOID_S for rank in ranks}
         self._release()
 
     def submit(
@@ -158,10 +156,10 @@ class GangController:
         timeout_s: float | None = None,
         own_deadline: str | None = None,
     ) -> PendingCall:
-        num_hosts, dispatcher = len(self.hosts.nodes), self.running()
+        hosts, dispatcher = self.hosts, self.running()
         if own_deadline:
             timeout_s = getattr(self.spec.timeouts, own_deadline)
-        packed = pack(function, args, kwargs or {}, num_hosts, self.objects.reduce, timeout_s)
+        packed = pack(function, args, kwargs or {}, hosts, self.objects.reduce, timeout_s)
         name = name or getattr(function, "__name__", None) or type(function).__name__
         call = GangCall(name, packed, kind, timeout_s, own_deadline, released=self.objects.take_released())
         if kind is not Kind.START:
@@ -173,6 +171,9 @@ class GangController:
     def run(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> list[Any]:
         """A call of tpu_ray's own, which always has a deadline."""
         return self.submit(function, *args, name=name, own_deadline="slow_phase_s").result()
+
+    def run_on_first_host(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.run(on_first_host, function, *args, name=function.__name__)[0]
 
     def read_memory(self) -> MemoryReport:
         devices = [reading for host in self.run(device_memory) for reading in host]
@@ -194,8 +195,7 @@ class GangController:
         try:
             self._release()
         finally:
-            if self._head_watch:
-                self._head_watch.close()
+            self.provider.close()
             self.observer.close()
             self._output.close()
 
@@ -204,7 +204,7 @@ class GangController:
         # Under the lock, so that no other thread's call gets ahead of the files that it needs.
         with self._code.lock:
             for chunk in map(transfer.read, transfer.split(self._code.unsent())):
-                packed = pack(write_code, (chunk,), {}, len(self.hosts.nodes), self.objects.reduce, None)
+                packed = pack(write_code, (chunk,), {}, self.hosts, self.objects.reduce, None)
                 dispatcher.submit(GangCall("write_code", packed, Kind.SETUP, self.spec.timeouts.actor_s, "actor_s"))
 
     def _release(self) -> None:

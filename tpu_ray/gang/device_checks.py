@@ -14,7 +14,7 @@ from tpu_ray.slices.shape import SliceShape
 
 def prove_collective(gang: GangController) -> str:
     """Runs one collective over every device. Returns a line that says what was shown."""
-    live, hosts = gang.slices[0], len(gang.hosts.nodes)
+    live, hosts = gang.slices[0], gang.num_hosts
     expected = live.shape.devices_per_host * hosts * (hosts + 1) // 2
     sums = gang.submit(sum_of_ranks, own_deadline="init_s").result()
     if wrong := [rank for rank, found in enumerate(sums) if found != expected]:

@@ -1,9 +1,10 @@
-"""A gang's latest as Ray metrics. Events only store a value, and a thread of its own hands them to Ray."""
+"""A gang's progress and memory as Ray metrics. Events only store a value, and a thread of its own hands them to Ray."""
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -98,11 +99,12 @@ class GangMetrics:
 
 
 class MeteredObserver(Observer):
-    """Passes everything on, and keeps the latest."""
+    """Passes everything on, and publishes the latest values as Ray metrics."""
 
     def __init__(self, inner: Observer) -> None:
         self.latest = GangMetrics()
         self._inner = inner
+        self._listeners: tuple[Callable[..., None], ...] = ()
         self._labels: list[dict[str, str]] = []
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tpu-ray-metrics", daemon=True)
@@ -124,14 +126,24 @@ class MeteredObserver(Observer):
         elif name == "restart":
             self.latest.restarted()
         self._inner.event(name, **fields)
+        for listener in self._listeners:
+            listener(name, **fields)
+
+    @contextmanager
+    def listening(self, listener: Callable[..., None]) -> Iterator[None]:
+        """It gets each event too, as `event` does."""
+        before, self._listeners = self._listeners, (*self._listeners, listener)
+        try:
+            yield
+        finally:
+            self._listeners = before
 
     def memory(self, readings: Sequence[DeviceMemory]) -> None:
         self.latest.devices.update({(reading.rank, reading.device): reading for reading in readings})
         self._inner.memory(readings)
 
-    def placed(self, slices: Sequence[LiveSlice]) -> None:
+    def placed(self, slices: Sequence[LiveSlice], job_id: str) -> None:
         """Starts to publish, or goes on under the names of other slices."""
-        job_id = ray.get_runtime_context().get_job_id()
         self._labels = [
             {"slice": live.name, "emulated": str(live.emulated).lower(), "job_id": job_id}
             for live in slices

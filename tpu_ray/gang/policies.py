@@ -1,4 +1,4 @@
-"""Whether to try again, and where. It schedules nothing."""
+"""What follows a failure: whether to try again, and on what slices. Both policies are pure, and schedule nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,22 +28,9 @@ _MAX_BACKOFF_S = 300
 
 
 @dataclass(frozen=True)
-class RetryPolicy:
-    max_failures: int = 10
-    """Restarts after anything but a preemption. Reaching a later checkpoint restores this budget, and the next."""
-    max_preemptions: int = 100
-    max_without_progress: int = 3
-    """Restarts in a row that fail before getting further than the run had been."""
-    max_per_slice: int = 3
-    """Failures on one slice after which another is taken, if one is free."""
-    backoff_s: float = 5
-    """The first wait before a restart. It grows while failures follow each other without progress."""
-    max_restarts: int | None = None
-    """Of all kinds together, for the whole run."""
-
-
-@dataclass(frozen=True)
 class Failure:
+    """One entry in a run's history, which is all that the policies know."""
+
     cause: Cause
     furthest_step: int
     slice_id: str
@@ -56,59 +43,101 @@ class Failure:
     """Since the restart before."""
 
 
-class Action(StrEnum):
-    RESTART = "restart"
-    PREFER_MOVE = "prefer_move"
-    MOVE = "move"
-    STOP = "stop"
+@dataclass(frozen=True)
+class RetryDecision:
+    """Whether to try again, and after how long."""
+
+    retry: bool
+    wait_s: float = 0
+    reason: str = ""
+    """Which budget is used up, if that is why not."""
 
 
 @dataclass(frozen=True)
-class Decision:
+class RetryPolicy:
+    """Decides whether a failure is worth a restart."""
+
+    max_failures: int = 10
+    """Restarts after anything but a preemption. Reaching a later checkpoint restores this budget, and the next."""
+    max_preemptions: int = 100
+    max_without_progress: int = 3
+    """Restarts in a row that fail before getting further than the run had been."""
+    backoff_s: float = 5
+    """The first wait before a restart. It grows while failures follow each other without progress."""
+    max_restarts: int | None = None
+    """Of all kinds together, for the whole run."""
+
+    def decide(self, history: Sequence[Failure]) -> RetryDecision:
+        """About the last failure in the history."""
+        latest = history[-1]
+        if latest.permanent or latest.cause not in _MAY_PASS:
+            return RetryDecision(False)
+        if reason := self._used_up(history):
+            return RetryDecision(False, reason=reason)
+        if latest.hosts_gone or latest.preempted:
+            return RetryDecision(True)
+        return RetryDecision(True, self._backoff_s([failure for failure in history if not failure.preempted]))
+
+    def _used_up(self, history: Sequence[Failure]) -> str | None:
+        *earlier, latest = history
+        if self.max_restarts is not None and len(history) > self.max_restarts:
+            return f"the {self.max_restarts} restarts allowed are used up"
+        saved_step = max(failure.saved_step for failure in history)
+        counted = [own for own in earlier if own.preempted == latest.preempted and own.furthest_step >= saved_step]
+        allowed, kind = (self.max_preemptions, "preemptions") if latest.preempted else (self.max_failures, "failures")
+        if len(counted) >= allowed:
+            return f"the {allowed} restarts allowed for {kind} are used up"
+        stuck = sum(failure.furthest_step == latest.furthest_step for failure in counted)
+        if not latest.preempted and stuck >= self.max_without_progress:
+            return f"{self.max_without_progress} restarts got no further than step {latest.furthest_step}"
+        return None
+
+    def _backoff_s(self, failures: Sequence[Failure]) -> float:
+        def is_repeat(index: int) -> bool:
+            # A script that reports no steps shows its progress only by running for long.
+            now, before = failures[index], failures[index - 1]
+            return now.furthest_step == before.furthest_step and now.ran_s < _MAX_BACKOFF_S
+
+        repeats = len(list(takewhile(is_repeat, range(len(failures) - 1, 0, -1))))
+        waits = repeats + (failures[-1].cause in _OUTAGES)
+        longest_s = max(_MAX_BACKOFF_S, self.backoff_s)
+        return min(self.backoff_s * float(_BACKOFF_FACTOR) ** min(waits - 1, 99), longest_s) if waits else 0
+
+
+class Action(StrEnum):
+    """Where a restart happens. The `restart` event stores these."""
+
+    RESTART = "restart"
+    PREFER_MOVE = "prefer_move"
+    """On other slices if enough are free, and else in place."""
+    MOVE = "move"
+
+
+@dataclass(frozen=True)
+class ScalingDecision:
+    """On how many slices to go on, and whether on others."""
+
     action: Action
+    num_slices: int
     reason: str = ""
-    wait_s: float = 0
 
 
-def decide(policy: RetryPolicy, history: Sequence[Failure]) -> Decision:
-    """About the last failure in the history."""
-    latest = history[-1]
-    if latest.permanent or latest.cause not in _MAY_PASS:
-        return Decision(Action.STOP)
-    if reason := _used_up(policy, history):
-        return Decision(Action.STOP, reason)
-    if latest.hosts_gone:
-        return Decision(Action.MOVE, "a host is gone")
-    failures = [failure for failure in history if not failure.preempted]
-    wait_s = 0 if latest.preempted else _backoff_s(policy, failures)
-    here = sum(failure.slice_id == latest.slice_id and failure.cause is not Cause.STORAGE_ERROR for failure in failures)
-    if latest.cause in (Cause.HARDWARE_FAULT, Cause.DEVICE_BUSY) or here >= policy.max_per_slice:
-        return Decision(Action.PREFER_MOVE, "this slice keeps failing", wait_s)
-    return Decision(Action.RESTART, wait_s=wait_s)
+@dataclass(frozen=True)
+class ScalingPolicy:
+    """Decides on what a restart runs. The size is always the one that was asked for."""
 
+    num_slices: int = 1
+    max_per_slice: int = 3
+    """Failures on one slice after which another is taken, if one is free."""
 
-def _used_up(policy: RetryPolicy, history: Sequence[Failure]) -> str | None:
-    *earlier, latest = history
-    if policy.max_restarts is not None and len(history) > policy.max_restarts:
-        return f"the {policy.max_restarts} restarts allowed are used up"
-    saved_step = max(failure.saved_step for failure in history)
-    counted = [own for own in earlier if own.preempted == latest.preempted and own.furthest_step >= saved_step]
-    allowed, kind = (policy.max_preemptions, "preemptions") if latest.preempted else (policy.max_failures, "failures")
-    if len(counted) >= allowed:
-        return f"the {allowed} restarts allowed for {kind} are used up"
-    stuck = sum(failure.furthest_step == latest.furthest_step for failure in counted)
-    if not latest.preempted and stuck >= policy.max_without_progress:
-        return f"{policy.max_without_progress} restarts got no further than step {latest.furthest_step}"
-    return None
-
-
-def _backoff_s(policy: RetryPolicy, failures: Sequence[Failure]) -> float:
-    def is_repeat(index: int) -> bool:
-        # A script that reports no steps shows its progress only by running for long.
-        now, before = failures[index], failures[index - 1]
-        return now.furthest_step == before.furthest_step and now.ran_s < _MAX_BACKOFF_S
-
-    repeats = len(list(takewhile(is_repeat, range(len(failures) - 1, 0, -1))))
-    waits = repeats + (failures[-1].cause in _OUTAGES)
-    longest_s = max(_MAX_BACKOFF_S, policy.backoff_s)
-    return min(policy.backoff_s * float(_BACKOFF_FACTOR) ** min(waits - 1, 99), longest_s) if waits else 0
+    def decide(self, history: Sequence[Failure]) -> ScalingDecision:
+        latest = history[-1]
+        if latest.hosts_gone:
+            return ScalingDecision(Action.MOVE, self.num_slices, "a host is gone")
+        here = sum(
+            failure.slice_id == latest.slice_id and not failure.preempted and failure.cause is not Cause.STORAGE_ERROR
+            for failure in history
+        )
+        if latest.cause in (Cause.HARDWARE_FAULT, Cause.DEVICE_BUSY) or here >= self.max_per_slice:
+            return ScalingDecision(Action.PREFER_MOVE, self.num_slices, "this slice keeps failing")
+        return ScalingDecision(Action.RESTART, self.num_slices)

@@ -8,13 +8,13 @@ from ray.exceptions import RayError
 
 from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.core.messages import PreemptionNotice
+from tpu_ray.core.settings import setting
 from tpu_ray.gang.controller import GangController
 
 _POLL_S = 0.5
-_FIX = "Once there is a slice again, run the command with resume=RUN_FOLDER, or auto with checkpoint.dir."
 
 
-class NoticeWatch:
+class PreemptionWatch:
     """Asks Ray's GCS from a thread of its own, so that no step waits for the answer."""
 
     def __init__(self, gang: GangController) -> None:
@@ -35,7 +35,8 @@ class NoticeWatch:
         if not notices:
             return None
         summary = f"a preemption was announced: {notices[min(notices)].reason}"
-        return Diagnosis(Cause.PREEMPTED, summary, _FIX, sorted(notices))
+        fix = f"Once there is a slice again, {setting('train again with resume=True')}."
+        return Diagnosis(Cause.PREEMPTED, summary, fix, sorted(notices))
 
     def _poll(self, done: threading.Event) -> None:
         while not done.is_set():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.settings import spellings
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.gang.actors import ActorGroup, probe
 from tpu_ray.gang.spec import GangSpec
@@ -62,6 +63,7 @@ def runtime_configs(hosts: ActorGroup, spec: GangSpec, found: list[Mapping[str, 
             for_script=spec.for_script,
             check_devices="devices" not in spec.skip_checks,
             isolated=spec.isolated,
+            spellings=spellings(),
         )
         for rank, node in enumerate(hosts.nodes)
     ]

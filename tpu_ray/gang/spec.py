@@ -27,8 +27,8 @@ class GangSpec:
     timeouts: Timeouts = field(default_factory=Timeouts)
     isolated: bool = False
     """Each host's runtime has its own chips only."""
-    for_training: bool = False
-    """Imports what training needs ahead of time, so that a restart does not."""
+    also_preload: tuple[str, ...] = ()
+    """Modules to import ahead of time beside the framework, so that a restart does not."""
     for_script: bool = False
     """Imports nothing and touches no device: the script does that itself."""
     bring: tuple[str, ...] = ()
@@ -73,6 +73,4 @@ class GangSpec:
     def preload(self) -> tuple[str, ...]:
         if self.for_script or self.framework is None:
             return ()
-        framework = frameworks.framework_class(self.framework)
-        training = (*framework.training_modules, "tpu_ray.training.worker") if self.for_training else ()
-        return (*framework.modules, *training)
+        return (*frameworks.framework_class(self.framework).modules, *self.also_preload)

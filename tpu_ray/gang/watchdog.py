@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tpu_ray.core.messages import Phase, Progress
+from tpu_ray.core.settings import setting
 from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.gang.calls import GangCall, Kind
 
@@ -62,8 +63,8 @@ class Watchdog:
         waited_s = now - call.began
         if call.timeout_s is not None and waited_s > call.timeout_s:
             what = f"{call.name} did not return within {call.timeout_s:g} s"
-            setting = f"the timeout {call.own_deadline}" if call.own_deadline else "timeout_s"
-            return Alarm(True, waited_s, what, setting, call.kind is Kind.START)
+            name = f"the timeout {call.own_deadline}" if call.own_deadline else "timeout_s"
+            return Alarm(True, waited_s, what, name, call.kind is Kind.START)
         busy = [rank for rank in range(len(self.progress)) if rank not in call.replies]
         if call.kind is Kind.SCRIPT and (alarm := self._check_script_start(busy, now)):
             return alarm
@@ -94,11 +95,11 @@ class Watchdog:
 
     def _check_steps(self, since: float, now: float) -> Alarm | None:
         timed = [host.longest_step_s for host in self.progress if host.longest_step_s is not None]
-        stall_s, setting = self._timeouts.stall_s, "stall_timeout_s"
+        stall_s, name = self._timeouts.stall_s, setting("the timeout stall_s")
         if any(self._stopped):
             warn_s, fail_s = STALL_WARNING_S / 2, stall_s
         elif any(host.phase for host in self.progress):
-            fail_s, setting = self._timeouts.slow_phase_s, "the timeout slow_phase_s"
+            fail_s, name = self._timeouts.slow_phase_s, "the timeout slow_phase_s"
             warn_s = fail_s / 2
         elif timed:
             warn_s = max(STALL_WARNING_S, _WARN_AFTER_STEPS * max(timed))
@@ -109,4 +110,4 @@ class Watchdog:
         if quiet_s <= fail_s and (quiet_s <= warn_s or self._warned_at > since):
             return None
         self._warned_at = now
-        return Alarm(quiet_s > fail_s, quiet_s, f"no step has finished for {quiet_s:.0f} s", setting)
+        return Alarm(quiet_s > fail_s, quiet_s, f"no step has finished for {quiet_s:.0f} s", name)

@@ -1,5 +1,7 @@
 """What code running on a host can ask about it."""
 
+import signal
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.core.messages import DeviceMemory, MemoryRead, Reported
+from tpu_ray.core.messages import DeviceMemory, MemoryRead, PreemptionNotice, Reported
+from tpu_ray.core.signals import handle_in_this_process
 from tpu_ray.frameworks.protocol import Framework, RuntimeConfig
 from tpu_ray.runtime.channel import Sender
 from tpu_ray.runtime.progress import ProgressReporter
@@ -56,6 +59,16 @@ class Runtime:
     attachments: list[bytes] = field(default_factory=list)
     objects: dict[int, Any] = field(default_factory=dict)
     memory_meter: MemoryMeter = field(default_factory=MemoryMeter)
+
+    def announce_sigterm(self, enabled: bool) -> None:
+        """While enabled, SIGTERM tells the driver of a preemption, and does not end the runtime."""
+        notice = PreemptionNotice("its runtime received SIGTERM", takes_host=False)
+        if enabled:  # From a thread, since the handler may have interrupted a send.
+            handle_in_this_process(
+                signal.SIGTERM, lambda *_: threading.Thread(target=self.channel.send, args=[notice]).start()
+            )
+        else:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 _runtime: Runtime | None = None

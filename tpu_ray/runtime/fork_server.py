@@ -22,6 +22,10 @@ def _prepare(config: RuntimeConfig) -> None:
     if config.framework:
         config.set_variables(frameworks.framework_class(config.framework).variables(config))
         load_libpython()
+
+
+def _preload(config: RuntimeConfig) -> None:
+    """Before each fork, since a gang that has begun to train asks for more."""
     # Imports make little garbage, and looking for it takes a sixth of their time.
     gc.disable()
     for name in config.preload:
@@ -44,6 +48,7 @@ def main(control_descriptor: int) -> None:
             show_stack_on_signal()
             _prepare(config)
             prepared = True
+        _preload(config)
         with warnings.catch_warnings(action="ignore"):  # Only idle BLAS threads exist, and they survive a fork.
             pid = os.fork()
         if pid == 0:

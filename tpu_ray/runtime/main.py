@@ -17,6 +17,7 @@ from tpu_ray import frameworks
 from tpu_ray.core import transfer
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.messages import Call, Devices, Raised, Reply
+from tpu_ray.core.settings import use_spellings
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.runtime import context, serialization
 from tpu_ray.runtime.channel import Channel, ProgressSlot
@@ -49,6 +50,7 @@ def serve(config: RuntimeConfig, channel_descriptor: int, alive_pipe: int, *slot
     subprocess.run(["/bin/sh", "-c", _KILL_WITH_ACTOR], stdin=alive_pipe, check=True)
     os.close(alive_pipe)
     config.set_variables(config.fresh_variables)
+    use_spellings(config.spellings)
     when_imported("ray", _forbid_ray_init)
 
     channel = Channel(channel_descriptor)

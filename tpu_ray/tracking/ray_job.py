@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from tpu_ray.core.settings import setting
+
 _STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
 
 
@@ -21,8 +23,8 @@ def ray_job_warnings(run_folder: Path, store: Path | None, *, saves: bool) -> li
         f"{what} {path} is inside the job's working_dir, which Ray deletes some time after the job. "
         f"Give {key} an absolute path, or leave it out."
         for what, path, key in (
-            ("The run folder", run_folder, "hydra.run.dir"),
-            ("The MLflow store", store, "mlflow.tracking_uri"),
+            ("The run folder", run_folder, setting("the run folder")),
+            ("The MLflow store", store, setting("the tracking URI")),
         )
         if path and is_temporary(path)
     ]

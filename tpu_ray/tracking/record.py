@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from tpu_ray.core.errors import Cause, Diagnosis, findings_json
+from tpu_ray.core.settings import setting
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.tracking.mlflow.tracker import Tracker
@@ -29,16 +30,18 @@ def _version_tags() -> dict[str, str]:
     return tags
 
 
-def _origin_tags(spec: GangSpec) -> dict[str, str]:
+def _origin_tags(source: str) -> dict[str, str]:
     """What MLflow's UI shows as "Source" and "Created by"."""
-    tags = {"mlflow.source.name": "tpu-ray exec" if spec.for_script else "pipelines.run", "mlflow.source.type": "LOCAL"}
+    tags = {"mlflow.source.name": source, "mlflow.source.type": "LOCAL"}
     with suppress(KeyError, OSError):  # Containers often run as a user without a name.
         tags["mlflow.user"] = getpass.getuser()
     return tags
 
 
 class RunRecord:
-    def __init__(self, folder: RunFolder, observer: TerminalObserver, spec: GangSpec, params: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: RunFolder, observer: TerminalObserver, spec: GangSpec, params: dict[str, Any], source: str
+    ) -> None:
         self.folder = folder
         self.tracker: Tracker | None = None
         self.summary: dict[str, Any] = {
@@ -51,7 +54,7 @@ class RunRecord:
         }
         self._observer = observer
         tags = {"slice": spec.shape.name, "hosts": spec.num_hosts, "devices": spec.num_devices, **_version_tags()}
-        folder.emit("run_started", params=params, tags={**tags, **_origin_tags(spec), "framework": spec.framework})
+        folder.emit("run_started", params=params, tags={**tags, **_origin_tags(source), "framework": spec.framework})
 
     def track(self, tracker: Tracker) -> None:
         """The tracker reads the folder from the start, so it may begin late."""
@@ -67,7 +70,7 @@ class RunRecord:
         findings = list(outcome.findings)
         if outcome.exit_code == INTERRUPTED and stopped_by in (signal.SIGTERM, signal.SIGHUP):
             summary = f"the driver received {stopped_by.name}"
-            findings.append(Diagnosis(Cause.PREEMPTED, summary, "Run the command again, with resume=RUN_FOLDER."))
+            findings.append(Diagnosis(Cause.PREEMPTED, summary, f"{setting('Run the command again')}."))
         findings += [warning for warning in self._observer.warnings if warning not in findings]
         self.summary |= {"status": outcome.status, **findings_json(findings)}
         if outcome.message and not outcome.findings:

@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
+from tpu_ray.core.files import default_cache_dir
 from tpu_ray.diagnosis.agreement import diagnose_programs, odd_ones_out
 from tpu_ray.diagnosis.memory import diagnose_need
 from tpu_ray.gang.calls import per_host
 from tpu_ray.gang.controller import GangController
+from tpu_ray.gang.worker_group import WorkerGroup
 from tpu_ray.training.worker import TrainWorker
-from tpu_ray.training.worker_group import TrainWorkerGroup
 
 MAX_BYTES = 2 * 2**30
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -21,13 +22,13 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 class CompiledPrograms:
     """The driver keeps them, since JAX's own cache is written by one host and hosts share no disk."""
 
-    def __init__(self, gang: GangController, cache_folder: str | None) -> None:
+    def __init__(self, gang: GangController, use_cache: bool) -> None:
         self.exported: bytes | None = None
         self._gang = gang
-        self._cache = ProgramCache(cache_folder) if cache_folder else None
+        self._cache = ProgramCache(os.path.join(default_cache_dir(), "programs")) if use_cache else None
         self._warned = False
 
-    def prepare(self, workers: TrainWorkerGroup, kind: str, step: int) -> bool:
+    def prepare(self, workers: WorkerGroup, kind: str, step: int) -> bool:
         """Makes the hosts ready to run this step. True if that took a compile."""
         fingerprints = workers.run(TrainWorker.fingerprint, kind, step)
         if (odd := odd_ones_out(fingerprints)) and "program" not in self._gang.spec.skip_checks:
@@ -53,7 +54,7 @@ class CompiledPrograms:
         self._gang.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=bool(cached and not entry))
         return True
 
-    def _cache_key(self, workers: TrainWorkerGroup, kind: str, step: int) -> str | None:
+    def _cache_key(self, workers: WorkerGroup, kind: str, step: int) -> str | None:
         """None if the hosts differ at all: each then compiles its own, as it would without a cache."""
         keys: set[str | None] = set(workers.run(TrainWorker.cache_key, kind, step)) if self._cache else set()
         return keys.pop() if len(keys) == 1 else None

@@ -10,27 +10,27 @@ import numpy as np
 
 from tpu_ray.core.files import replacing
 from tpu_ray.core.transfer import File, download
+from tpu_ray.gang.worker_group import WorkerGroup
 from tpu_ray.training.blocks import Block, join_block
 from tpu_ray.training.worker import TrainWorker
-from tpu_ray.training.worker_group import TrainWorkerGroup
 
 MAX_BLOCK_BYTES = 32 * 2**20
 
 _OPTIMIZER = ("opt_state", "optimizer", "optimizer_state", "opt")
 
 
-def fetch_export(workers: TrainWorkerGroup, folder: Path) -> bool:
+def fetch_export(workers: WorkerGroup, folder: Path) -> bool:
     """The folder appears whole or not at all. False if the workload exports nothing."""
     files: list[File] = workers.run(TrainWorker.export)[0]
     if not files:
         return False
     with replacing(folder) as draft:
-        download(files, draft, workers.run_on_first_host)
+        download(files, draft, workers.gang.run_on_first_host)
     workers.run(TrainWorker.discard_export)
     return True
 
 
-def fetch_weights(workers: TrainWorkerGroup, names: Iterable[str], path: Path) -> None:
+def fetch_weights(workers: WorkerGroup, names: Iterable[str], path: Path) -> None:
     """Writes an .npz, whole or not at all, a block at a time. It takes all of the state but the optimizer's."""
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name in (name for name in names if name.partition("/")[0] not in _OPTIMIZER):
@@ -38,7 +38,7 @@ def fetch_weights(workers: TrainWorkerGroup, names: Iterable[str], path: Path) -
                 _fetch_array(workers, name, file)
 
 
-def _fetch_array(workers: TrainWorkerGroup, name: str, file: IO[bytes]) -> None:
+def _fetch_array(workers: WorkerGroup, name: str, file: IO[bytes]) -> None:
     for index in count():
         by_host: list[Block] = workers.run(TrainWorker.read_block, name, index, MAX_BLOCK_BYTES)
         block = join_block(by_host)

@@ -1,76 +1,145 @@
-"""Takes in the hosts' reports of finished steps: compares them, and turns them into events."""
+"""Feeds the hosts their steps, and takes in their reports: compares them, and turns them into events."""
 
 import math
 import time
+from array import array
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
+from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.core.errors import Diagnosis, GangError, Severity
 from tpu_ray.diagnosis.agreement import diagnose_losses
 from tpu_ray.diagnosis.divergence import diverged_loss
 from tpu_ray.diagnosis.pace import STEPS_COMPARED, diagnose_slow_host
+from tpu_ray.gang.calls import PendingCall
 from tpu_ray.gang.controller import GangController
+from tpu_ray.gang.worker_group import WorkerGroup
+from tpu_ray.training.config import Fault, TrainConfig
 from tpu_ray.training.goodput import Goodput
-from tpu_ray.training.worker import FinishedStep
+from tpu_ray.training.memory_watch import MemoryWatch
+from tpu_ray.training.worker import FinishedStep, StepReport, TrainWorker
+
+# Short steps share a call of up to this length, and so its cost. Under a second, its answer is also the heartbeat.
+# A longer one would delay the save after a notice.
+_CALL_S = 0.9
+_MAX_STEPS_PER_CALL = 100
+# One runs while the next waits on the hosts, so the devices never wait for the driver.
+_CALLS_IN_FLIGHT = 2
 
 
-class StepLog:
-    def __init__(self, gang: GangController, goodput: Goodput) -> None:
-        self.furthest = self.count = 0
+class StepRunner:
+    """Runs stretches of steps, and knows how far the run has got."""
+
+    def __init__(
+        self, gang: GangController, config: TrainConfig, checkpoints: CheckpointManager | None, goodput: Goodput
+    ) -> None:
+        self.step = 0
+        """The last one that the hosts' state has been through."""
+        self.furthest = 0
         self.last_finite = 0
         """The latest step whose loss was finite."""
-        self.loss: float | None = None
-        self._gang = gang
-        self._goodput = goodput
+        self.losses = array("d")
+        """Of steps 1 to `step`."""
+        self.memory = MemoryWatch(gang.observer, config.memory_every_s)
+        self._gang, self._config, self._checkpoints, self._goodput = gang, config, checkpoints, goodput
+        self._count = 0
         self._recent: deque[tuple[FinishedStep, ...]] = deque(maxlen=STEPS_COMPARED)
         self._warned: set[str] = set()
 
     @property
-    def step_s(self) -> float | None:
-        return fmean(hosts[0].duration_s for hosts in self._recent) if self._recent else None
+    def bad_steps(self) -> int:
+        """How many steps in a row, up to now, had a loss that is not finite."""
+        return 0 if "finite" in self._gang.spec.skip_checks else self.step - self.last_finite
 
-    def add(self, by_host: tuple[FinishedStep, ...]) -> dict[str, Any]:
-        """Returns the fields of the step's event."""
-        lead = by_host[0]
-        losses = [host.metrics["loss"] for host in by_host]
-        if "state" not in self._gang.spec.skip_checks and (finding := diagnose_losses(lead.step, losses)):
+    def run_to(self, workers: WorkerGroup, last: int, faults: list[Fault], should_stop: Callable[[], bool]) -> bool:
+        """Leaves the hosts idle. True if they hold the next step back, because its batch has new shapes."""
+        if self.furthest > self.step:  # The time of repeated steps is booked apart.
+            last = min(last, self.furthest)
+        pending: deque[PendingCall] = deque()
+        unsent = range(self.step + 1, last + 1)
+        while steps := unsent[: self._steps_per_call()]:
+            pending.append(workers.watched(TrainWorker.train, steps, faults, self.memory.is_due(steps[0])))
+            unsent, faults = unsent[len(steps) :], []
+            if len(pending) == _CALLS_IN_FLIGHT and self._record_results(pending.popleft()):
+                break
+            if should_stop():
+                break
+        pending.append(workers.watched(TrainWorker.drain))
+        held = [self._record_results(call) for call in pending]
+        return held[-1]
+
+    def rewind(self, step: int) -> None:
+        """To a state that has been restored, or made anew."""
+        self.step, self.last_finite = step, min(self.last_finite, step)
+        del self.losses[step:]
+
+    def replay(self, history: list[dict[str, Any]]) -> None:
+        """The steps that earlier launches ran. One whose record is lost has a loss of NaN."""
+        self.furthest, self.last_finite = max(self.furthest, self.step), self.step
+        self.losses = array("d", [math.nan]) * self.step
+        for entry in history:
+            self._gang.observer.event("step_replayed", **entry)
+            loss = self.losses[entry["step"] - 1] = float(entry["metrics"]["train/loss"])
+            if math.isfinite(loss):
+                self.last_finite = entry["step"]
+
+    def _steps_per_call(self) -> int:
+        call_s = min(max(_CALL_S, self._gang.hosts.round_s), self._config.memory_every_s)
+        step_s = fmean(hosts[0].duration_s for hosts in self._recent) if self._recent else 0
+        # The first steps say little: their batches were loaded ahead.
+        return max(1, min(int(call_s / step_s) if step_s else 1, self._count // 2, _MAX_STEPS_PER_CALL))
+
+    def _record_results(self, call: PendingCall) -> bool:
+        """True if the hosts are holding a step back."""
+        reports: list[StepReport] = call.result()
+        for by_host in zip(*(report.finished for report in reports), strict=True):
+            self._record_step(by_host)
+        if readings := [reading for report in reports for reading in report.memory]:
+            self.memory.add(self.step, readings)
+        if self._checkpoints and not any(report.saving for report in reports):
+            self._checkpoints.commit()
+        return reports[0].held
+
+    def _record_step(self, by_host: tuple[FinishedStep, ...]) -> None:
+        first, losses = by_host[0], [host.metrics["loss"] for host in by_host]
+        if "state" not in self._gang.spec.skip_checks and (finding := diagnose_losses(first.step, losses)):
             raise GangError(finding)
-        self._goodput.book("training" if lead.step > self.furthest else "repeated")
-        self.furthest, self.loss = max(self.furthest, lead.step), losses[0]
-        if math.isfinite(losses[0]):
-            self.last_finite = lead.step
-        metrics = {f"train/{name}": value for name, value in lead.metrics.items() if name != "tokens"}
-        metrics["train/step_time_s"] = lead.duration_s
-        if "tokens" in lead.metrics:
-            metrics["train/tokens_per_s"] = lead.metrics["tokens"] / lead.duration_s
-        entry = {"step": lead.step, "metrics": metrics, "time": time.time()}
+        self._goodput.book("training" if first.step > self.furthest else "repeated")
+        self.step, self.furthest = first.step, max(self.furthest, first.step)
+        self.losses.append(losses[0])
+        metrics = {f"train/{name}": value for name, value in first.metrics.items() if name != "tokens"}
+        metrics["train/step_time_s"] = first.duration_s
+        if "tokens" in first.metrics:
+            metrics["train/tokens_per_s"] = first.metrics["tokens"] / first.duration_s
+        entry = {"step": first.step, "metrics": metrics, "time": time.time()}
         self._gang.observer.event("step", **entry)
         self._recent.append(by_host)
-        self.count += 1
-        self._warn_if_slow(lead.step)
-        return entry
+        self._count += 1
+        self._warn_if_slow()
+        self._require_finite(losses[0])
+        if self._checkpoints:
+            self._checkpoints.record(entry)
 
-    def bad_steps(self, step: int) -> int:
-        """How many steps in a row, up to this one, had a loss that is not finite."""
-        return 0 if "finite" in self._gang.spec.skip_checks else step - self.last_finite
+    def _require_finite(self, loss: float) -> None:
+        if math.isfinite(loss):
+            self.last_finite = self.step
+            return
+        found = diverged_loss(self.step, loss, self.step - self.last_finite)
+        if self.bad_steps > self._config.max_bad_steps:
+            raise GangError(found)
+        fix = "Nothing, if the workload skips such steps. Otherwise lower the learning rate, and check the data."
+        self._warn_once("loss", replace(found, fix=fix, severity=Severity.WARNING))
 
-    def require_finite(self, step: int, max_bad_steps: int) -> None:
-        if self.loss is not None and step != self.last_finite:
-            found = diverged_loss(step, self.loss, step - self.last_finite)
-            if self.bad_steps(step) > max_bad_steps:
-                raise GangError(found)
-            fix = "Nothing, if the workload skips such steps. Otherwise lower the learning rate, and check the data."
-            self._once("loss", replace(found, fix=fix, severity=Severity.WARNING))
-
-    def _warn_if_slow(self, step: int) -> None:
-        if step % STEPS_COMPARED == 0 and len(self._recent) == STEPS_COMPARED:
+    def _warn_if_slow(self) -> None:
+        if self.step % STEPS_COMPARED == 0 and len(self._recent) == STEPS_COMPARED:
             own_work_s = [[finished.own_work_s for finished in host] for host in zip(*self._recent, strict=True)]
             if slow := diagnose_slow_host(own_work_s, median(hosts[0].duration_s for hosts in self._recent)):
-                self._once("slow", slow)
+                self._warn_once("slow", slow)
 
-    def _once(self, topic: str, warning: Diagnosis) -> None:
+    def _warn_once(self, topic: str, warning: Diagnosis) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             self._gang.observer.warning(warning)

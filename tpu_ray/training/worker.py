@@ -1,25 +1,20 @@
 """The object that lives in each runtime while a workload trains."""
 
+import gc
 import hashlib
-import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tpu_ray.checkpoint.store import CheckpointStore
-from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
-from tpu_ray.core.messages import DeviceMemory, NewInputs, Phase, PreemptionNotice
-from tpu_ray.core.signals import handle_in_this_process
+from tpu_ray.checkpoint.writer import CheckpointWriter
+from tpu_ray.core.messages import DeviceMemory, NewInputs, Phase, StateCheck
 from tpu_ray.core.transfer import File, files_below
-from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.frameworks.batches import describe_batch, load_batch
-from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
+from tpu_ray.frameworks.protocol import Pieces
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.training.blocks import Block, cut_block
 from tpu_ray.training.config import Fault, TrainConfig
@@ -48,30 +43,21 @@ class StepReport:
     memory: list[DeviceMemory] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class StateCheck:
-    checksums: dict[str, int]
-    non_finite: frozenset[str]
-    """The arrays with NaN or infinity in them."""
-
-
 class TrainWorker:
-    def __init__(self, make_workload: Callable[[], Workload], plan: TrainConfig, compiled: bytes | None) -> None:
+    """Holds the workload and its state on one host, and does what the controller asks of them."""
+
+    def __init__(self, make_workload: Callable[[], Workload], config: TrainConfig, compiled: bytes | None) -> None:
         runtime = this_runtime()
         assert runtime.framework is not None
-        self._framework, self._progress, self._plan = runtime.framework, runtime.progress, plan
-        self._is_lead = runtime.config.rank == 0
-        # From a thread, since the handler may have interrupted a send.
-        notice = PreemptionNotice("its runtime received SIGTERM", takes_host=False)
-        handle_in_this_process(
-            signal.SIGTERM, lambda *_: threading.Thread(target=runtime.channel.send, args=[notice]).start()
-        )
+        self._framework, self._progress, self._config = runtime.framework, runtime.progress, config
+        self._is_first_host = runtime.config.rank == 0
+        runtime.announce_sigterm(True)
         with self._progress.phase(Phase.LOADING):
             self._workload = make_workload()
             if missing := [name for name in ("init", "batch", "step") if not hasattr(self._workload, name)]:
                 raise TypeError(f"{type(self._workload).__name__} is not a Workload: it lacks {', '.join(missing)}.")
             self._engine = self._framework.engine(
-                self._workload, seed=plan.seed, batch_size=plan.batch_size, sharded=plan.sharded
+                self._workload, seed=config.seed, batch_size=config.batch_size, sharded=config.sharding == "fsdp"
             )
             if compiled:
                 self._engine.import_compiled(compiled)
@@ -80,10 +66,19 @@ class TrainWorker:
         self._held = False
         self._in_flight: deque[tuple[int, Callable[[], dict[str, float]], float]] = deque()
         self._last_finish = self._load_s = 0.0
-        self._committer = ThreadPoolExecutor(1)
-        self._commit: Future[None] | None = None
+        self._writer = CheckpointWriter(self._engine, self._progress, self._is_first_host)
         self._pieces: Pieces | None = None
         self._export: TemporaryDirectory[str] | None = None
+
+    def checkpoint_writer(self) -> CheckpointWriter:
+        return self._writer
+
+    def close(self) -> None:
+        """Frees the devices for whatever the gang does next."""
+        this_runtime().announce_sigterm(False)
+        del self._engine, self._writer, self._workload
+        self._in_flight.clear()
+        gc.collect()
 
     def can_evaluate(self) -> bool:
         return hasattr(self._workload, "evaluate")
@@ -113,25 +108,12 @@ class TrainWorker:
     def export_compiled(self) -> tuple[bytes, bytes | None] | str | None:
         """For restarts, and for the cache. One host's programs serve all. A string says why there are none."""
         try:
-            return (self._engine.export_compiled(), self._engine.cache_entry()) if self._is_lead else None
+            return (self._engine.export_compiled(), self._engine.cache_entry()) if self._is_first_host else None
         except Exception as error:  # As with host callbacks. Training can go on without.
             return f"{type(error).__name__}: {error}"
 
     def initialize(self) -> None:
         self._engine.initialize()
-
-    def restore(self, location: str) -> str | None:
-        """Says what is wrong with the checkpoint, if anything is."""
-        try:
-            with self._progress.phase(Phase.LOADING):
-                self._engine.restore(location)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            return f"{type(error).__name__}: {error}"
-        return None
 
     def reset_hyperparameters(self) -> None:
         with self._progress.phase(Phase.LOADING):
@@ -180,7 +162,7 @@ class TrainWorker:
         """What the workload has exported here. Only host 0 has anything."""
         if not hasattr(self._workload, "export"):
             return []
-        self._export = TemporaryDirectory(prefix="export-") if self._is_lead else None
+        self._export = TemporaryDirectory(prefix="export-") if self._is_first_host else None
         folder = Path(self._export.name) if self._export else None
         with self._progress.phase(Phase.SAVING):
             self._engine.export(folder)
@@ -195,40 +177,10 @@ class TrainWorker:
         if self._export:
             self._export.cleanup()
 
-    def start_save(self, store: str, step: int, writer: str) -> None:
-        checkpoints = CheckpointStore(store)
-        with self._progress.phase(Phase.SAVING):
-            self.finish_save()
-            if self._is_lead:
-                _saving(checkpoints.require_writer, writer)
-                _saving(checkpoints.begin, step)
-            _saving(self._engine.start_save, checkpoints.state_location(step))
-
-    def commit(
-        self, store: str, writer: str, step: int, record: dict[str, Any], history: list[dict[str, Any]], keep: int
-    ) -> None:
-        """A clean wait on any host means that all have written their part."""
-        self.finish_save()
-
-        def commit() -> None:
-            checkpoints = CheckpointStore(store)
-            checkpoints.require_writer(writer)
-            checkpoints.commit(step, record, history, keep)
-
-        if self._is_lead:
-            self._commit = self._committer.submit(commit)
-
-    def finish_save(self) -> None:
-        with self._progress.phase(Phase.SAVING):
-            _saving(self._engine.wait_for_save)
-            commit, self._commit = self._commit, None
-            if commit:
-                _saving(commit.result)
-
     def _batch(self, kind: str, step: int) -> Any:
         if self._loaded is None or self._loaded[:2] != (kind, step):
-            plan = self._plan
-            rows = Rows(plan.seed, step, "train" if kind == "step" else "eval", plan.batch_size, self._engine.rows)
+            config = self._config
+            rows = Rows(config.seed, step, "train" if kind == "step" else "eval", config.batch_size, self._engine.rows)
             began = time.monotonic()
             self._loaded = kind, step, load_batch(self._workload, rows)
             self._load_s = time.monotonic() - began
@@ -246,21 +198,4 @@ class TrainWorker:
         return finished
 
     def _report(self, finished: list[FinishedStep], memory: list[DeviceMemory]) -> StepReport:
-        if self._commit and self._commit.done():
-            self.finish_save()
-        return StepReport(finished, self._held, self._engine.saving(), memory)
-
-
-def _saving(action: Callable[..., Any], *args: Any) -> None:
-    """A save that fails is not the user's code failing, and may well work after a restart."""
-    try:
-        action(*args)
-    except InputError:
-        raise
-    except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
-        summary = f"a checkpoint could not be written; the earlier ones are whole. {problem}"
-        fix = "Check that every host can write to checkpoint.dir, and resume the run."
-        if isinstance(error, SaveFailedElsewhere):
-            raise GangError(Diagnosis(Cause.PEER_FAILED, summary, fix)) from error
-        raise GangError(diagnose_storage(problem, summary) or Diagnosis(Cause.STORAGE_ERROR, summary, fix)) from error
+        return StepReport(finished, self._held, self._writer.is_writing(), memory)

@@ -18,21 +18,26 @@ from tpu_ray.core.transfer import download, folder_on_this_host, upload
 from tpu_ray.gang.actors import probe
 from tpu_ray.gang.calls import Kind, per_host
 from tpu_ray.gang.controller import GangController
-from tpu_ray.gang.policies import RetryPolicy
+from tpu_ray.gang.policies import RetryPolicy, ScalingPolicy
 from tpu_ray.gang.recovery import Recovery
 from tpu_ray.runtime.script import run_program
 
 _COLLECT_TIMEOUT_S = 60
 
 
+def retry_policy(max_restarts: int) -> RetryPolicy:
+    """A script that never reports may well be getting on, so only its budget stops it."""
+    return RetryPolicy(max_restarts, max_restarts, max_without_progress=max_restarts, max_restarts=max_restarts)
+
+
 class Execution:
+    """Ships a script, runs it until it ends on every host, and collects the files that it wrote."""
+
     def __init__(
         self, gang: GangController, bundle: Bundle, max_restarts: int, on_first_report: Callable[[], None]
     ) -> None:
         self.furthest_step = 0
-        # A script that never reports may well be getting on, so only its budget stops it.
-        policy = RetryPolicy(max_restarts, max_restarts, max_without_progress=max_restarts, max_restarts=max_restarts)
-        self.recovery = Recovery(gang, policy, lambda: self.furthest_step)
+        self.recovery = Recovery(gang, retry_policy(max_restarts), ScalingPolicy(gang.spec.num_slices))
         self._gang = gang
         self._bundle = bundle
         self._folder = workdir.folder_name(uuid.uuid4().hex[:12])
@@ -42,10 +47,17 @@ class Execution:
     def run(self) -> None:
         gang = self._gang
         note = frameworks.framework_class(gang.spec.framework).emulated_script_note if gang.spec.framework else None
-        if note and gang.slices[0].emulated and gang.spec.num_hosts > 1:
+        if note and gang.emulated and gang.spec.num_hosts > 1:
             gang.observer.status(note)
         gang.start()
-        self.recovery.run(self._run_once)
+        restart = None
+        while True:
+            try:
+                if restart:
+                    self.recovery.restart(restart)
+                return self._run_once()
+            except GangError as error:
+                restart = self.recovery.plan(error, self.furthest_step)
 
     def on_report(self, rank: int, step: int, metrics: dict[str, float]) -> None:
         """One host's metrics stand for all. Which one is open, since a script may report from process 0 alone."""

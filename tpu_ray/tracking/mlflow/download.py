@@ -18,7 +18,7 @@ DOWNLOAD_TIMEOUT_S = 3600
 _REQUEST_TIMEOUT_S = 20
 
 _URI = re.compile(r"models:/(?P<name>[^/:@]+)(?:/(?P<version>[0-9]{1,9}|latest)|@(?P<alias>[\w-]+))/?")
-_START = "import sys; sys.path.append(sys.argv[1]); from pipelines.serving.download import _child; _child()"
+_START = "import sys; sys.path.append(sys.argv[1]); from tpu_ray.tracking.mlflow.download import _child; _child()"
 _ARGUMENTS = "TPU_RAY_DOWNLOAD_ARGUMENTS"  # Not arguments, which anyone can read: the URI may hold a password.
 _MAX_LISTED = 10
 
@@ -39,7 +39,7 @@ def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> tuple[st
     arguments = json.dumps({"uri": uri, "folder": str(scratch / "model"), **match.groupdict()})
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
+            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[3])],
             env={**mlflow_environment(_REQUEST_TIMEOUT_S), _ARGUMENTS: arguments},
             stdin=subprocess.DEVNULL,
             capture_output=True,

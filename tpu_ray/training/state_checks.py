@@ -1,0 +1,41 @@
+"""Whether the hosts hold one state, and a finite one."""
+
+import hashlib
+import json
+
+from tpu_ray.core.errors import GangError
+from tpu_ray.core.messages import StateCheck
+from tpu_ray.diagnosis.agreement import diagnose_state
+from tpu_ray.diagnosis.divergence import diverged_state
+from tpu_ray.gang.worker_group import WorkerGroup
+from tpu_ray.training.worker import TrainWorker
+
+
+class StateChecker:
+    """Compares the hosts' checksums, and keeps the latest."""
+
+    def __init__(self) -> None:
+        self.checksums: dict[str, int] = {}
+        self.step = 0
+        """The one that they are of."""
+        self.exempt: frozenset[str] | None = None
+        """The arrays that begin with NaN or infinity in them, as a mask or a best loss so far may by design."""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.checksums, sort_keys=True).encode()).hexdigest()
+
+    def inspect(self, workers: WorkerGroup, step: int) -> StateCheck:
+        """Raises if the hosts' copies differ."""
+        by_host: list[StateCheck] = workers.watched(TrainWorker.checksums).result()
+        skipped, checksums = workers.gang.spec.skip_checks, [host.checksums for host in by_host]
+        if "state" not in skipped and (finding := diagnose_state(step, checksums)):
+            raise GangError(finding)
+        self.checksums, self.step = checksums[0], step
+        non_finite = frozenset(name for host in by_host for name in host.non_finite if "finite" not in skipped)
+        return StateCheck(self.checksums, non_finite.difference(self.exempt or ()))
+
+    def check(self, workers: WorkerGroup, step: int) -> None:
+        """Also raises if the state is not finite."""
+        if non_finite := self.inspect(workers, step).non_finite:
+            raise GangError(diverged_state(step, non_finite))
