@@ -8,11 +8,15 @@ from omegaconf import MISSING
 
 @dataclass
 class PipelineSection:
+    """The `pipeline` keys: which stages run."""
+
     stages: list[str] = MISSING
 
 
 @dataclass
 class DataSection:
+    """The `data` keys: the text to train on."""
+
     path: str | None = None
     """A text or JSON Lines file, a folder or a glob; local or gs://. Null is Python's own standard library."""
     text_field: str = "text"
@@ -22,6 +26,8 @@ class DataSection:
 
 @dataclass
 class TrainSection:
+    """The `train` keys. Each sets the field of that name in `tpu_ray.TrainConfig`."""
+
     steps: int = 40
     seed: int = 0
     batch_size: int = MISSING
@@ -39,6 +45,8 @@ class TrainSection:
 
 @dataclass
 class CheckpointSection:
+    """The `checkpoint` keys: where to save, and how often."""
+
     dir: str | None = None
     """A folder that all hosts share, or a gs:// URL. Null is the run folder, if the hosts can see it."""
     every: int = 20
@@ -48,6 +56,8 @@ class CheckpointSection:
 
 @dataclass
 class RecoverySection:
+    """The `recovery` keys. Each sets the field of that name in `tpu_ray.TrainConfig`."""
+
     max_failures: int = 10
     max_preemptions: int = 100
     max_without_progress: int = 3
@@ -58,6 +68,8 @@ class RecoverySection:
 
 @dataclass
 class RuntimeSection:
+    """The `runtime` keys: the surroundings of the processes that own the chips."""
+
     env: dict[str, str] = field(default_factory=dict)
     """Variables for the runtimes, set before any import."""
     python: str | None = None
@@ -66,6 +78,8 @@ class RuntimeSection:
 
 @dataclass
 class MlflowSection:
+    """The `mlflow` keys: where the run is logged."""
+
     tracking_uri: str | None = None
     """Null is MLFLOW_TRACKING_URI, or else mlflow.db in the current folder."""
     experiment: str = "tpu_ray"
@@ -74,6 +88,8 @@ class MlflowSection:
 
 @dataclass
 class RegisterSection:
+    """The `register` keys: how the model enters MLflow's registry."""
+
     name: str | None = None
     """Of the registered model. Null is the workload's class, as in jax_lm for JaxLm."""
     max_gib: float = 8
@@ -82,6 +98,8 @@ class RegisterSection:
 
 @dataclass
 class MemorySection:
+    """The `memory` keys: when device memory is read and probed."""
+
     probe: str = "1MiB"
     """What the memory stage allocates on every device. 0 is no probe."""
     every_s: float = 30
@@ -90,12 +108,16 @@ class MemorySection:
 
 @dataclass
 class FitSection:
+    """The `fit` keys: what to ask the TPU compiler."""
+
     search: str | None = None
     """batch: the largest batch that fits. slice: the smallest slice of each generation."""
 
 
 @dataclass
 class Config:
+    """The schema that Hydra's config is held against."""
+
     slice: str | None = None
     num_slices: int = 1
     cluster: str = "auto"

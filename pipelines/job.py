@@ -4,11 +4,7 @@ from pathlib import Path
 
 from pipelines.config import Config
 from pipelines.preparation import Prepared
-from tpu_ray.gang.controller import GangController
-from tpu_ray.gang.gang import Gang
-from tpu_ray.session import Session
-from tpu_ray.training.controller import TrainController
-from tpu_ray.training.goodput import Goodput
+from tpu_ray.app import Gang, GangController, Goodput, Session, TrainController
 
 
 class Job:

@@ -8,12 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.config import Config
-from tpu_ray.checkpoint.identity import Claim, examine, storable
-from tpu_ray.checkpoint.store import CheckpointStore
-from tpu_ray.core.errors import InputError
+from tpu_ray.app import FORMAT_VERSION, CheckpointStore, Claim, RunFolder, check_version, examine, storable
+from tpu_ray.core import InputError
 from tpu_ray.core.files import write_file
-from tpu_ray.tracking.files import FORMAT_VERSION, check_version
-from tpu_ray.tracking.run_folder import RunFolder
 
 CORPUS_SETTING = "the corpus's hash"
 
@@ -22,6 +19,8 @@ _FILE = "run.json"
 
 @dataclass
 class Lineage:
+    """A run's key and checkpoint folder, and the earlier run folder that it continues, if any."""
+
     checkpoint_dir: str
     dir_was_given: bool
     resuming: bool

@@ -14,14 +14,9 @@ from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer, require_context
 from pipelines.lineage import CORPUS_SETTING, Lineage
 from pipelines.recipe import Recipe
-from tpu_ray.checkpoint.identity import loop_settings
-from tpu_ray.core.errors import InputError
-from tpu_ray.core.text import size
-from tpu_ray.gang.device_checks import parse_probe
-from tpu_ray.gang.spec import GangSpec
-from tpu_ray.tracking.mlflow.uri import check_tracking_uri
-from tpu_ray.tracking.terminal import Terminal
-from tpu_ray.training.config import TrainConfig
+from tpu_ray import TrainConfig
+from tpu_ray.app import GangSpec, Terminal, check_tracking_uri, loop_settings, parse_probe
+from tpu_ray.core import InputError, size
 
 # A corpus smaller than this is ready before a bar could be read.
 _WORTH_A_BAR_BYTES = 32 * 2**20
@@ -29,6 +24,8 @@ _WORTH_A_BAR_BYTES = 32 * 2**20
 
 @dataclass(frozen=True)
 class Prepared:
+    """A checked config, and all that has been made from it without a cluster."""
+
     config: Config
     spec: GangSpec
     train: TrainConfig

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from tpu_ray.core.errors import InputError
+from tpu_ray import Workload
+from tpu_ray.core import InputError
 from tpu_ray.core.transfer import folder_on_this_host
-from tpu_ray.workload import Workload
 
 _RESERVED = ("_target_", "_framework_", "_corpus_", "_pretrained_", "_check_")
 
@@ -31,6 +31,8 @@ def require_module(dotted: str, what: str) -> None:
 
 @dataclass(frozen=True)
 class Recipe:
+    """Builds the workload when it is called, on a host."""
+
     target: str
     arguments: dict[str, Any]
     framework: str = "jax"

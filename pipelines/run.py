@@ -18,11 +18,8 @@ from pipelines.config import Config
 from pipelines.overrides import as_hydra_takes_them
 from pipelines.runner import run_pipeline
 from pipelines.validation import SPELLINGS, no_such_key
-from tpu_ray.core.errors import InputError
-from tpu_ray.core.settings import use_spellings
-from tpu_ray.tracking.outcome import INTERRUPTED, caught
-from tpu_ray.tracking.ray_job import records_folder
-from tpu_ray.tracking.terminal import Terminal
+from tpu_ray.app import INTERRUPTED, Terminal, caught, records_folder
+from tpu_ray.core import InputError, use_spellings
 
 _HERE = Path(__file__).parent
 # A wheel has it inside the package, and a checkout beside it.

@@ -14,14 +14,18 @@ from pipelines.preparation import prepare
 from pipelines.saved_config import logged_params, save_config, secrets_in_config
 from pipelines.stages import Stage, find_stage
 from pipelines.stages.register import note_registration
-from tpu_ray.core.errors import Cause
-from tpu_ray.core.redaction import redact_tree, remember_all
-from tpu_ray.session import Session
-from tpu_ray.tracking.mlflow.uri import resolve_tracking_uri, sqlite_file
-from tpu_ray.tracking.outcome import Outcome, caught, warnings_shown
-from tpu_ray.tracking.ray_job import ray_job_warnings
-from tpu_ray.tracking.run_folder import RunFolder
-from tpu_ray.tracking.terminal import Terminal
+from tpu_ray.app import (
+    Outcome,
+    RunFolder,
+    Session,
+    Terminal,
+    caught,
+    ray_job_warnings,
+    resolve_tracking_uri,
+    sqlite_file,
+    warnings_shown,
+)
+from tpu_ray.core import Cause, redact_tree, remember_all
 
 _WITHOUT_CLUSTER = ("fit",)
 

@@ -9,8 +9,8 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from tpu_ray.core import redaction
-from tpu_ray.tracking.run_folder import RunFolder
+from tpu_ray.app import RunFolder
+from tpu_ray.core import MASK, is_credential_name, redact_tree, secrets_in_env, secrets_in_uri
 
 
 def secrets_in_config(tree: Any, name: str = "") -> Iterator[str]:
@@ -19,16 +19,14 @@ def secrets_in_config(tree: Any, name: str = "") -> Iterator[str]:
         for key, value in tree.items():
             # Variables have rules of their own.
             yield from (
-                redaction.secrets_in_env(value)
-                if (name, key) == ("runtime", "env")
-                else secrets_in_config(value, str(key))
+                secrets_in_env(value) if (name, key) == ("runtime", "env") else secrets_in_config(value, str(key))
             )
     elif isinstance(tree, list):
         for item in tree:
             yield from secrets_in_config(item, name)
     elif isinstance(tree, str):
-        yield from redaction.secrets_in_uri(tree)
-        if redaction.is_credential_name(name):
+        yield from secrets_in_uri(tree)
+        if is_credential_name(name):
             yield tree
 
 
@@ -42,9 +40,9 @@ def logged_params(config: Mapping[str, Any], raw: DictConfig) -> dict[str, Any]:
 
 def save_config(folder: RunFolder, config: Mapping[str, Any], overrides: list[str]) -> None:
     # An override may spell a secret with escapes that no search for it would find.
-    shown = [f"{text.partition('=')[0]}={redaction.MASK}" if _may_hide_secret(text) else text for text in overrides]
-    folder.write_text(".hydra/config.yaml", OmegaConf.to_yaml(redaction.redact_tree(config)))
-    folder.write_text(".hydra/overrides.yaml", OmegaConf.to_yaml(redaction.redact_tree(shown)))
+    shown = [f"{text.partition('=')[0]}={MASK}" if _may_hide_secret(text) else text for text in overrides]
+    folder.write_text(".hydra/config.yaml", OmegaConf.to_yaml(redact_tree(config)))
+    folder.write_text(".hydra/overrides.yaml", OmegaConf.to_yaml(redact_tree(shown)))
     folder.emit("config_saved", artifacts=[".hydra/config.yaml"])
 
 

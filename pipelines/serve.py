@@ -13,9 +13,7 @@ import typer
 from pipelines.serving.endpoint import serve
 from pipelines.serving.hosted import SLICE_BUSY_S
 from pipelines.serving.lease import Lease
-from tpu_ray.cli.options import SliceOptions
-from tpu_ray.tracking.outcome import caught
-from tpu_ray.tracking.terminal import Terminal
+from tpu_ray.app import SliceOptions, Terminal, caught
 
 __all__ = ["serve"]
 

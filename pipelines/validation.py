@@ -11,12 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipelines.config import Config, RecoverySection, TrainSection
 from pipelines.saved_config import secrets_in_config
-from tpu_ray.core.errors import InputError
-from tpu_ray.core.timeouts import Timeouts
-from tpu_ray.gang.spec import GangSpec
-from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.training.api import training_modules
-from tpu_ray.training.config import TrainConfig
+from tpu_ray import TrainConfig
+from tpu_ray.app import GangSpec, resolve_slice, training_modules
+from tpu_ray.core import InputError, Timeouts
 
 _MINIMUMS = {"stall_timeout_s": 1, "register.max_gib": 0}
 _TRAIN_KEYS = {

@@ -1,5 +1,4 @@
-"""Text in, token windows out. docs/data.md describes the formats and limits.
+"""Turns the user's text into a token file that every host can read.
 
 Start at `prepare.py`. It makes a `corpus.Corpus`, which `delivery.py` gets to the hosts.
-`shipping.py` copies files to them: a corpus, or a model.
 """

@@ -15,8 +15,7 @@ from pathlib import Path
 
 from pipelines.data.sources import CACHE_SUBFOLDER
 from pipelines.data.token_file import TokenFile
-from tpu_ray.core import files
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError, files
 
 # Raise this when the record changes, or when the same sources would give other tokens.
 FORMAT_VERSION = 1
@@ -27,6 +26,8 @@ ABANDONED_AFTER_S = 24 * 3600
 
 @dataclass(frozen=True)
 class Cache:
+    """One folder of token files and their records."""
+
     root: str
 
     def location_of(self, tokens: TokenFile) -> str:

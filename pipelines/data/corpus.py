@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tpu_ray.core import files
 from tpu_ray.core.transfer import folder_on_this_host
 
 if TYPE_CHECKING:
-    from tpu_ray.workload import Rows, Split
+    from tpu_ray import Rows
 
 HELD_OUT_ONE_IN = 20
 # A prime, so that stripes don't fall in step with shards of equal size.
@@ -24,6 +24,8 @@ def token_dtype(vocab_size: int) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class Corpus:
+    """A token file, and how a host finds its rows in it."""
+
     location: str
     """The token file, as the driver reaches it: an absolute path or a gs:// URL."""
     digest: str
@@ -46,7 +48,7 @@ class Corpus:
             return os.path.join(folder_on_this_host(self.copy), os.path.basename(self.location))
         return self.location
 
-    def spans(self, split: "Split") -> list[range]:
+    def spans(self, split: Literal["train", "eval"]) -> list[range]:
         """The split's token positions.
 
         The corpus is cut into equal stripes and the end of each is held out, so both splits cover all of it.

@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import IO
 
-from tpu_ray.core import files
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError, files, unicode_encoding
 from tpu_ray.core.files import shown
-from tpu_ray.core.text import unicode_encoding
 
 # Larger chunks fragment the heap: at 256 KiB, resident memory doubled over a 1 GB file.
 CHUNK_BYTES = 2**16

@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipelines.data.corpus import Corpus
-from tpu_ray.core import files, transfer
-from tpu_ray.core.errors import GangError, InputError
+from tpu_ray import GangError
+from tpu_ray.core import InputError, files, size, transfer
 from tpu_ray.core.files import Progress
-from tpu_ray.core.text import size
 from tpu_ray.diagnosis.storage import diagnose_storage
 
 # Every host gets the whole file, in its temporary folder, and again after each move to other hosts.

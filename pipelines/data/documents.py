@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from pipelines.data.decoding import read_text
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 from tpu_ray.core.files import shown
 
 # A line has to be parsed whole, so this bounds memory.

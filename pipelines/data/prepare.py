@@ -14,8 +14,7 @@ from pipelines.data.documents import read_documents
 from pipelines.data.sources import SourceFile, find_sources, standard_library
 from pipelines.data.token_file import TokenFile, write_tokens
 from pipelines.data.tokenizer import ByteTokenizer, Tokenizer
-from tpu_ray.core import files
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError, files
 from tpu_ray.core.files import Progress, default_cache_dir, shown
 
 BUCKET_CACHE_FOLDER = ".tpu-ray"

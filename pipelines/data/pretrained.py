@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 from tpu_ray.core.files import Progress
 from tpu_ray.core.transfer import File, Run, upload
 
@@ -20,6 +20,8 @@ _UNWANTED = ["*/*", "consolidated*"]
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A Hugging Face model's files on the driver."""
+
     name: str
     folder: str
     """On the driver."""

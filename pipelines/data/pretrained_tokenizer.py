@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from pipelines.data.pretrained import INSTALL, Pretrained
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 
 _FILE = "tokenizer.json"
 
 
 class PretrainedTokenizer:
+    """A pretrained model's own tokenizer, behind the `Tokenizer` protocol."""
+
     def __init__(self, model: Pretrained) -> None:
         try:
             from tokenizers import Tokenizer

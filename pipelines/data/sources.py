@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_ray.core import files
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError, files
 from tpu_ray.core.files import shown
 
 # Where a cache keeps its files. Never input, even when the cache lies inside the corpus.
@@ -27,6 +26,8 @@ _NOT_LIBRARY = re.compile(r"\..*|(site|dist)-packages|tests?|idle_test|__pycache
 
 @dataclass(frozen=True)
 class SourceFile:
+    """One of the files that `data.path` names."""
+
     location: str
     size: int
     stamp: str

@@ -15,6 +15,8 @@ _BLOCK_TOKENS = 2**16
 
 @dataclass(frozen=True)
 class TokenFile:
+    """What is known of a token file once it has been written."""
+
     digest: str
     num_bytes: int
     num_tokens: int

@@ -6,6 +6,8 @@ import numpy as np
 
 
 class Tokenizer(Protocol):
+    """Turns text into tokens."""
+
     @property
     def name(self) -> str:
         """Part of the cache key: it must change whenever `encode` would give other tokens."""

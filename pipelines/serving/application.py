@@ -15,8 +15,8 @@ from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.instance import afterwards
 from pipelines.serving.lease import NOT_SHARED, Lease
 from pipelines.serving.replica import Replica
-from tpu_ray.cluster.ray_internals import resource_of_this_node
-from tpu_ray.core.errors import InputError
+from tpu_ray.app import resource_of_this_node
+from tpu_ray.core import InputError
 
 _MAX_AT_THE_MODEL = 8
 _MAX_WAITING = 256

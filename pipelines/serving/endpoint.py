@@ -18,12 +18,8 @@ from pipelines.data.pretrained import INSTALL
 from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.lease import Lease
 from pipelines.serving.stored import HUGGING_FACE, Manifest
-from tpu_ray.core.errors import InputError
-from tpu_ray.core.timeouts import Timeouts
-from tpu_ray.deploy.connect import cluster_for, find_cluster, joined
-from tpu_ray.gang.spec import GangSpec
-from tpu_ray.slices.shape import SliceShape, resolve_slice
-from tpu_ray.tracking.mlflow.download import fetch_model
+from tpu_ray.app import GangSpec, SliceShape, cluster_for, fetch_model, find_cluster, joined, resolve_slice
+from tpu_ray.core import InputError, Timeouts
 
 _ROUTE = re.compile(r"/|(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")
 _ANSWER_TIMEOUT_S = 600

@@ -8,10 +8,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import Manifest
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 
 
 class HuggingFaceModel:
+    """Generates text from an exported transformers model, on the CPU."""
+
     def __init__(self, folder: Path) -> None:
         self._context = Manifest.read(folder).context
         safely: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}

@@ -12,7 +12,7 @@ import tpu_ray
 from pipelines.serving.pyfunc import LanguageModel, load
 from pipelines.serving.request import Completion, Request
 from pipelines.serving.stored import MANIFEST, WEIGHTS, Manifest
-from tpu_ray.core.timeouts import Timeouts
+from tpu_ray.core import Timeouts
 from tpu_ray.core.transfer import File, folder_on_this_host, upload
 
 # Long enough for a failed replica to let go of the slice, and short enough for someone who is waiting at a prompt.
@@ -21,6 +21,8 @@ _MAX_CALLS = 2  # One runs, and the next is ready on the hosts.
 
 
 class OnCpu:
+    """Runs requests one at a time in the replica's own process."""
+
     def __init__(self, folder: Path) -> None:
         self._model = load(folder)
         self._one_at_a_time = ThreadPoolExecutor(1)
@@ -36,6 +38,8 @@ class OnCpu:
 
 
 class OnSlice:
+    """Runs each request as a gang call on a slice that it has reserved."""
+
     def __init__(self, folder: Path, slice_name: str, options: dict[str, Any]) -> None:
         timeouts = {"slice_busy_s": SLICE_BUSY_S, **(options.get("timeouts") or {})}
         self._timeouts, self._context = Timeouts.of(timeouts), Manifest.read(folder).context

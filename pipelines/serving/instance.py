@@ -9,11 +9,8 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
-from tpu_ray.cluster.connection import ray_kept_quiet
-from tpu_ray.cluster.ray_internals import serve_http_options, serve_only_listens_at
-from tpu_ray.core.errors import InputError
-from tpu_ray.frameworks.rendezvous import host_and_port
-from tpu_ray.slices.identity import is_loopback
+from tpu_ray.app import is_loopback, ray_kept_quiet, serve_http_options, serve_only_listens_at
+from tpu_ray.core import InputError, host_and_port
 
 _LOOPBACK, _USUAL_PORT = "127.0.0.1", 8000
 

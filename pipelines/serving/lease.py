@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 from tpu_ray.core.files import write_file
 
 NOT_SHARED = "Ray's workers on this node can't use the command's temporary folder"
@@ -18,6 +18,8 @@ NOT_SHARED = "Ray's workers on this node can't use the command's temporary folde
 
 @dataclass(frozen=True)
 class Lease:
+    """Tells the replica whether its command still runs, and the command why a replica failed."""
+
     folder: Path
 
     @classmethod

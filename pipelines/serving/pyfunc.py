@@ -10,6 +10,8 @@ from pipelines.serving.stored import HUGGING_FACE, Manifest
 
 
 class LanguageModel(Protocol):
+    """What serving needs from a loaded model."""
+
     def generate(self, request: Request) -> Completion: ...
 
 
@@ -26,6 +28,8 @@ def load(folder: Path) -> LanguageModel:
 
 
 class _Predictor:
+    """The object that MLflow's pyfunc flavor calls."""
+
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
 

@@ -21,6 +21,8 @@ _WHOLE, _BY_COLUMN = jax.P(), jax.P(None, None, DATA_AXIS)
 
 
 class ReferenceModel:
+    """Generates text from the stored weights of `jax_lm` or `torch_lm`, with JAX."""
+
     def __init__(self, folder: Path, devices: Sequence[Any]) -> None:
         manifest, mesh = Manifest.read(folder), data_mesh(devices)
         assert manifest.architecture

@@ -13,9 +13,8 @@ from starlette.responses import JSONResponse
 from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.lease import Lease
 from pipelines.serving.request import MAX_BODY_BYTES, Request, TooLarge
-from tpu_ray.core.errors import GangError, InputError
-from tpu_ray.core.redaction import redact
-from tpu_ray.core.text import size
+from tpu_ray import GangError
+from tpu_ray.core import InputError, redact, size
 
 # A client that is cut off while it sends sees a broken pipe, and not our answer.
 _MAX_DISCARDED_BYTES = 64 * 2**20
@@ -23,10 +22,12 @@ _BODY_TIMEOUT_S = 10
 
 
 class _TooSlow(InputError):
-    pass
+    """A client did not send its request in time."""
 
 
 class Replica:
+    """The Ray Serve deployment: it turns HTTP requests into calls to the model."""
+
     _model: OnCpu | OnSlice | None = None
 
     async def __init__(self, make_model: Callable[[], OnCpu | OnSlice], lease: Lease, application: str) -> None:  # type: ignore[misc]

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 
 DEFAULT_NEW_TOKENS = 32
 MAX_NEW_TOKENS = 2048  # Whatever the context: every other client waits meanwhile.
@@ -13,11 +13,13 @@ _EXAMPLE = 'Send a JSON object such as {"prompt": "import ", "max_new_tokens": 2
 
 
 class TooLarge(InputError):
-    pass
+    """A request's body is over the limit."""
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The answer to a request."""
+
     text: str
     """What follows the prompt."""
     tokens: int
@@ -27,6 +29,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to continue, checked."""
+
     prompt: str
     max_new_tokens: int | None = None
 

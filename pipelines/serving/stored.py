@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from tpu_ray.core.errors import InputError, newer_format
+from tpu_ray.core import InputError, newer_format
 
 FORMAT_VERSION = 1
 MANIFEST = "tpu_ray_model.json"
@@ -39,6 +39,8 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The file that says what kind of model a stored folder holds."""
+
     kind: str
     """jax_lm, torch_lm or huggingface: how the weights are stored."""
     context: int

@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 
 from pipelines.job import Job
 from pipelines.recipe import require_module
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 
 Stage = Callable[[Job], object]
 

@@ -5,13 +5,9 @@ from collections import Counter
 from dataclasses import asdict
 
 from pipelines.job import Job
-from tpu_ray.assumptions.judgements import JUDGEMENTS
-from tpu_ray.assumptions.seen import Seen
-from tpu_ray.assumptions.trials import look_at_hosts, try_runtimes
-from tpu_ray.assumptions.verdict import Verdict, judge
-from tpu_ray.core.errors import Cause, Diagnosis, GangError
-from tpu_ray.core.redaction import redact_tree
-from tpu_ray.core.text import SCREEN_COLUMNS, clipped, columns
+from tpu_ray import GangError
+from tpu_ray.app import JUDGEMENTS, Seen, Verdict, judge, look_at_hosts, try_runtimes
+from tpu_ray.core import SCREEN_COLUMNS, Cause, Diagnosis, clipped, columns, redact_tree
 
 _RECORD = "assumptions.json"
 _FORMAT_VERSION = 1

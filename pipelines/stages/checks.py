@@ -1,10 +1,8 @@
 """The stages that look before anything is spent on training."""
 
 from pipelines.job import Job
-from tpu_ray.checkpoint.sharing import prove_shared
-from tpu_ray.core.text import size
-from tpu_ray.diagnosis.memory_report import memory_metrics, totals
-from tpu_ray.gang.device_checks import measure, prove_collective
+from tpu_ray.app import measure, memory_metrics, prove_collective, prove_shared, totals
+from tpu_ray.core import size
 
 
 def preflight(job: Job) -> str:

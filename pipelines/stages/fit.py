@@ -1,10 +1,8 @@
 """The stage that asks the TPU compiler whether the job fits. It needs no cluster."""
 
 from pipelines.job import Job
-from tpu_ray.core.errors import GangError
-from tpu_ray.fit.predict import predict
-from tpu_ray.fit.search import largest_batch, smallest_slices
-from tpu_ray.fit.spec import FitSpec
+from tpu_ray import GangError
+from tpu_ray.app import FitSpec, largest_batch, predict, smallest_slices
 
 
 def fit(job: Job) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 from pipelines.job import Job
 from pipelines.serving.stored import MLMODEL, WEIGHTS, Architecture, Manifest
 from pipelines.workloads.lm_config import ModelConfig
-from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray import GangError
+from tpu_ray.core import Cause, Diagnosis, size
 from tpu_ray.core.files import link_or_copy, replacing, tree_bytes
-from tpu_ray.core.text import size
 
 # Their weights are fetched a block at a time. An `export` would gather the optimizer's state too, on one host.
 _REFERENCE = {

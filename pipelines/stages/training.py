@@ -13,12 +13,9 @@ from pipelines.job import Job
 from pipelines.preparation import bytes_progress
 from pipelines.recipe import Recipe
 from pipelines.serving.stored import mlflow_model_problem
-from tpu_ray.checkpoint.identity import storable
-from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder
-from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity
-from tpu_ray.tracking.memory_chart import draw_memory
-from tpu_ray.training.controller import TrainContext, TrainController
-from tpu_ray.training.export_checks import broken_export
+from tpu_ray import GangError
+from tpu_ray.app import TrainContext, TrainController, broken_export, draw_memory, hosts_see_drivers_folder, storable
+from tpu_ray.core import Cause, Diagnosis, Severity
 
 # Ray ends every process a minute after the head has gone.
 _SAVE_WITHOUT_HEAD_S = 30

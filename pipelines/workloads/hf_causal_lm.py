@@ -12,10 +12,12 @@ from transformers.utils.logging import disable_progress_bar
 from pipelines.data.corpus import Corpus
 from pipelines.workloads.hf_config import FineTuning
 from pipelines.workloads.torch_lm import State, decay_groups, update
-from tpu_ray.workload import Rows
+from tpu_ray import Rows
 
 
 class HfCausalLm:
+    """The workload that fine-tunes a Hugging Face causal language model with torch_xla."""
+
     def __init__(self, model: str, corpus: Corpus, **settings: Any) -> None:
         """`model` is a folder on this host."""
         self._folder, self._corpus, self._settings = model, corpus, FineTuning(**settings)

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 
 
 @dataclass(frozen=True)
 class FineTuning:
+    """The checked settings of `HfCausalLm`."""
+
     seq_len: int
     """Tokens that one row predicts."""
     learning_rate: float

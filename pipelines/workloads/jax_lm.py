@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pipelines.data.corpus import Corpus
 from pipelines.workloads.jax_transformer import Transformer
 from pipelines.workloads.lm_config import ModelConfig
-from tpu_ray.workload import Rows
+from tpu_ray import Rows
 
 State = dict[str, Any]
 
@@ -34,6 +34,8 @@ def _decayed(params: Any) -> Any:
 
 
 class JaxLm:
+    """The reference workload: a byte-level transformer in Flax."""
+
     def __init__(self, model: Mapping[str, Any], corpus: Corpus) -> None:
         self.config = config = ModelConfig.from_dict(model)
         self._corpus = corpus

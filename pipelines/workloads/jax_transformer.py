@@ -34,6 +34,8 @@ def _norm(config: ModelConfig, name: str, inputs: jax.Array) -> jax.Array:
 
 
 class Layer(nn.Module):
+    """One block of attention and MLP."""
+
     config: ModelConfig
 
     @nn.compact
@@ -58,6 +60,8 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
+    """The whole model, from tokens to logits."""
+
     config: ModelConfig
     vocab_size: int
 

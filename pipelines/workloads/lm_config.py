@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
-from tpu_ray.core.errors import InputError
+from tpu_ray.core import InputError
 
 _DTYPES = ("float32", "bfloat16")
 _COUNTS = (
@@ -24,6 +24,8 @@ _COUNTS = (
 
 @dataclass
 class ModelConfig:
+    """The checked `model` keys, which both reference workloads take."""
+
     num_layers: int
     width: int
     """Of the residual stream. Each head gets width / num_heads of it."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pipelines.data.corpus import Corpus
 from pipelines.workloads.lm_config import ModelConfig
 from pipelines.workloads.torch_transformer import Transformer
-from tpu_ray.workload import Rows
+from tpu_ray import Rows
 
 State = dict[str, Any]
 
@@ -42,6 +42,8 @@ def update(state: State, loss: torch.Tensor, max_grad_norm: float) -> dict[str, 
 
 
 class TorchLm:
+    """The reference workload in PyTorch: the same transformer as `JaxLm`."""
+
     def __init__(self, model: Mapping[str, Any], corpus: Corpus) -> None:
         self.config = ModelConfig.from_dict(model)
         self._corpus = corpus

@@ -75,6 +75,8 @@ def _losses(_start: int, features: Tensor, targets: Tensor, output: Tensor) -> T
 
 
 class Layer(nn.Module):
+    """One block of attention and MLP."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -100,6 +102,8 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
+    """The whole model, from tokens to logits."""
+
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.config = config

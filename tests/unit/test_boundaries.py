@@ -1,5 +1,6 @@
 """What the project promises about itself."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -25,6 +26,18 @@ def test_ray_still_has_every_private_name_that_we_use():
         found = ray_internals
         for name in dotted.split("."):
             found = getattr(found, name)
+
+
+def test_the_application_needs_only_a_handful_of_the_librarys_modules():
+    sources = "".join(path.read_text() for path in (REPOSITORY / "pipelines").rglob("*.py"))
+    used = set(re.findall(r"^\s*(?:from|import) tpu_ray\.([\w.]+)", sources, re.M))
+    assert used == {"app", "core", "core.files", "core.transfer", "diagnosis.storage", "frameworks.jax.mesh"}
+
+
+def test_every_class_says_what_it_is_for():
+    sources = [path for package in ("tpu_ray", "pipelines") for path in (REPOSITORY / package).rglob("*.py")]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    assert [node.name for node in nodes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)] == []
 
 
 def test_every_public_name_loads():

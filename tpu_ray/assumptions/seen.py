@@ -16,6 +16,8 @@ Trial: TypeAlias = T | Diagnosis | None
 
 @dataclass(frozen=True)
 class RuntimeFacts:
+    """What a started runtime sees of the slice."""
+
     pid: int
     process_index: int
     device_ids: list[int]
@@ -26,12 +28,16 @@ class RuntimeFacts:
 
 @dataclass(frozen=True)
 class Trained:
+    """One host's result of a few training steps."""
+
     loss: float
     checksums: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Death:
+    """Which runtime was killed on purpose, and what tpu_ray said of it."""
+
     victim: int
     diagnosis: Diagnosis | None
     """None if the call went on without the victim."""
@@ -39,12 +45,16 @@ class Death:
 
 @dataclass(frozen=True)
 class Release:
+    """Who still held the chips after the runtimes had ended, and how long the wait took."""
+
     holders: list[list[Holder]]
     seconds: float
 
 
 @dataclass
 class Seen:
+    """All that the trials have observed, which is what the judgements read."""
+
     shape: SliceShape
     num_slices: int
     framework: str | None

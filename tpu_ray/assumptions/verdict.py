@@ -21,6 +21,8 @@ class NotChecked(Exception):
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether one assumption holds on this slice."""
+
     assumption: str
     result: Literal["holds", "does not hold", "not checked"]
     detail: str

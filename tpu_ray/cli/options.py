@@ -18,6 +18,8 @@ def _pairs(items: list[str] | None, option: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class SliceOptions:
+    """Those options as they were typed."""
+
     slice_name: str
     cluster: str
     framework: str | None

@@ -13,6 +13,8 @@ from tpu_ray.tracking.terminal import Terminal
 
 
 class Report:
+    """Gathers a command's fields and findings, and shows them as text or as JSON."""
+
     def __init__(self, as_json: bool) -> None:
         # With --json, standard output is the object's alone.
         self.terminal = Terminal(sys.stderr if as_json else sys.stdout)

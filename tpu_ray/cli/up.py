@@ -17,6 +17,8 @@ from tpu_ray.tracking.terminal import Terminal
 
 @dataclass(frozen=True)
 class PodOptions:
+    """The options that say which VMs `up` and `down` are for, and how to reach them."""
+
     name: str | None
     zone: str | None
     project: str | None

@@ -1,4 +1,4 @@
 """Connecting to Ray, and finding and reserving a slice.
 
-Start at `reservation.py`. `bringup/` and `manifest.py` put Ray on a pod that has none.
+Start at `reservation.py`. `local/` starts Ray on this machine.
 """

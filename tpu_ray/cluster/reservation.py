@@ -32,6 +32,8 @@ _REDIAL_S = 5
 
 @dataclass(frozen=True)
 class Reservation:
+    """A placement group, and the slices that it holds."""
+
     group: PlacementGroup
     slices: list[LiveSlice]
 

@@ -1,1 +1,41 @@
-"""What every other package builds on: errors, messages, deadlines, redaction, text and files."""
+"""What every other package builds on: errors, messages, deadlines, redaction, text and files. It imports no Ray.
+
+The names here are those that `pipelines` uses.
+"""
+
+from tpu_ray.core.errors import Cause, Diagnosis, InputError, Severity, newer_format
+from tpu_ray.core.redaction import (
+    MASK,
+    is_credential_name,
+    redact,
+    redact_tree,
+    remember_all,
+    secrets_in_env,
+    secrets_in_uri,
+)
+from tpu_ray.core.settings import use_spellings
+from tpu_ray.core.text import SCREEN_COLUMNS, clipped, columns, host_and_port, size, unicode_encoding
+from tpu_ray.core.timeouts import Timeouts
+
+__all__ = [
+    "MASK",
+    "SCREEN_COLUMNS",
+    "Cause",
+    "Diagnosis",
+    "InputError",
+    "Severity",
+    "Timeouts",
+    "clipped",
+    "columns",
+    "host_and_port",
+    "is_credential_name",
+    "newer_format",
+    "redact",
+    "redact_tree",
+    "remember_all",
+    "secrets_in_env",
+    "secrets_in_uri",
+    "size",
+    "unicode_encoding",
+    "use_spellings",
+]

@@ -32,6 +32,8 @@ def newer_format(what: object, version: object, newest: int) -> InputError:
 
 
 class Cause(StrEnum):
+    """The kinds of failure. The names are public."""
+
     HOST_MISSING = "host_missing"
     SLICE_BUSY = "slice_busy"
     NO_TPU_DRIVER = "no_tpu_driver"
@@ -60,12 +62,16 @@ class Cause(StrEnum):
 
 
 class Severity(StrEnum):
+    """Whether a finding stops the run."""
+
     ERROR = "error"
     WARNING = "warning"
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One finding: its cause, the hosts at fault, the evidence and the fix."""
+
     cause: Cause
     summary: str
     fix: str

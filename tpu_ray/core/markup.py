@@ -17,6 +17,8 @@ class Verbatim:
 
 @dataclass(frozen=True)
 class Bar:
+    """A cell that shows a share as a bar."""
+
     share: float
 
 

@@ -32,6 +32,8 @@ class DeviceMemory:
 
 @dataclass(frozen=True)
 class HostMemory:
+    """A reading of a host's RAM."""
+
     bytes_used: int
     bytes_limit: int
 
@@ -41,6 +43,8 @@ class HostMemory:
 
 
 class Phase(StrEnum):
+    """What a runtime is doing when it is not stepping. The watchdog allows these longer."""
+
     IMPORTING = "importing"
     JOINING = "waiting for its peers"
     FINDING_DEVICES = "starting its devices"
@@ -60,6 +64,8 @@ class NewInputs:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a runtime has got, as the watchdog sees it."""
+
     dispatched: int | None = None
     finished: int | None = None
     phase: Phase | None = None
@@ -78,6 +84,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Stack:
+    """Where a runtime is, read from outside it."""
+
     frames: tuple[str, ...] = ()
     """Of the main thread, innermost last. Empty if it could not be read."""
     source_line: str = ""
@@ -88,6 +96,8 @@ class Stack:
 
 @dataclass(frozen=True)
 class HostView:
+    """One host at the moment of an alarm."""
+
     rank: int
     progress: Progress
     stack: Stack | None
@@ -108,6 +118,8 @@ class Raised:
 
 @dataclass(frozen=True)
 class Exited:
+    """The runtime's process has ended."""
+
     code: int
     """Negative for a signal."""
     last_output: str = ""
@@ -145,22 +157,30 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Started:
+    """The runtime's process exists."""
+
     pid: int
 
 
 @dataclass(frozen=True)
 class Reported:
+    """User code has called `report`."""
+
     step: int
     metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
 class MemoryRead:
+    """A runtime has read its devices' memory without being asked."""
+
     readings: list[DeviceMemory]
 
 
 @dataclass(frozen=True)
 class Warned:
+    """A runtime has a warning for the user."""
+
     diagnosis: Diagnosis
 
 
@@ -181,6 +201,8 @@ class PreemptionNotice:
 
 @dataclass(frozen=True)
 class StateCheck:
+    """One host's look at the training state."""
+
     checksums: dict[str, int]
     non_finite: frozenset[str]
     """The arrays with NaN or infinity in them."""

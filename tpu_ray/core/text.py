@@ -81,3 +81,8 @@ def unicode_encoding(start: bytes) -> str:
 
     found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8", compat_names=False)
     return found["encoding"] or "utf-8"
+
+
+def host_and_port(address: tuple[str, int]) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

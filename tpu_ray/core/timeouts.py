@@ -8,6 +8,8 @@ from tpu_ray.core.errors import InputError
 
 @dataclass(frozen=True)
 class Timeouts:
+    """Every deadline of a gang, in seconds. The names are public."""
+
     slice_busy_s: float = 300
     """For a slice that someone else holds. Raise it to queue behind long jobs."""
     slice_join_s: float = 10

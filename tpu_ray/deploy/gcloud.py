@@ -36,6 +36,8 @@ def _repeatable(step: Step) -> str:
 
 
 class Gcloud(Transport):
+    """The transport for a pod that is given by its name and zone."""
+
     program = "gcloud"
 
     def __init__(self, name: str, zone: str, project: str | None, timeout_s: float) -> None:

@@ -29,6 +29,8 @@ def _versions_here() -> dict[str, str]:
 
 
 class Payload:
+    """Collects the code, wheels and request that the hosts get."""
+
     def __init__(self) -> None:
         self._files = files_below(Path(__file__).with_name("remote"), "remote")
         self._files["__main__.py"] = b"from remote.steps import main\nmain()\n"

@@ -25,6 +25,8 @@ _REMOTE = re.compile(r"(?:\w+\+)?(?:https?|ssh|git)://")
 
 @dataclass
 class Requirements:
+    """What the hosts are to install, gathered from requirements files."""
+
     requirements: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)

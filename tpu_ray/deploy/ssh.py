@@ -20,6 +20,8 @@ _SSH_OPTIONS = ("-T", "-oBatchMode=yes", *SSH_DEADLINES)
 
 
 class Ssh(Transport):
+    """The transport for hosts that are given by their addresses."""
+
     program = "ssh"
 
     def __init__(self, hosts: str, timeout_s: float) -> None:

@@ -29,6 +29,8 @@ _MAX_NAMED = 8
 
 @dataclass(frozen=True)
 class Step:
+    """One thing to ask of the hosts."""
+
     words: tuple[str, ...]
     head_only: bool = False
     sends_payload: bool = False
@@ -59,6 +61,8 @@ def replies_in(output: str) -> list[Reply]:
 
 
 class Transport(ABC):
+    """Runs a step on the hosts, and reads their replies."""
+
     program: str
     names: list[str]
     """Of the hosts, with the head first. `connect` may fill it."""

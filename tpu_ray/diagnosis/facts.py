@@ -23,6 +23,8 @@ class Holder:
 
 
 class Source(StrEnum):
+    """Where a variable's value came from."""
+
     USER = "runtime.env"
     ENVIRONMENT = "environment"
     METADATA = "metadata"
@@ -30,12 +32,16 @@ class Source(StrEnum):
 
 @dataclass(frozen=True)
 class Variable:
+    """A variable's value on one host, and its source."""
+
     value: str
     source: Source
 
 
 @dataclass(frozen=True)
 class Package:
+    """An installed package, and the versions of others that it asks for."""
+
     version: str
     pins: tuple[str, ...] = ()
     """Its requirements on the other packages that we track, as its metadata words them."""
@@ -57,6 +63,8 @@ class PythonFacts:
 
 @dataclass(frozen=True)
 class HostFacts:
+    """All that preflight knows of one host."""
+
     rank: int
     address: str
     advertised_tpus: float

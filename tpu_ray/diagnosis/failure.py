@@ -1,4 +1,4 @@
-"""Which of the hosts in trouble is the cause, and which only echo it."""
+"""Which of the hosts that have failed is the cause, and which have only secondary errors."""
 
 import signal
 from dataclasses import replace

@@ -47,6 +47,8 @@ def memory_metrics(readings: Sequence[DeviceMemory]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Probe:
+    """The readings before and during a test allocation."""
+
     num_bytes: int
     before: list[DeviceMemory]
     during: list[DeviceMemory]
@@ -54,6 +56,8 @@ class Probe:
 
 @dataclass(frozen=True)
 class MemoryReport:
+    """The memory of every device and host at one time."""
+
     devices: list[DeviceMemory]
     """After the probe, if there was one."""
     ram: list[HostMemory]

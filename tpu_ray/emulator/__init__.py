@@ -1,5 +1,1 @@
-"""Ray nodes that this process starts on this machine: an emulated pod, or a real single-host TPU that has no Ray.
-
-Start at `pod.py` for the first, and `single_host.py` for the second. Commands come in through `choice.py`, which
-decides between these and joining a running cluster.
-"""
+"""An emulated pod on this machine. No real cluster needs any of it. Start at `pod.py`."""

@@ -9,6 +9,8 @@ from jax.extend.core import jaxprs_in_params
 
 @dataclass(frozen=True, order=True)
 class Flops:
+    """A count of floating-point operations, which may be only a lower bound."""
+
     count: int = 0
     lower_bound: bool = False
     """A loop of unknown length was counted once."""

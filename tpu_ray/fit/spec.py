@@ -10,6 +10,8 @@ from tpu_ray.workload import Workload
 
 @dataclass(frozen=True)
 class FitSpec:
+    """The workload to compile, and the process to compile it in."""
+
     make_workload: Callable[[], Workload]
     """Called in a child process, which `python` runs with `env`."""
     sharded: bool

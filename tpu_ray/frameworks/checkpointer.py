@@ -17,6 +17,8 @@ def failure_for_others(error: BaseException) -> str:
 
 
 class BackgroundSave:
+    """The base of a checkpointer: it writes on a thread, and keeps that thread's error."""
+
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None

@@ -54,12 +54,16 @@ class SaveFailedElsewhere(RuntimeError):
 
 @dataclass(frozen=True)
 class Pieces:
+    """One host's parts of an array."""
+
     shape: tuple[int, ...]
     parts: list[tuple[tuple[slice, ...], Any]]
     """Where each NumPy array goes in the whole."""
 
 
 class Phases(Protocol):
+    """How a framework tells the watchdog what it is doing."""
+
     def enter(self, phase: Phase) -> None: ...
 
     def leave(self, phase: Phase) -> None: ...

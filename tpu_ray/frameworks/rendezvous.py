@@ -22,8 +22,3 @@ def await_coordinator(config: RuntimeConfig) -> None:
             return
         except OSError:
             time.sleep(_RETRY_S)
-
-
-def host_and_port(address: tuple[str, int]) -> str:
-    host, port = address
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

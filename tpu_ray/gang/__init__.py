@@ -1,4 +1,4 @@
-"""The driver's side of a gang: calls, their outcome and the watchdog.
+"""The driver's side of a gang: calls, the watchdog and recovery.
 
-Start at `gang.py`. A call goes from there through `gang.py` to `monitor.py`, which sends it to `tpu_ray.host`.
+Start at `gang.py`. A call goes from there through `controller.py` to `dispatcher.py`, which sends it to `tpu_ray.host`.
 """

@@ -28,6 +28,8 @@ _MAX_INLINE = 100_000
 
 @dataclass(frozen=True)
 class PerHost:
+    """What `per_host` gives."""
+
     items: tuple[Any, ...]
 
 
@@ -38,6 +40,8 @@ def per_host(items: Iterable[Any]) -> PerHost:
 
 @dataclass(frozen=True)
 class Packed:
+    """A function and its arguments, as bytes."""
+
     function: Payload
     attachments: list[list[Payload]]
     """By rank."""
@@ -112,6 +116,8 @@ def pack(
 
 
 class Kind(Enum):
+    """Decides how a call is watched, and what its failure means for the runtimes."""
+
     PLAIN = auto()
     START = auto()
     """Starts the framework. If it fails anywhere, no runtime is of any use."""
@@ -127,6 +133,8 @@ class Kind(Enum):
 
 @dataclass
 class GangCall:
+    """One call, from when it is submitted until it has ended on every host."""
+
     name: str
     packed: Packed | None
     kind: Kind = Kind.PLAIN
@@ -180,6 +188,8 @@ class Handle:
 
 
 class SpawnedObjects:
+    """Knows which object in the runtimes each handle stands for."""
+
     def __init__(self) -> None:
         self._keys: weakref.WeakKeyDictionary[Handle, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count()

@@ -1,4 +1,4 @@
-"""A gang's life: reserve, check, start, restart, move, release. `Gang` is its public face."""
+"""A gang's life: reserve, check, start, restart, move, release. `Gang` is its public interface."""
 
 import threading
 from collections.abc import Callable, Collection

@@ -14,6 +14,8 @@ _SECONDARY_GRACE_S = 4
 
 
 class FailureDecision(Enum):
+    """What the dispatcher is to do about the failures so far."""
+
     WAIT = auto()
     STOP = auto()
     SUSPECT_SILENT_HOSTS = auto()
@@ -25,6 +27,8 @@ class FailureDecision(Enum):
 
 
 class FailureTracker:
+    """Collects the hosts' failures, one each, until their cause is clear."""
+
     def __init__(self, num_hosts: int) -> None:
         self.by_rank: dict[int, Diagnosis] = {}
         self.runtime_gone = False

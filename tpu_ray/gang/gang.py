@@ -1,4 +1,4 @@
-"""The public face of a gang."""
+"""The public interface of a gang, and how a notebook shows one."""
 
 import atexit
 from collections.abc import Callable, Collection, Mapping
@@ -167,6 +167,8 @@ class Gang:
 
 
 class _Spawned(Handle):
+    """What `Gang.spawn` gives."""
+
     def __init__(self, gang: Gang, name: str) -> None:
         self._gang = gang
         self._name = name

@@ -43,6 +43,8 @@ _MARKS_KEPT = 6
 
 
 class Gauges:
+    """Ray's gauges for one gang."""
+
     def __init__(self) -> None:
         self._by_name = {name: Gauge(name, meaning, _GANG_LABELS) for name, meaning in OF_GANG.items()}
         self._by_name |= {name: Gauge(name, meaning, _DEVICE_LABELS) for name, meaning in OF_DEVICE.items()}

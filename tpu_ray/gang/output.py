@@ -30,6 +30,8 @@ def _lines(text: str) -> list[str]:
 
 
 class HostOutput:
+    """Queues the hosts' output, and hands it on in folded batches."""
+
     def __init__(self, show: Callable[[list[tuple[list[int], str]]], None]) -> None:
         self._show = show
         self._changed = threading.Condition()

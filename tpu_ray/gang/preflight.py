@@ -26,6 +26,8 @@ _RELEASE_S = 3
 
 @dataclass(frozen=True)
 class Preflight:
+    """What the checks found on one set of hosts."""
+
     facts: list[HostFacts]
     findings: list[Diagnosis]
     variables: str

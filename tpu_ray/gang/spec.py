@@ -18,6 +18,8 @@ CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "finite", "mem
 
 @dataclass(frozen=True)
 class GangSpec:
+    """The checked arguments of a gang."""
+
     shape: SliceShape
     framework: str | None = "jax"
     env: Mapping[str, str] = field(default_factory=dict, repr=False)

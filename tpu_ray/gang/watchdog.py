@@ -18,6 +18,8 @@ _STARTING = (Phase.JOINING, Phase.FINDING_DEVICES)
 
 @dataclass(frozen=True)
 class Alarm:
+    """A deadline that has passed, or is near."""
+
     fatal: bool
     waited_s: float
     what: str
@@ -30,6 +32,8 @@ class Alarm:
 
 
 class Watchdog:
+    """Keeps each host's progress, and raises an alarm when it stops."""
+
     def __init__(self, timeouts: Timeouts, num_hosts: int, now: float) -> None:
         self.progress = [Progress(phase=Phase.IMPORTING)] * num_hosts
         self._timeouts = timeouts

@@ -44,6 +44,8 @@ _libc = ctypes.CDLL(None)
 
 
 class HostActor:
+    """Starts the host's runtime, relays calls to it, and reports on it."""
+
     def __init__(
         self,
         title: str,

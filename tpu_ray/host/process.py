@@ -36,6 +36,8 @@ def in_background(work: Callable[[], None]) -> threading.Thread:
 
 
 class ForkServer:
+    """The process that has done the imports, and from which runtimes are forked."""
+
     def __init__(self, python: str, env: dict[str, str], output: OutputBuffer, on_output: Callable[[], None]) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         printed, printing = os.pipe()
@@ -101,6 +103,8 @@ class ForkServer:
 
 
 class RuntimeProcess:
+    """One runtime: sends it calls in order, and relays its messages and its exit."""
+
     def __init__(self, server: ForkServer, config: RuntimeConfig, output: OutputBuffer, buffer: StatusBuffer) -> None:
         """The buffer gets the runtime's messages, and last of all its exit."""
         self.pid: int | None = None

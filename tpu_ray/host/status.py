@@ -1,4 +1,4 @@
-"""What an actor has to tell the driver, and where it gathers until the driver asks."""
+"""What an actor has to tell the driver, and where that gathers until the driver asks."""
 
 import pickle
 import threading
@@ -110,6 +110,8 @@ class StatusBuffer:
 
 
 class OutputBuffer:
+    """What a runtime prints. It always takes more, so that a flood can't block the runtime, and keeps the newest."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._unsent = bytearray()

@@ -12,10 +12,14 @@ _MAX_MESSAGE = 2**18
 
 
 class Sender(Protocol):
+    """Where a runtime, or a child of it, sends its messages."""
+
     def send(self, message: Any) -> None: ...
 
 
 class Channel:
+    """Either end of the socket that carries pickled messages."""
+
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(True)

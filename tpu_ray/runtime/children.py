@@ -65,6 +65,8 @@ def _pass_down(config: RuntimeConfig, code_folder: Path, upward: socket.socket, 
 
 
 class _OnArrival:
+    """Calls a function in the process that unpickles it."""
+
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self._call = function, args
 
@@ -88,6 +90,8 @@ def _begin(config: RuntimeConfig, code_folder: Path, upward: socket.socket) -> N
 
 
 class _Upward:
+    """A child's `Sender`, which leads to its runtime."""
+
     def __init__(self, upward: socket.socket) -> None:
         self._socket = upward
 
@@ -97,6 +101,8 @@ class _Upward:
 
 
 class _Relay:
+    """Passes the children's messages on, as those of one host."""
+
     def __init__(self, runtime: context.Runtime, ours: socket.socket) -> None:
         self.reporters: dict[Hashable, Hashable] = {}
         """Who was first with each recent report. New children may well count their steps from 0 again."""

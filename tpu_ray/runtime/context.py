@@ -21,6 +21,8 @@ _PAUSE_PER_WORK = 100
 
 
 class MemoryMeter:
+    """Reads the devices now and then while code reports its steps, since a running call takes no other."""
+
     def __init__(self) -> None:
         self._due_at = 0.0
 
@@ -37,6 +39,8 @@ class MemoryMeter:
 
 @dataclass(frozen=True)
 class Host:
+    """What `current_host` gives."""
+
     rank: int
     """The worker id, counted on across slices. Every message names hosts by it."""
     slice_index: int
@@ -50,6 +54,8 @@ class Host:
 
 @dataclass
 class Runtime:
+    """All that a runtime keeps from call to call."""
+
     config: RuntimeConfig
     framework: Framework | None
     channel: Sender

@@ -13,6 +13,8 @@ from typing import Any
 
 
 class _Hook:
+    """An import finder that acts once on one module."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name = name
         self._action = action

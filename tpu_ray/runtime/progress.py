@@ -17,6 +17,8 @@ _STEPS_REMEMBERED = 20
 
 
 class ProgressReporter:
+    """Keeps a runtime's `Progress`, and shows each change to its actor."""
+
     def __init__(self, send: Send, show: Show | None = None, *, isolated: bool = False) -> None:
         """`show` gets the fields of the latest `Progress`. By default that is sent like the rest."""
         self._send = send

@@ -14,6 +14,8 @@ from tpu_ray.runtime.main import Finished
 
 @dataclass(frozen=True)
 class Program:
+    """What `python` would be given on its command line."""
+
     form: Literal["file", "-m", "-c"]
     target: str
     """A path below the working folder, a module's name, or code."""

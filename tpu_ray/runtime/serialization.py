@@ -37,6 +37,8 @@ def _code_with_source(marshalled: bytes, source: dict[int, str]) -> CodeType:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, but with source lines for tracebacks, and NumPy for a framework's arrays."""
+
     def __init__(self, file: io.BytesIO, special: Reducer | None) -> None:
         super().__init__(file, protocol=5)
         self._special = special

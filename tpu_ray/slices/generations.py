@@ -11,6 +11,8 @@ _CUBE_SIDE = 4
 
 @dataclass(frozen=True)
 class Generation:
+    """The facts about one kind of TPU."""
+
     name: str
     ray_name: str
     """The spelling in Ray's labels and resources."""

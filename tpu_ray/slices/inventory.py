@@ -23,6 +23,8 @@ def head_resource(shape: SliceShape) -> str:
 
 @dataclass(frozen=True)
 class TpuNode:
+    """A Ray node that carries a TPU host's labels."""
+
     node_id: str
     address: str
     raylet_port: int
@@ -40,6 +42,8 @@ class TpuNode:
 
 @dataclass(frozen=True)
 class LiveSlice:
+    """A slice as the cluster has it now, which may be incomplete or busy."""
+
     name: str
     shape: SliceShape
     nodes: list[TpuNode]

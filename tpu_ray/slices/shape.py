@@ -18,6 +18,8 @@ _CHIP_BOUNDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
 
 @dataclass(frozen=True)
 class SliceShape:
+    """A kind of slice: its generation, topology and hosts."""
+
     generation: Generation
     topology: Topology
     chips_per_host: int

@@ -1,4 +1,4 @@
-"""A run's record: written to its folder first, and from there to MLflow by a child process.
+"""Where a run's events go: to the terminal and the run folder, and from there to MLflow.
 
-Start at `run_folder.py`, then `tracker.py`. The child is `uploader.py`, and `courier_process.py` starts it.
+Start at `observer.py`, then `run_folder.py` and `mlflow/`.
 """

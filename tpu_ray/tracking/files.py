@@ -1,4 +1,4 @@
-"""Writing files so that neither `kill -9` nor a full disk leaves a reader confused."""
+"""The run folder's format version, and files that a full disk can't damage."""
 
 import os
 import threading

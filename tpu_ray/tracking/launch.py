@@ -17,6 +17,8 @@ MODEL = "model"
 
 @dataclass(frozen=True)
 class Launch:
+    """One numbered use of a run folder."""
+
     folder: Path
     number: int
 

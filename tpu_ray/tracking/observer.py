@@ -1,4 +1,4 @@
-"""A gang's news, shown on a terminal and kept in a run folder."""
+"""A gang's events, shown on a terminal and kept in a run folder."""
 
 import json
 import logging
@@ -20,6 +20,8 @@ Shown = Literal["nothing", "without noise", "everything"]
 
 
 class TerminalObserver(Observer):
+    """The `Observer` of a command."""
+
     def __init__(self, terminal: Terminal, folder: RunFolder | None = None, shown: Shown = "nothing") -> None:
         """`shown` is how much of the hosts' output the terminal gets. The folder's log gets all."""
         self.terminal = terminal

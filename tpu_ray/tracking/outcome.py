@@ -19,6 +19,8 @@ _LAST_WRITES_S = 5
 
 @dataclass
 class Outcome:
+    """How a command has ended."""
+
     exit_code: int = FINE
     findings: list[Diagnosis] = field(default_factory=list)
     message: str = ""
@@ -66,6 +68,8 @@ def fail_and_exit(terminal: Terminal, diagnosis: Diagnosis, conclude: Callable[[
 
 
 class _ToTerminal(logging.Handler):
+    """Shows logged warnings on the terminal."""
+
     def __init__(self, terminal: Terminal) -> None:
         super().__init__(logging.WARNING)
         self._terminal = terminal

@@ -39,6 +39,8 @@ def _origin_tags(source: str) -> dict[str, str]:
 
 
 class RunRecord:
+    """Keeps a run's summary, and writes its first and last events."""
+
     def __init__(
         self, folder: RunFolder, observer: TerminalObserver, spec: GangSpec, params: dict[str, Any], source: str
     ) -> None:

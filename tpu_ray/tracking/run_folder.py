@@ -123,6 +123,8 @@ class RunFolder:
 
 
 class _LogHandler(logging.Handler):
+    """Sends log records to the run folder's log."""
+
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
         self._folder = folder

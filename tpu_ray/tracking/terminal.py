@@ -22,6 +22,8 @@ _MAX_PROGRESS_BACKLOG = 100
 
 
 class Terminal:
+    """A command's output. Secrets and control characters never reach it."""
+
     def __init__(self, stream: TextIO | None = None) -> None:
         self.writes = WriteQueue("tpu-ray-terminal")
         self._stream = stream or sys.stdout

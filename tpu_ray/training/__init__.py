@@ -1,4 +1,4 @@
-"""The step loop, checkpoints and recovery.
+"""The step loop, and `tpu_ray.train`.
 
-Start at `loop.py`, on the driver. Steps are calls to `trainer.py`, on the hosts.
+Start at `controller.py`, on the driver. Steps are calls to `worker.py`, on the hosts.
 """

@@ -1,4 +1,4 @@
-"""Has the hosts agree on a program and compile it, once for the whole run and those that follow."""
+"""Has the hosts agree on a program and compile it, once for the whole run and for later runs of the same job."""
 
 import hashlib
 import logging

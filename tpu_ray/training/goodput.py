@@ -7,6 +7,8 @@ Use = Literal["training", "startup", "compiling", "saving", "recovering", "repea
 
 
 class Goodput:
+    """Adds up seconds by what they were used for."""
+
     def __init__(self) -> None:
         self.seconds: dict[Use, float] = dict.fromkeys(get_args(Use), 0.0)
         self._booked_until = time.monotonic()

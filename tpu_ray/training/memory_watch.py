@@ -11,6 +11,8 @@ from tpu_ray.gang.observer import Observer
 
 
 class MemoryWatch:
+    """Decides when to read memory, and warns of imbalance and growth."""
+
     def __init__(self, observer: Observer, every_s: float) -> None:
         self.history: deque[list[DeviceMemory]] = deque(maxlen=READINGS_FOR_GROWTH)
         self._observer = observer

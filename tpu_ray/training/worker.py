@@ -27,6 +27,8 @@ _MAX_INPUTS = 10_000
 
 @dataclass(frozen=True)
 class FinishedStep:
+    """One host's result of one step."""
+
     step: int
     metrics: dict[str, float]
     duration_s: float
@@ -36,6 +38,8 @@ class FinishedStep:
 
 @dataclass(frozen=True)
 class StepReport:
+    """What a host answers to a call of steps."""
+
     finished: list[FinishedStep]
     held: bool
     """The next step was not run, because its batch has new shapes."""

@@ -20,6 +20,8 @@ _LEFT_BEHIND = {"__pycache__", "node_modules", "outputs", "multirun", "mlruns", 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A program with the files that travel with it."""
+
     program: Program
     files: list[File]
     chunks: list[Chunk]

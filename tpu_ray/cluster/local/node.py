@@ -1,4 +1,4 @@
-"""One emulated VM: a Ray node with folders and variables of its own."""
+"""One Ray node on this machine, with folders and variables of its own."""
 
 import json
 import os
@@ -33,6 +33,8 @@ _RUN_MAIN = "from tpu_ray.cluster.local.node_main import main; main()"
 
 
 class LocalNode:
+    """A Ray node in a child process, which ends when this process does."""
+
     def __init__(self, pod_folder: Path, name: str) -> None:
         self._pod_folder = pod_folder
         self._name = name

@@ -1,4 +1,4 @@
-"""The process behind one emulated node. It starts Ray, and takes it down again when its standard input closes."""
+"""The process behind a `LocalNode`. It starts Ray, and takes it down again when its standard input closes."""
 
 import json
 import os

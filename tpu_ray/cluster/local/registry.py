@@ -1,4 +1,4 @@
-"""Where emulated pods keep their files, so that another command can find one by its address."""
+"""Where the clusters that we start keep their files, so that another command can find one by its address."""
 
 import os
 import secrets

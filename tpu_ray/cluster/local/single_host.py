@@ -21,6 +21,8 @@ _OR_EMULATE = "To leave the chips alone, use `--cluster emulate` (`cluster=emula
 
 @dataclass(frozen=True)
 class ThisVm:
+    """The slice that this machine says it belongs to."""
+
     shape: SliceShape | None
     """None if nothing says which slice the chips belong to."""
     variables: Mapping[str, str]

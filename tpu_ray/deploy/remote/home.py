@@ -20,6 +20,8 @@ _MAX_EVIDENCE = 1200
 
 
 class StepError(Exception):
+    """A step on a host has failed, for a reason that the user can be told."""
+
     def __init__(self, summary: str, fix: str, evidence: str = "", cause: str = "bad_environment") -> None:
         super().__init__(summary)
         self.fields = {"cause": cause, "summary": summary, "fix": fix, "evidence": evidence[-_MAX_EVIDENCE:]}

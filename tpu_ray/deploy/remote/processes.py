@@ -16,6 +16,8 @@ _STOP_TIMEOUT_S = 60
 
 
 class Process(NamedTuple):
+    """One entry of the host's process table."""
+
     parent: int
     name: str
     cluster: str | None

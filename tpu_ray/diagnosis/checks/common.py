@@ -14,6 +14,8 @@ from tpu_ray.slices.shape import SliceShape
 
 @dataclass(frozen=True)
 class PodFacts:
+    """The input of every check: all hosts' facts, and what was asked for."""
+
     hosts: list[HostFacts]
     shape: SliceShape
     framework: str | None

@@ -13,6 +13,8 @@ from tpu_ray.slices.shape import resolve_slice
 
 @dataclass(frozen=True)
 class Misfit:
+    """A variable whose value does not fit the slice."""
+
     name: str
     complaint: str
     """Goes on from the variable's name, and is the same on every host."""

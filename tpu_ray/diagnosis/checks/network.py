@@ -24,6 +24,8 @@ Link = tuple[int, Target]
 
 @dataclass(frozen=True)
 class NetworkPlan:
+    """Which ports each host is to listen on, and which it is to dial."""
+
     addresses: dict[int, str]
     targets: dict[int, list[Target]]
     ports: dict[int, dict[int, str]]

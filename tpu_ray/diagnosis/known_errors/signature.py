@@ -7,6 +7,8 @@ from tpu_ray.core.errors import Cause
 
 
 class Role(Enum):
+    """What a matched error proves about the failure."""
+
     CAUSE = auto()
     """Says what is wrong."""
     SYMPTOM = auto()
@@ -23,6 +25,8 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Signature:
+    """One known error: its phrases, and the diagnosis that they stand for."""
+
     cause: Cause
     role: Role
     summary: str

@@ -1,4 +1,4 @@
-"""Untangles a window into what each process said, and tells its messages from the code that they quote."""
+"""Splits a window into the log of each process, and tells its messages from the code that they quote."""
 
 import re
 from bisect import bisect_right
@@ -36,6 +36,8 @@ _EXCERPT_LINES = 4
 
 
 class Line(NamedTuple):
+    """One line of a process's log."""
+
     number: int
     prefix: str
     text: str

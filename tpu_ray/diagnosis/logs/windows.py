@@ -59,6 +59,8 @@ class Log:
 
 
 class _Peeked:
+    """A stream whose first bytes have been looked at, although it can't seek."""
+
     def __init__(self, stream: BinaryIO, size: int) -> None:
         self._stream = stream
         self.head = b""

@@ -27,6 +27,8 @@ def _key(kind: str, batch: Any) -> Key:
 
 
 class JaxEngine:
+    """The `Engine` for JAX: the state, and compiled programs that act on it."""
+
     def __init__(self, workload: Workload, *, seed: int, batch_size: int, sharded: bool) -> None:
         self._programs = Programs(workload, data_mesh(jax.devices()), seed=seed, batch_size=batch_size, sharded=sharded)
         self._workload, self._batch_size = workload, batch_size

@@ -26,6 +26,8 @@ _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_MEGACORE", "TPU_TOP
 
 
 class Pending(NamedTuple):
+    """A program that has yet to be compiled or loaded."""
+
     description: str
     """All that decides what it compiles to."""
     in_tree: Any
@@ -35,6 +37,8 @@ class Pending(NamedTuple):
 
 
 class Executables:
+    """This host's compiled programs, by kind and batch shapes."""
+
     def __init__(self, devices: list[jax.Device]) -> None:
         self.ready: dict[Key, jax.stages.Compiled] = {}
         self._devices = devices

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tpu_ray.core.errors import GangError
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase
+from tpu_ray.core.text import host_and_port
 from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.frameworks.protocol import Engine, ImportHook, Phases, RuntimeConfig
-from tpu_ray.frameworks.rendezvous import await_coordinator, host_and_port
+from tpu_ray.frameworks.rendezvous import await_coordinator
 
 if TYPE_CHECKING:
     from tpu_ray.workload import Workload
@@ -22,6 +23,8 @@ _NEVER_S = 7 * 24 * 3600
 
 
 class Jax:
+    """The `Framework` for JAX."""
+
     modules: ClassVar[tuple[str, ...]] = ("jax", "tpu_ray.frameworks.jax.devices")
     training_modules: ClassVar[tuple[str, ...]] = ("tpu_ray.frameworks.jax.engine", "optax", "flax.linen")
     scripts_start_children: ClassVar[bool] = False

@@ -23,6 +23,8 @@ def _described(tree: Any) -> dict[str, str]:
 
 
 class Programs:
+    """Lowers a workload's `init`, `step` and `evaluate` for a mesh."""
+
     def __init__(self, workload: Workload, mesh: Mesh, *, seed: int, batch_size: int, sharded: bool) -> None:
         self.mesh = mesh
         self.replicated = NamedSharding(mesh, PartitionSpec())

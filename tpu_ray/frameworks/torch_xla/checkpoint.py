@@ -85,6 +85,8 @@ class TorchCheckpointer(BackgroundSave):
 
 
 class _BucketWriter(FsspecWriter):
+    """Writes a checkpoint's files to Cloud Storage."""
+
     def __init__(self, location: str) -> None:
         super().__init__(location, sync_files=False, use_listings_cache=False)
         # A bucket has no folders, and gcsfs would try to create the bucket itself.
@@ -122,6 +124,8 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Reads just the parts of each tensor that this host needs."""
+
     def __init__(self, tensors: Mapping[str, HostCopy]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._tensors = tensors

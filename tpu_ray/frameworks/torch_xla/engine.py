@@ -31,6 +31,8 @@ _SOURCE_LINES = re.compile(r", metadata=\{[^}]*\}")
 
 
 class TorchEngine:
+    """The `Engine` for torch_xla: modules and optimizers on a mesh, stepped lazily."""
+
     def __init__(
         self, workload: Workload, slice_mesh: SliceMesh, *, seed: int, batch_size: int, sharded: bool, phases: Phases
     ) -> None:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class TorchXla:
+    """The `Framework` for torch_xla."""
+
     modules: ClassVar[tuple[str, ...]] = ("torch_xla", "tpu_ray.frameworks.torch_xla.devices")
     training_modules: ClassVar[tuple[str, ...]] = ("tpu_ray.frameworks.torch_xla.engine",)
     scripts_start_children: ClassVar[bool] = True

@@ -18,6 +18,8 @@ _SIBLINGS_GRACE_S = 5
 
 
 class ScriptWatch:
+    """Hooks into torch_xla once a script imports it."""
+
     def __init__(self, config: RuntimeConfig, phases: Phases, before_launch: Callable[[], None]) -> None:
         self._config = config
         self._phases = phases

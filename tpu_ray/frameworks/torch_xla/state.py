@@ -127,6 +127,8 @@ def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
 
 
 class _FirstValues(dict[str, Any]):
+    """A dict that keeps the first value set for each key."""
+
     def __init__(self) -> None:
         self.first: dict[str, Any] = {}
 

@@ -1,4 +1,4 @@
-"""Everything that preflight wants to know of this host."""
+"""Everything that preflight wants to know of this host. A long variable reaches the driver only once for all hosts."""
 
 import hashlib
 import os
@@ -66,6 +66,8 @@ def _variables(env: Mapping[str, str], user_env: Mapping[str, str]) -> tuple[dic
 
 @dataclass(frozen=True)
 class BriefFacts:
+    """A host's facts, with hashes in place of its long variables."""
+
     facts: HostFacts
     """Its long variables are empty."""
     digests: dict[str, str]

@@ -15,6 +15,8 @@ _MAX_INTEGER = 2**63 - 1
 
 
 class Point(NamedTuple):
+    """One value of one metric."""
+
     key: str
     value: float
     timestamp: int
@@ -23,6 +25,8 @@ class Point(NamedTuple):
 
 @dataclass
 class Batch:
+    """Some events, as the params, tags and points of one write."""
+
     names: dict[str, str] = field(default_factory=dict)  # MLflow's name for each of ours, kept for the whole run
     renamed: list[str] = field(default_factory=list)  # those that just got a number, as their plain name was taken
     superseded: tuple[int, int] | None = None  # a step, and when the steps after it began again with other settings

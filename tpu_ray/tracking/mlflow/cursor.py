@@ -14,6 +14,8 @@ from tpu_ray.tracking.launch import EVENTS, Launch, launches
 
 @dataclass
 class Cursor:
+    """The record, in a launch's folder, of what has reached MLflow."""
+
     store: str  # the tracking URI, its password hidden
     experiment: str
     run_name: str

@@ -14,6 +14,8 @@ _PARENT_POLL_S = 1
 
 
 class ParentWatchdog:
+    """The uploader's deadline, which runs once the driver has gone."""
+
     def __init__(self, driver_pid: int, timeout_s: float, heartbeat: Path) -> None:
         self.driver_gone = threading.Event()
         self.final_status: str | None = None  # the run's status, in case a full disk kept it out of the events

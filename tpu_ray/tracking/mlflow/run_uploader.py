@@ -20,6 +20,8 @@ STEPS_GATHER_S = 5
 
 
 class RunUploader:
+    """Sends whatever the run folder has and MLflow lacks."""
+
     def __init__(
         self, uri: str, lineage: list[tuple[Launch, Cursor]], watchdog: ParentWatchdog, note: Callable[[str], None]
     ):

@@ -19,6 +19,8 @@ class RunGoneError(Exception):
 
 
 class RunWriter:
+    """One MLflow run, open for writing."""
+
     def __init__(self, client: MlflowClient, run: Run, note: Callable[[str], None], progress: Callable[[], None]):
         self.client = client
         self.run_id: str = run.info.run_id
