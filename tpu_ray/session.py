@@ -6,8 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from typing import Any, NoReturn
 
-import ray
-
 from tpu_ray.cluster.local.registry import pods, token_file
 from tpu_ray.cluster.ray_internals import HAS_TOKEN_AUTHENTICATION, dashboard_url
 from tpu_ray.core.errors import Diagnosis
@@ -99,7 +97,7 @@ class Session:
             self.observer.status(
                 "This cluster is not the pipeline's own, so the rehearsal ends the host's actor, not its node."
             )
-            ray.kill(self.gang.hosts.handles[rank])
+            self.gang.hosts.kill(rank)
 
     def release(self) -> None:
         """Gives the slice up ahead of the end."""

@@ -121,13 +121,15 @@ class CheckpointManager:
 
     def _load(self, step: int, inspect: Callable[[int], StateCheck]) -> None:
         record, state = self._in_store(writer.read, step)
-        if problem := next(filter(None, self._writers.run(CheckpointWriter.restore, state)), None):
+        problems = self._writers.run(CheckpointWriter.restore, state)
+        if ranks := [rank for rank, problem in enumerate(problems) if problem]:
+            problem = problems[ranks[0]]
             # An outage is no reason to give up the steps since an earlier checkpoint.
             if diagnose_storage(problem, ""):
-                raise writer.unreadable(problem)
+                raise writer.unreadable(problem, ranks)
             if step not in self._doubted:  # It may be an outage in words that we don't know.
                 self._doubted.add(step)
-                raise writer.unreadable(problem)
+                raise writer.unreadable(problem, ranks)
             raise DamagedCheckpoint(problem)
         found = inspect(step)
         if found.checksums != record["checksums"]:

@@ -97,15 +97,15 @@ def in_store(function: Callable[..., Any], *args: Any) -> Any:
     except (InputError, DamagedCheckpoint) as refusal:
         return refusal
     except Exception as error:  # The errors of gcsfs share no base class.
-        raise unreadable(f"{type(error).__name__}: {error}") from error
+        raise unreadable(f"{type(error).__name__}: {error}", [0]) from error
 
 
-def unreadable(problem: str) -> GangError:
+def unreadable(problem: str, ranks: list[int]) -> GangError:
     """Storage that is out of reach for a moment is worth another try."""
     summary = "the checkpoints could not be read"
     fix = f"Check that every host can reach {setting('checkpoint_dir')}, and resume the run."
     found = diagnose_storage(problem, summary) or Diagnosis(Cause.STORAGE_ERROR, summary, fix)
-    return GangError(replace(found, evidence=problem))
+    return GangError(replace(found, hosts=ranks, evidence=problem))
 
 
 def discard(location: str, unfinished: int, token: str) -> None:

@@ -76,8 +76,11 @@ class ActorGroup:
         if lost := first_causes([f for f in self.diagnose(errors) if f.cause in (Cause.HOST_LOST, Cause.PREEMPTED)]):
             raise GangError(lost[0], lost)
         for rank in errors:
-            ray.kill(self.handles[rank])
+            self.kill(rank)
             self.handles[rank] = self._create(rank)
+
+    def kill(self, rank: int) -> None:
+        ray.kill(self.handles[rank])
 
     def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
         """Each host's answer, or the exception that stands in for it."""

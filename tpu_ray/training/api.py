@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from tpu_ray import frameworks
 from tpu_ray.checkpoint.identity import Claim, loop_settings, storable
 from tpu_ray.checkpoint.sharing import prove_shared
@@ -50,7 +48,7 @@ def train(gang: Gang, make_workload: Callable[[], Workload], config: TrainConfig
     settings = loop_settings(config.seed, config.batch_size) | {"workload": _describe(make_workload)}
     key, stored = uuid.uuid4().hex, storable(settings)
     claim = Claim(key, stored, config.steps, "if possible" if config.resume else "never", config.resume_allow)
-    context = TrainContext(claim, lambda: make_workload, lambda rank: ray.kill(controller.hosts.handles[rank]))
+    context = TrainContext(claim, lambda: make_workload, lambda rank: controller.hosts.kill(rank))
     with _saving_on_signals(controller, context.interrupts), _showing_progress(controller, config.steps):
         if config.checkpoint_dir is not None:
             prove_shared(controller, CheckpointStore(os.fspath(config.checkpoint_dir)).location)
