@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.standins.compiler import standin_compiler
+from tpu_ray.core.settings import use_spellings
 
 # Before any of these libraries is imported: by default each of them calls out.
 os.environ.update(
@@ -31,3 +32,17 @@ def pytest_runtest_setup(item):
 def compiler_env(request, tmp_path_factory):
     """Variables for `fit`'s process: once with a stand-in for the TPU compiler, and once with the real one."""
     return standin_compiler(tmp_path_factory.mktemp("compiler")) if request.param == "stand-in" else {}
+
+
+@pytest.fixture(autouse=True)
+def _librarys_own_spellings():
+    """The pipeline sets its own for the whole process."""
+    yield
+    use_spellings({})
+
+
+@pytest.fixture
+def pipeline_spellings():
+    from pipelines.validation import SPELLINGS
+
+    use_spellings(SPELLINGS)

@@ -1,4 +1,4 @@
 """Turns the user's text into a token file that every host can read.
 
-Start at `prepare.py`. It makes a `corpus.Corpus`, which `delivery.py` gets to the hosts.
+Start at `prepare.py`. It makes a `corpus.Corpus`, which `delivery.py` gets to the hosts. docs/data.md has the rest.
 """

@@ -101,16 +101,16 @@ def test_a_probe_shows_on_every_device_and_is_given_back(gang):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "cause"),
+    ("fault", "cause"),
     [
         (lambda: threading.Event().wait(), "host_stalled"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "host_crashed"),
     ],
     ids=["stall", "crash"],
 )
-def test_the_host_at_fault_is_named_and_a_restart_mends_the_gang(gang, trouble, cause):
+def test_the_host_at_fault_is_named_and_a_restart_mends_the_gang(gang, fault, cause):
     with pytest.raises(tpu_ray.GangError) as failure:
-        gang.run(make_steps(trouble), timeout_s=60)
+        gang.run(make_steps(fault), timeout_s=60)
     assert (failure.value.diagnosis.cause, failure.value.diagnosis.hosts) == (cause, [1])
     gang.restart()
     assert gang.run(make_steps(int)) == [2, 2]

@@ -35,17 +35,17 @@ def call(actor, number, function, *args, generation=1):
     return HostStatus(*pickle.loads(answer)) if answer else None
 
 
-def returned(news):
-    return pickle.loads(Reply(*news.messages[-1]).outcome)
+def returned(status):
+    return pickle.loads(Reply(*status.messages[-1]).outcome)
 
 
 def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
     with ThreadPoolExecutor(MAX_CALLS) as pool:
         answers = pool.map(lambda number: call(actor, number, print, number), reversed(range(MAX_CALLS)))
-    news = sorted(answers, key=lambda news: news.number)
-    replied = [Reply(*message).number for each in news for message in each.messages if isinstance(message, tuple)]
+    status = sorted(answers, key=lambda status: status.number)
+    replied = [Reply(*message).number for each in status for message in each.messages if isinstance(message, tuple)]
     assert replied == list(range(MAX_CALLS))
-    assert "".join(each.output for each in news).split() == [str(number) for number in replied]
+    assert "".join(each.output for each in status).split() == [str(number) for number in replied]
 
 
 def test_a_print_that_ray_has_replaced_on_the_driver_is_the_plain_one_on_the_host(actor, monkeypatch):

@@ -26,13 +26,13 @@ def stall(*hosts):
 
 
 def test_echoes_never_win_however_early_they_come():
-    troubles = [(0, Raised(GLOO, GLOO)), (1, Exited(-signal.SIGABRT, GLOO)), (2, Exited(-signal.SIGKILL, GLOO))]
-    [cause] = first_causes([diagnose_failure(rank, trouble, "f") for rank, trouble in troubles])
+    failures = [(0, Raised(GLOO, GLOO)), (1, Exited(-signal.SIGABRT, GLOO)), (2, Exited(-signal.SIGKILL, GLOO))]
+    [cause] = first_causes([diagnose_failure(rank, failure, "f") for rank, failure in failures])
     assert (cause.cause, cause.hosts) == ("host_crashed", [2])
 
 
 @pytest.mark.parametrize(
-    ("trouble", "cause"),
+    ("failure", "cause"),
     [
         (Exited(-signal.SIGTERM), "preempted"),
         (Exited(-signal.SIGKILL, out_of_memory=True), "host_memory_exhausted"),
@@ -47,8 +47,8 @@ def test_echoes_never_win_however_early_they_come():
         ),
     ],
 )
-def test_causes(trouble, cause):
-    found = diagnose_failure(3, trouble, "f")
+def test_causes(failure, cause):
+    found = diagnose_failure(3, failure, "f")
     assert (found.cause, found.hosts) == (cause, [3])
 
 

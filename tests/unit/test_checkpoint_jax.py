@@ -107,10 +107,10 @@ def test_a_full_disk_fails_every_host_at_once_and_costs_nothing(two_hosts, tmp_p
     store = CheckpointStore(str(tmp_path))
     saved, _ = save_and_commit(two_hosts, store, 1, seed=1)
     errors = two_hosts("save_with_no_room", store.state_location(2), full_process)
-    own, echo = errors[full_process], errors[1 - full_process]
+    own, secondary = errors[full_process], errors[1 - full_process]
     assert (type(own), own.errno) == (OSError, errno.EFBIG)
-    assert type(echo).__name__ == "SaveFailedElsewhere"
-    assert os.strerror(errno.EFBIG) in str(echo)
+    assert type(secondary).__name__ == "SaveFailedElsewhere"
+    assert os.strerror(errno.EFBIG) in str(secondary)
 
     store.discard(2)
     assert two_hosts("restore", store.state_location(1), 0) == [(saved, 0)] * 2

@@ -1,10 +1,11 @@
 """The docs against themselves, and against the config."""
 
 import re
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 
 from pipelines.config import Config
+from tpu_ray import TrainConfig
 
 REPOSITORY = Path(__file__).parents[2]
 PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("notebooks/*.ipynb")]
@@ -43,3 +44,19 @@ def test_the_table_of_keys_has_every_key_and_no_other():
     first_column = " ".join(re.findall(r"^\| (.+?) \|", table, re.M))
     listed = {name.removesuffix(".NAME") for name in re.findall(r"`(.+?)`", first_column)}
     assert listed - {"pipeline", "hydra.run.dir"} == set(keys(Config))
+
+
+def test_the_table_of_train_config_has_every_field_with_its_default():
+    table = prose(REPOSITORY / "docs/training.md").partition("## `TrainConfig`")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.+?) \| (.+?) \|", table, re.M)
+    listed = {name: defaults for names, defaults in rows for name in re.findall(r"`(.+?)`", names)}
+    assert set(listed) == {field.name for field in fields(TrainConfig)}
+    for field in fields(TrainConfig):
+        shown = {MISSING: "required", (): "none"}.get(field.default, str(field.default))
+        assert shown in re.findall(r"\w+", listed[field.name]), field.name
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"\w+/[\w/]+\.py", (REPOSITORY / "docs/architecture.md").read_text())
+    assert len(named) > 15
+    assert [name for name in named if not any((REPOSITORY / root / name).exists() for root in ("", "tpu_ray"))] == []

@@ -11,7 +11,7 @@ from tpu_ray.diagnosis.known_errors import SIGNATURES
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.signatures import recognise
 
-ECHO = ERRORS[Cause.PEER_FAILED][0]
+SECONDARY = ERRORS[Cause.PEER_FAILED][0]
 BUSY = ERRORS[Cause.DEVICE_BUSY][-1]
 TOPOLOGY = ERRORS[Cause.TOPOLOGY_UNAVAILABLE][0]
 SEGFAULT = "Fatal Python error: Segmentation fault"
@@ -39,15 +39,15 @@ def test_noise_is_never_a_cause(text):
     assert recognise(text) is None
 
 
-@pytest.mark.parametrize("echo", ERRORS[Cause.PEER_FAILED])
-def test_a_survivor_is_never_blamed(echo):
+@pytest.mark.parametrize("secondary", ERRORS[Cause.PEER_FAILED])
+def test_a_survivor_is_never_blamed(secondary):
     slow_start = ERRORS[Cause.HOST_MISSING][0]
     for text in (
-        echo,
-        traceback(echo),
-        f"{slow_start}\n{echo}\nFatal Python error: Aborted",
-        traceback(echo) + CHAIN + traceback("RuntimeError: the step failed"),
-        f"{echo}\n" + traceback("ValueError: no result"),
+        secondary,
+        traceback(secondary),
+        f"{slow_start}\n{secondary}\nFatal Python error: Aborted",
+        traceback(secondary) + CHAIN + traceback("RuntimeError: the step failed"),
+        f"{secondary}\n" + traceback("ValueError: no result"),
     ):
         assert recognise(text).cause is Cause.PEER_FAILED, text
 
@@ -115,11 +115,11 @@ def test_an_interrupt_or_an_ignored_exception_is_not_the_users_error(text):
 @pytest.mark.parametrize(
     ("lines", "expected"),
     [
-        ([ECHO, BUSY], [Cause.DEVICE_BUSY, Cause.PEER_FAILED]),
+        ([SECONDARY, BUSY], [Cause.DEVICE_BUSY, Cause.PEER_FAILED]),
         ([ERRORS[Cause.CPU_FALLBACK][0], BUSY], [Cause.DEVICE_BUSY, Cause.CPU_FALLBACK]),
-        ([ECHO, traceback("KeyError: 1")], [Cause.USER_ERROR, Cause.PEER_FAILED]),
-        ([SEGFAULT, ECHO], [Cause.HOST_CRASHED, Cause.PEER_FAILED]),
-        ([ECHO, SEGFAULT], [Cause.PEER_FAILED, Cause.HOST_CRASHED]),
+        ([SECONDARY, traceback("KeyError: 1")], [Cause.USER_ERROR, Cause.PEER_FAILED]),
+        ([SEGFAULT, SECONDARY], [Cause.HOST_CRASHED, Cause.PEER_FAILED]),
+        ([SECONDARY, SEGFAULT], [Cause.PEER_FAILED, Cause.HOST_CRASHED]),
         ([traceback("ConnectionError: wandb"), TOPOLOGY], [Cause.TOPOLOGY_UNAVAILABLE, Cause.USER_ERROR]),
         (["[host 1] KeyError: 1", f"[host 0] {TOPOLOGY}"], [Cause.USER_ERROR, Cause.TOPOLOGY_UNAVAILABLE]),
     ],
@@ -129,18 +129,20 @@ def test_the_first_cause_comes_first(lines, expected):
 
 
 def test_only_the_host_that_failed_first_is_named():
-    crash, echo = explained(f"[host 0] {ECHO}", f"[host 0] {SEGFAULT}", f"[host 2] {SEGFAULT}", f"[host 3] {ECHO}")
+    crash, secondary = explained(
+        f"[host 0] {SECONDARY}", f"[host 0] {SEGFAULT}", f"[host 2] {SEGFAULT}", f"[host 3] {SECONDARY}"
+    )
     assert (crash.cause, crash.hosts) == (Cause.HOST_CRASHED, [2])
-    assert (echo.cause, echo.hosts) == (Cause.PEER_FAILED, [])
+    assert (secondary.cause, secondary.hosts) == (Cause.PEER_FAILED, [])
 
 
 def test_a_survivor_that_aborts_is_not_named():
-    assert [found.hosts for found in explained(f"[host 0] {ECHO}", f"[host 0] {SEGFAULT}")] == [[], []]
+    assert [found.hosts for found in explained(f"[host 0] {SECONDARY}", f"[host 0] {SEGFAULT}")] == [[], []]
 
 
 def test_interleaved_tracebacks_are_untangled():
     ours = prefixed("12:00:01 INFO [host 2] ", traceback("KeyError: 1")).splitlines()
-    theirs = prefixed("12:00:01 INFO [host 0] ", traceback(ECHO)).splitlines()
+    theirs = prefixed("12:00:01 INFO [host 0] ", traceback(SECONDARY)).splitlines()
     first = explained(*(line for pair in zip(theirs, ours, strict=True) for line in pair))[0]
     assert (first.cause, first.hosts) == (Cause.USER_ERROR, [2])
     assert "train.py" in first.evidence

@@ -48,6 +48,7 @@ def test_a_lower_bound_says_that_it_is_one():
         ({"parameter_bytes": LIMIT, "sharded": False}, ["train.sharding=fsdp", "fit.search=slice"]),
     ],
 )
+@pytest.mark.usefixtures("pipeline_spellings")
 def test_the_fix_offers_only_what_could_help(changes, offered):
     diagnosis = needing(40 * GIB, **changes).diagnosis()
     assert diagnosis.cause is Cause.HBM_EXHAUSTED
@@ -63,6 +64,7 @@ def test_the_fix_offers_only_what_could_help(changes, offered):
         (16, 0, "num_slices must be above 0"),
     ],
 )
+@pytest.mark.usefixtures("pipeline_spellings")
 def test_a_bad_batch_is_refused(batch_size, num_slices, message):
     with pytest.raises(InputError, match=message):
         predict(FitSpec(object, sharded=True, num_slices=num_slices), V4_32, batch_size)

@@ -54,6 +54,7 @@ def test_a_named_run_is_never_quietly_started_again(folder):
         adopt(str(folder), claim("other", "this run"), "launch 2")
 
 
+@pytest.mark.usefixtures("pipeline_spellings")
 def test_an_allowed_change_takes_hold_with_the_first_save_after_it(folder):
     store, url = CheckpointStore(str(folder)), "http://me:s3cret@host/a"
     changed = claim("first", "this run", url=url, rate=0.1, rate_decay=2)

@@ -1,16 +1,19 @@
-"""The retry policy."""
+"""The retry and scaling policies."""
 
 from dataclasses import replace
 
 import pytest
 
-from tpu_ray.cli.scripts.execution import Execution
+from tpu_ray.cli.scripts.execution import retry_policy
 from tpu_ray.core.errors import Cause
-from tpu_ray.gang.policies import Failure, RetryPolicy, decide
+from tpu_ray.gang.policies import Failure, RetryPolicy, ScalingPolicy
 
 
-def actions(policy, history):
-    return [decide(policy, history[: count + 1]).action for count in range(len(history))]
+def actions(policy, history, max_per_slice=3):
+    def action(so_far):
+        return ScalingPolicy(1, max_per_slice).decide(so_far).action if policy.decide(so_far).retry else "stop"
+
+    return [action(history[: count + 1]) for count in range(len(history))]
 
 
 def crash(step, slice_id="a"):
@@ -32,13 +35,13 @@ def test_the_two_budgets_are_separate():
     policy = RetryPolicy(max_failures=1, max_preemptions=2)
     history = [preemption(1), crash(2), preemption(3)]
     assert actions(policy, history) == ["restart"] * 3
-    assert "failures" in decide(policy, [*history, crash(4)]).reason
-    assert "preemptions" in decide(policy, [*history, preemption(4)]).reason
+    assert "failures" in policy.decide([*history, crash(4)]).reason
+    assert "preemptions" in policy.decide([*history, preemption(4)]).reason
 
 
 def test_restarts_that_get_no_further_end_the_run():
-    policy = RetryPolicy(max_without_progress=2, max_per_slice=99)
-    assert actions(policy, [crash(7), crash(7), crash(8), crash(8), crash(8)]) == ["restart"] * 4 + ["stop"]
+    policy = RetryPolicy(max_without_progress=2)
+    assert actions(policy, [crash(7), crash(7), crash(8), crash(8), crash(8)], 99) == ["restart"] * 4 + ["stop"]
 
 
 def test_a_slice_that_keeps_failing_is_avoided_and_a_lost_host_forces_a_move():
@@ -47,7 +50,7 @@ def test_a_slice_that_keeps_failing_is_avoided_and_a_lost_host_forces_a_move():
 
 
 def waits(policy, history):
-    return [decide(policy, history[: count + 1]).wait_s for count in range(len(history))]
+    return [policy.decide(history[: count + 1]).wait_s for count in range(len(history))]
 
 
 def test_each_restart_without_progress_waits_longer_and_an_outage_from_the_first():
@@ -65,13 +68,13 @@ def test_what_cannot_pass_is_not_retried():
 
 @pytest.mark.parametrize("failure", [crash, preemption])
 def test_a_later_checkpoint_restores_the_budget_and_steps_alone_do_not(failure):
-    policy = RetryPolicy(max_failures=2, max_preemptions=2, max_per_slice=99)
+    policy = RetryPolicy(max_failures=2, max_preemptions=2)
     healthy = [replace(failure(100 * count + 50), saved_step=100 * count) for count in range(20)]
-    assert set(actions(policy, healthy)) == {"restart"}
+    assert set(actions(policy, healthy, 99)) == {"restart"}
     unsaved = [replace(failure(step), saved_step=100) for step in (110, 120, 130)]
-    assert actions(policy, unsaved) == ["restart", "restart", "stop"]
+    assert actions(policy, unsaved, 99) == ["restart", "restart", "stop"]
 
 
 def test_a_scripts_restarts_are_counted_together():
-    policy = Execution(None, None, 2, lambda: None).recovery._policy
+    policy = retry_policy(2)
     assert actions(policy, [crash(1), preemption(2), crash(3)]) == ["restart", "restart", "stop"]

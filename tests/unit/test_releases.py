@@ -55,6 +55,7 @@ def test_a_worker_finds_the_cluster_whose_head_has_the_dashboard(monkeypatch):
         cluster_behind("http://192.0.2.3:8265")
 
 
+@pytest.mark.usefixtures("pipeline_spellings")
 def test_a_submitted_job_keeps_its_records_out_of_its_working_dir_or_warns(monkeypatch, tmp_path):
     unpacked = tmp_path / "session/runtime_resources/working_dir_files/_ray_pkg_1"
     unpacked.mkdir(parents=True)

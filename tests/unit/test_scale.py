@@ -13,6 +13,7 @@ from PIL import Image
 from tests.records import read_events
 from tests.standins.hosts import JAX, healthy_hosts, python_with, with_variables
 from tpu_ray.cli.scripts.execution import Execution
+from tpu_ray.core.clock import Clock
 from tpu_ray.core.errors import Diagnosis, GangError, findings_json
 from tpu_ray.core.messages import HostView, NewInputs, Phase, Progress, Raised, Stack, Unreachable
 from tpu_ray.diagnosis import agreement, memory
@@ -346,7 +347,9 @@ def test_bytes_to_and_from_a_host_do_not_grow_with_the_slice():
 
 def test_the_run_folder_and_mlflow_get_nothing_per_host_and_step(tmp_path):
     observer = TerminalObserver(Terminal(io.StringIO()), RunFolder(tmp_path))
-    execution = Execution(SimpleNamespace(observer=observer), None, 0, lambda: None)
+    execution = Execution(
+        SimpleNamespace(observer=observer, clock=Clock(), spec=SimpleNamespace(num_slices=1)), None, 0, lambda: None
+    )
     observer.listeners["report"] = execution.on_report
     for step in (1, 2):
         for rank in range(MANY):

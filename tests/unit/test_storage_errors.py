@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from tests.unit.explain_cases import traceback
-from tests.unit.test_explain import CHAIN, ECHO
+from tests.unit.test_explain import CHAIN, SECONDARY
 from tpu_ray.core.messages import Raised
 from tpu_ray.diagnosis.failure import diagnose_failure
 
@@ -79,4 +79,4 @@ def test_a_mistake_in_the_code_stays_one(text):
 
 
 def test_a_lost_peer_is_no_outage():
-    assert verdict(ECHO)[0] == "peer_failed"
+    assert verdict(SECONDARY)[0] == "peer_failed"

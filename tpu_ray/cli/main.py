@@ -102,7 +102,7 @@ def execute(
     tracking_uri: Annotated[str | None, typer.Option(metavar="URI", help="MLflow, for tpu_ray.report.")] = None,
     max_restarts: Annotated[int, typer.Option(metavar="N", min=0, help="For scripts that keep checkpoints.")] = 0,
     run_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default, below outputs/.")] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Shows XLA's chatter too.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Shows XLA's own log lines too.")] = False,
 ) -> None:
     """An unmodified script on every host, with one log."""
     from tpu_ray.cli.execute import run_script

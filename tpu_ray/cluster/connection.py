@@ -108,7 +108,10 @@ def connected(address: str) -> Iterator[None]:
 
 
 def cluster_behind(url: str) -> str:
-    """The HOST:PORT of the dashboard's cluster, which must have a node on this machine."""
+    """The HOST:PORT of the dashboard's cluster, which must have a node on this machine.
+
+    `ray job` takes RAY_ADDRESS as a dashboard's URL, so users have it set to one.
+    """
     try:
         parts = urlsplit(url)
         host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)

@@ -28,7 +28,7 @@ def diagnose_failure(rank: int, failure: HostFailure, call: str) -> Diagnosis:
 
 
 def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
-    """From one finding a host, in order of arrival: equal ones merged, and echoes only if there is nothing else."""
+    """From one finding a host, in order of arrival: equal ones merged, and secondary ones only if all are."""
     groups: dict[tuple[Cause, str], list[Diagnosis]] = {}
     for finding in findings:
         wording = "" if finding.cause is Cause.PEER_FAILED else finding.summary
@@ -64,7 +64,7 @@ def _raised(raised: Raised, call: str) -> Diagnosis:
 def _exited(exited: Exited) -> Diagnosis:
     if exited.out_of_memory:
         return _out_of_memory("the kernel killed the runtime for lack of host memory", exited.last_output)
-    # A process that was killed from outside wrote nothing about it, so its last words are no evidence.
+    # A process that was killed from outside wrote nothing about it, so its last output is no evidence.
     from_outside = -exited.code in (signal.SIGKILL, signal.SIGTERM)
     known = None if from_outside else recognise(exited.last_output)
     if known and known.cause is not Cause.HOST_CRASHED:

@@ -62,7 +62,7 @@ def recognise(text: str) -> Diagnosis | None:
     pieces = (text[start : start + CHUNK_BYTES] for start in range(0, len(text), CHUNK_BYTES))
     matches = _ranked(_find_matches(windows(pieces)))
     causes = [seen for seen in matches if seen.role is Role.CAUSE]
-    # An echo outranks all but a cause on this very host, so that a survivor is never blamed.
+    # A secondary error outranks all but a cause on this very host, so that a survivor is never blamed.
     decisive = [seen for seen in matches if seen.role is Role.SECONDARY or seen.signature is _USER_EXCEPTION]
     decisive.sort(key=lambda seen: seen.position)
     best = next(iter(causes + decisive + matches), None)
@@ -88,7 +88,7 @@ def _ranked(matches: list[_Match]) -> list[_Match]:
         if seen.role is Role.SECONDARY:
             first_secondary.setdefault(seen.stream, seen.position)
         elif seen.role is Role.DEATH:
-            # Ray's own lines don't say which worker died, so after any echo they may well mean a survivor.
+            # Ray's own lines don't say which worker died, so after a secondary error they may mean a survivor.
             unattributed = seen.signature.seen_by_peer or not seen.stream
             if seen.stream in first_secondary or (unattributed and first_secondary):
                 seen.role = Role.AFTERMATH

@@ -9,7 +9,7 @@ from tpu_ray.gang.calls import GangCall, Kind
 
 # After one host raises, the others get this long to return; then they are taken to be stuck in a collective.
 _GRACE_S = 2
-# After a host complains about a peer, the peer's own trouble gets this long to show.
+# After a host complains about a peer, the peer's own failure gets this long to show.
 _SECONDARY_GRACE_S = 4
 
 

@@ -191,6 +191,7 @@ class _Spawned(Handle):
 
 
 def gang_line(controller: GangController) -> str:
+    """It asks no host, so it is safe while a call runs."""
     spec = controller.spec
     if not controller.holds_slice:
         return f"Gang on {spec.shape.name}: released"

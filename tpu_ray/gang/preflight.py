@@ -20,7 +20,7 @@ from tpu_ray.host.probes.network import dial
 from tpu_ray.slices.identity import CHIP_BOUNDS
 from tpu_ray.slices.wiring import ties_to_other_hosts
 
-# A job that has just ended may hold the chips for this long. A stranger is reported without waiting longer.
+# A job that has just ended may hold the chips for this long. Any other holder is reported after that.
 _RELEASE_S = 3
 
 

@@ -52,7 +52,10 @@ class Channel:
 
 
 class ProgressSlot:
-    """Both processes hold both ends of a datagram socket, so the writer can take back what has not been read."""
+    """Both processes hold both ends of a datagram socket, so the writer can take back what has not been read.
+
+    A message for each change would wake the actor twice a step.
+    """
 
     def __init__(self, inlet: int, outlet: int) -> None:
         self._inlet, self._outlet = socket.socket(fileno=inlet), socket.socket(fileno=outlet)

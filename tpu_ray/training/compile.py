@@ -68,7 +68,7 @@ class CompiledPrograms:
 
 
 class ProgramCache:
-    """It only saves time: an entry that is damaged, or can't be read or written, is a miss."""
+    """Compiled steps on the driver's disk. An entry that is damaged, or can't be read or written, is only a miss."""
 
     def __init__(self, folder: str, max_bytes: int = MAX_BYTES) -> None:
         self._folder = Path(folder)

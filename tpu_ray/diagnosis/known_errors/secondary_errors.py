@@ -7,7 +7,7 @@ _BROKEN = "{Connection reset|Connection closed|Socket closed|Broken pipe|Read er
 
 
 def _secondary(summary: str, phrases: list[str], *alternatives: Cause) -> Signature:
-    summary += " This is only an echo: the cause is on another host."
+    summary += " This is a secondary error: the cause is on another host."
     return Signature(Cause.PEER_FAILED, Role.SECONDARY, summary, phrases, alternatives=alternatives, seen_by_peer=True)
 
 

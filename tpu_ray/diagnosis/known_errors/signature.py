@@ -14,7 +14,7 @@ class Role(Enum):
     SYMPTOM = auto()
     """A failure that some cause elsewhere in the log would explain better."""
     DEATH = auto()
-    """A process ended. After an echo, that is only how a survivor goes down."""
+    """A process ended. After a secondary error, that is only how a survivor goes down."""
     HINT = auto()
     """Vague, or a warning that a healthy job may print too."""
     SECONDARY = auto()

@@ -46,7 +46,10 @@ _save_numbers = itertools.count()
 
 
 class SaveBarrier:
-    """Begins once all hosts are here. Each then reports to process 0, whose own report is the outcome."""
+    """Begins once all hosts are here. Each then reports to process 0, whose own report is the outcome.
+
+    They meet at JAX's coordinator and never on the devices, so nothing compiles, or comes between a step's collectives.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self._client = ocp.multihost.get_jax_distributed_client() if jax.process_count() > 1 else None

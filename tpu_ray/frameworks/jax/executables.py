@@ -111,6 +111,7 @@ class Executables:
 
 
 def cache_key(programs: Iterable[str], mesh: Mesh) -> str:
+    """Of all that a compile's result depends on, so that an earlier run's can stand in for it."""
     client = mesh.devices.flat[0].client
     facts = [
         (_FORMAT_VERSION, jax.__version__, jaxlib.version.__version__, client.platform, client.platform_version),

@@ -77,7 +77,7 @@ def wait_for_release(timeout_s: float) -> list[Holder]:
 
 
 def safe_command(arguments: list[str]) -> str:
-    """A stranger's command line, short and without whatever looks like a secret."""
+    """Another process's command line, short and without whatever looks like a secret."""
     shown = []
     secret_follows = False
     for argument in arguments:

@@ -79,6 +79,7 @@ def gather_briefly(*args: Any, **kwargs: Any) -> BriefFacts:
 
 
 def hold_back(facts: HostFacts) -> BriefFacts:
+    """Every host has the list of all hosts, so to send long values from each would cost the square of their number."""
     variables, digests = dict(facts.variables), {}
     for name, variable in facts.variables.items():
         if len(variable.value) > _MAX_SENT:
