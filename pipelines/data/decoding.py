@@ -89,6 +89,6 @@ def _refuse_binary(name: str, sample: bytes, encoding: str) -> None:
             raise InputError(f"{name} is {kind}. {_TAKES}")
     text = sample.decode(encoding, errors="replace")
     # With no byte-order mark, a file of 16-bit numbers can pass for text in some script.
-    is_doubtful = encoding.endswith(("-le", "-be")) and sum(map(str.isascii, text)) <= len(text) // 20
+    is_doubtful = encoding in ("utf-16-le", "utf-16-be") and sum(map(str.isascii, text)) <= len(text) // 20
     if is_doubtful or len(_CONTROL_CHARACTER.findall(text)) > max(1, len(text) // 20):
         raise InputError(f"{name} is binary, not text. {_TAKES}")

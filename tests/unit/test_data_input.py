@@ -80,6 +80,12 @@ def test_a_file_with_no_mark_need_not_start_in_ascii(encoding, line):
     assert tokens_of(write("a.txt", (line * 50).encode(encoding))) == as_documents(line * 50)
 
 
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
+def test_utf_32_with_no_mark_needs_no_ascii_at_all(encoding):
+    text = "我们在这里训练一个模型。" * 50 + "\n"
+    assert tokens_of(write("a.txt", text.encode(encoding))) == as_documents(text)
+
+
 @pytest.mark.parametrize("form", ["crlf", "utf-16-le with bom", "gzipped notepad"])
 def test_characters_and_line_ends_may_straddle_chunks(form, monkeypatch):
     monkeypatch.setattr(decoding, "CHUNK_BYTES", 7)
