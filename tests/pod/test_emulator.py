@@ -12,10 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+import tpu_ray
 from tests.pod.commands import TEST_WORKLOADS
 from tests.pod.pods import is_running
 from tests.waiting import wait_until
 from tpu_ray.cluster.local import registry
+from tpu_ray.cluster.survey import survey
 
 TRACE = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind", "-e", "signal=none"]
 
@@ -68,3 +70,13 @@ def test_a_pod_that_is_kept_up_serves_other_commands_and_goes_with_its_owner(use
     owner.process.send_signal(number)
     owner.finish(code)
     wait_until(lambda: not any(is_running(process.pid) for process in processes) and not folder.exists())
+
+
+def test_a_host_that_does_not_start_gets_a_second_try(tmp_path):
+    failed = tmp_path / "failed"
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os\nif not os.path.exists({str(failed)!r}):\n    os.mkdir({str(failed)!r})\n    os.kill(os.getpid(), 9)"
+    )
+    with tpu_ray.emulate("v4-8", host_env={0: {"PYTHONPATH": str(tmp_path)}}, dashboard=False):
+        assert [live.state for live in survey()] == ["free"]
+    assert failed.exists()

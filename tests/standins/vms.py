@@ -133,7 +133,9 @@ def _set_up_ssh(folder, names):
     # ssh finds its settings through the password file, not through HOME.
     for program in ("ssh", "scp"):
         real = shlex.join([shutil.which(program), "-F", str(folder / "ssh_config")])
-        _write(folder / "bin" / program, f'#!/bin/sh\nexec {real} "$@"\n', 0o755)
+        # Real hosts have cores of their own. These start Ray in turn, since a raylet waits only 15 s for its agents.
+        in_turn = f'case "$*" in *" join") exec flock {shlex.quote(str(folder / "join.lock"))} {real} "$@"; esac'
+        _write(folder / "bin" / program, f'#!/bin/sh\n{in_turn}\nexec {real} "$@"\n', 0o755)
 
 
 @contextmanager

@@ -95,11 +95,17 @@ class Pod:
             self._boot_host(rank)
         head.start_ray()
         # Side by side, but not too many: a raylet gives up on its agents after a fixed 15 s.
-        starting = ThreadPoolExecutor(2 * len(os.sched_getaffinity(0)))
+        starting = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         try:
-            list(starting.map(LocalNode.start_ray, self._hosts.values()))
+            starts = {rank: starting.submit(host.start_ray) for rank, host in self._hosts.items()}
+            failed = [rank for rank, start in starts.items() if start.exception()]
         finally:
             starting.shutdown(wait=False, cancel_futures=True)
+        # On a busy machine even that can be too many, so each of these gets a second try by itself.
+        for rank in failed:
+            self._hosts[rank].kill()
+            self._boot_host(rank)
+            self._hosts[rank].start_ray()
 
     def _boot_host(self, rank: int) -> None:
         slice_index, worker_id = divmod(rank, self._shape.hosts)

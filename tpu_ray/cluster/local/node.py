@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,8 @@ class LocalNode:
 
     def start_ray(self) -> None:
         assert self._process.stdin is not None
-        self._process.stdin.write(b"go\n")
+        with suppress(BrokenPipeError):  # It has died, and its log says why.
+            self._process.stdin.write(b"go\n")
         ready = self.folder / "work" / "ready"
         deadline = time.monotonic() + _START_TIMEOUT_S
         while not ready.exists():
