@@ -36,6 +36,7 @@ from tpu_ray.runtime.main import Finished, run_call
 from tpu_ray.runtime.progress import ProgressReporter
 from tpu_ray.slices.inventory import EMULATED_LABEL, WORKER_LABEL, LiveSlice, TpuNode
 from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.training import worker
 from tpu_ray.training.config import Fault
 
 # Each tick of the clock takes real time, so these are shorter than the defaults.
@@ -172,6 +173,9 @@ class _Committer:
     """The pool of one thread that a `CheckpointWriter` has, but it dies with its runtime."""
 
     def __init__(self, size):
+        pass
+
+    def shutdown(self, wait):
         pass
 
     def submit(self, work):
@@ -325,9 +329,9 @@ class _Provider:
 
     def reserve(self, spec, avoid, *, replacing):
         name, nodes = f"slice-{len(self._pod.slices)}", []
-        for worker in range(spec.shape.hosts):
-            labels = {EMULATED_LABEL: "true", WORKER_LABEL: str(worker)}
-            nodes.append(TpuNode(f"{name}-{worker}", "127.0.0.1", next(self._ports), labels, {"TPU": 4}))
+        for worker_id in range(spec.shape.hosts):
+            labels = {EMULATED_LABEL: "true", WORKER_LABEL: str(worker_id)}
+            nodes.append(TpuNode(f"{name}-{worker_id}", "127.0.0.1", next(self._ports), labels, {"TPU": 4}))
         self._pod.slices.append(LiveSlice(name, spec.shape, nodes))
         reservation = SimpleNamespace(slices=self._pod.slices[-1:], nodes=nodes, release=lambda: None)
         return _Actors(self._pod, reservation, spec)
@@ -498,6 +502,7 @@ def without_ray(patch):
     patch.setattr(context, "_runtime", _PerThread())
     patch.setattr(writer, "ThreadPoolExecutor", _Committer)
     patch.setattr(files, "_sync", lambda path: None)  # No disk loses its power here.
+    patch.setattr(worker, "gc", SimpleNamespace(collect=int))  # It would go through all of pytest's objects.
     patch.setattr(Fault, "strike", _strike)
     patch.setitem(frameworks._FRAMEWORKS, "numpy", ("numpy", "tests.standins.numpy_framework:NumPy"))
     for name in ("read", "write", "remove"):

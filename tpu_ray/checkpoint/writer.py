@@ -23,6 +23,11 @@ class CheckpointWriter:
         self._committer = ThreadPoolExecutor(1)
         self._commit: Future[None] | None = None
 
+    def close(self) -> None:
+        """Lets go of the state. The driver's handle on this object may live on, as in a traceback."""
+        self._committer.shutdown(wait=False)
+        del self._engine
+
     def restore(self, location: str) -> str | None:
         """Says what is wrong with the checkpoint, if anything is."""
         try:

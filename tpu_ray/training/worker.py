@@ -80,7 +80,8 @@ class TrainWorker:
     def close(self) -> None:
         """Frees the devices for whatever the gang does next."""
         this_runtime().announce_sigterm(False)
-        del self._engine, self._writer, self._workload
+        self._writer.close()
+        del self._engine, self._workload
         self._in_flight.clear()
         gc.collect()
 
