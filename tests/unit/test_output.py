@@ -39,7 +39,7 @@ def test_a_line_waits_for_its_end_and_an_endless_one_is_cut():
     assert 2**16 < len(buffer.take_lines()) < 5 * 2**20
 
 
-def test_a_scripts_own_absl_log_is_not_chatter():
+def test_a_scripts_own_absl_log_is_not_noise():
     assert is_noise("I0000 00:00:1725383433.302361    2870 pjrt_api.cc:78] PJRT_Api is set")
     assert not is_noise("I1225 06:30:21.123456 140234567 train.py:88] step 10 loss 2.3")
 

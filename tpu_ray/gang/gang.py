@@ -37,9 +37,10 @@ def reserve(
     shape, env = resolve_slice(name), dict(env or {})
     spec = GangSpec(shape, framework, env, python, num_slices, skip_checks, Timeouts.of(timeouts), isolated)
     require_connection()
-    controller = GangController(spec, _WaitingForOwnSlice(shape.name))
+    controller = GangController(spec, observer := _WaitingForOwnSlice(shape.name))
     try:
         controller.reserve()
+        observer.has_reserved = True
         controller.start()
     except BaseException:
         controller.close()
@@ -61,10 +62,12 @@ class _WaitingForOwnSlice(Observer):
 
     def __init__(self, slice_name: str) -> None:
         self._slice_name = slice_name
+        self.has_reserved = False
 
     def status(self, text: str) -> None:
         held = any(gang._controller.spec.shape.name == self._slice_name for gang in list(_open_gangs))
-        super().status(f"{text}. This process holds one itself: gang.close() releases it." if held else text)
+        advise = held and not self.has_reserved
+        super().status(f"{text}. This process holds one itself: gang.close() releases it." if advise else text)
 
 
 class Gang:
