@@ -1,5 +1,10 @@
 """The dispatcher, with answers and failures in orders that a real pod rarely brings."""
 
+import signal
+import sys
+import threading
+import traceback
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -201,3 +206,20 @@ def test_a_host_that_never_starts_is_named(pod):
     pod.at("start", 1, FAULTS["stall"])
     found = failure_of(pod.gang.restart)
     assert (found.cause, found.hosts) == ("host_missing", [1])
+
+
+def test_a_signal_that_does_not_wake_the_waiting_thread_still_interrupts_it(pod):
+    def callers():
+        return [frame.name for frame in traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])]
+
+    def interrupt(runtime):
+        wait_until(lambda: callers()[-3:] == ["result", "exception", "wait"])
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        runtime.hang()
+
+    pod.clock.limit = pod.clock.now()
+    pod.at("call", 0, interrupt)
+    pending = pod.gang.submit(meet)
+    with pytest.raises(KeyboardInterrupt):
+        pending.result()
+    assert not pending.done()

@@ -24,6 +24,8 @@ Payload = Any
 
 # Past this, one copy in the object store beats a copy in each host's request.
 _MAX_INLINE = 100_000
+# Python handles a signal that came just before a wait only once that wait has ended.
+_SIGNAL_CHECK_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,9 @@ class PendingCall:
 
     def result(self) -> list[Any]:
         """Waits for every host, and gives their results in rank order. Raises GangError if any host failed."""
-        self._future.exception()
+        while not self._future.done():
+            with suppress(TimeoutError):
+                self._future.exception(_SIGNAL_CHECK_S)
         self._after()
         return self._results
 
