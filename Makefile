@@ -26,7 +26,7 @@ lint: setup
 
 test: lint
 	$(BIN)/python tests/fetch_models.py
-	$(OFFLINE) $(BIN)/pytest $(ARGS)
+	$(OFFLINE) $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-quick: setup
 	$(OFFLINE) $(BIN)/pytest -m "not slow" $(ARGS)

@@ -23,6 +23,14 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests on a pod run one at a time and in order. A second process runs the others beside them."""
+    for item in items:
+        needs_pod = item.path.parent.name == "pod" and "compiler_env" not in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("pod" if needs_pod else item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("compiler") and not find_spec("libtpu"):
         pytest.skip("needs the TPU compiler, libtpu, which `make test-compiler` installs")
@@ -31,7 +39,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["stand-in", pytest.param("libtpu", marks=pytest.mark.compiler)])
 def compiler_env(request, tmp_path_factory):
     """Variables for `fit`'s process: once with a stand-in for the TPU compiler, and once with the real one."""
-    return standin_compiler(tmp_path_factory.mktemp("compiler")) if request.param == "stand-in" else {}
+    return standin_compiler(tmp_path_factory.mktemp("compiler")) if request.param == "stand-in" else {"XLA_FLAGS": ""}
 
 
 @pytest.fixture(autouse=True)

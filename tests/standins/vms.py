@@ -99,6 +99,7 @@ def _make_image(vm, key, shape, worker_id, names):
         "RAY_OVERRIDE_LABELS": json.dumps({EMULATED_LABEL: "true"}),
         "RAY_enable_worker_prestart": "false",
         "RAY_prestart_worker_first_driver": "false",
+        "XLA_FLAGS": os.environ["XLA_FLAGS"],
         "PATH": "/run/vm/bin:/usr/bin:/bin",
         "PIP_CONFIG_FILE": os.devnull,
         "PIP_NO_INDEX": "1",
