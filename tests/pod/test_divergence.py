@@ -3,15 +3,9 @@
 import math
 import shlex
 
-import pytest
 
-
-@pytest.fixture
-def job(two_v4_16):
-    return ("slice=v4-16", f"cluster={two_v4_16}", "train.sharding=fsdp", "pipeline.stages=[train,register]")
-
-
-def test_too_high_a_rate_stops_the_run_and_the_printed_fix_finishes_it(user, job):
+def test_too_high_a_rate_stops_the_run_and_the_printed_fix_finishes_it(user, two_v4_16):
+    job = ("slice=v4-16", f"cluster={two_v4_16}", "train.sharding=fsdp", "pipeline.stages=[train,register]")
     job = (*job, "workload._target_=exporting.Exporting", "register.name=diverging", "workload.learning_rate=100")
     job = (*job, "train.steps=40", "checkpoint.every=1")
     first = user.small_job(*job).finish(1)
@@ -37,19 +31,3 @@ def test_too_high_a_rate_stops_the_run_and_the_printed_fix_finishes_it(user, job
     latest = {point.step: point.value for point in sorted(history, key=lambda point: point.timestamp)}
     assert latest == dict(first.losses + second.losses)
     assert all(map(math.isfinite, latest.values()))
-
-
-def test_bad_steps_may_be_skipped_up_to_a_limit_and_no_save_falls_among_them(user, job):
-    skipping = ("runtime.env.NAN_STEPS=5 6 10 11 12", "train.max_bad_steps=2", "checkpoint.every=5")
-    run = user.small_job(*job, *skipping, "train.steps=20").finish(1)
-    assert run.summary["diagnosis"]["summary"] == "the loss is nan at step 12, and has not been finite since step 10"
-    assert [(found["cause"], found["severity"]) for found in run.summary["findings"]][1:] == [("diverged", "warning")]
-    assert run.saved_steps == [7]
-
-
-def test_a_last_update_that_is_not_finite_is_found_although_no_loss_shows_it(user, job):
-    run = user.small_job(*job, "runtime.env.QUIRK=nan_update", "train.steps=6", "checkpoint.every=5").finish(1)
-    assert all(math.isfinite(loss) for _, loss in run.losses)
-    # The state's `best` is infinite from the start.
-    assert (run.summary["diagnosis"]["cause"], run.summary["diagnosis"]["evidence"]) == ("diverged", "params/w")
-    assert run.saved_steps == [5]

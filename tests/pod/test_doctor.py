@@ -119,14 +119,14 @@ def test_hosts_that_die_together_are_all_named_before_ray_has_noticed(user):
         with tpu_ray.reserve("v4-32", framework=None) as gang:
             for pids in (os.getpid, actor_pid):
                 _, first, _, second = gang.run(pids)
-                seconds_actor = gang.run(actor_pid)[3]
+                last_actor = gang.run(actor_pid)[3]
                 pending = gang.submit(time.sleep, 999)
                 # Paused, so that the driver can't ask it in between the two kills.
-                os.kill(seconds_actor, signal.SIGSTOP)
+                os.kill(last_actor, signal.SIGSTOP)
                 os.kill(first, signal.SIGKILL)
                 os.kill(second, signal.SIGKILL)
                 with suppress(ProcessLookupError):
-                    os.kill(seconds_actor, signal.SIGCONT)
+                    os.kill(last_actor, signal.SIGCONT)
                 found = failure_of(pending.result)
                 assert (found.cause, found.hosts) == ("host_crashed", [1, 3])
                 gang.restart()

@@ -74,9 +74,8 @@ def test_a_pod_that_is_kept_up_serves_other_commands_and_goes_with_its_owner(use
 
 def test_a_host_that_does_not_start_gets_a_second_try(tmp_path):
     failed = tmp_path / "failed"
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import os\nif not os.path.exists({str(failed)!r}):\n    os.mkdir({str(failed)!r})\n    os.kill(os.getpid(), 9)"
-    )
+    die_once = f"import os\nif not os.path.exists('{failed}'):\n    os.mkdir('{failed}')\n    os._exit(1)"
+    (tmp_path / "sitecustomize.py").write_text(die_once)
     with tpu_ray.emulate("v4-8", host_env={0: {"PYTHONPATH": str(tmp_path)}}, dashboard=False):
         assert [live.state for live in survey()] == ["free"]
     assert failed.exists()

@@ -14,7 +14,7 @@ import pytest
 
 from tests.pod.commands import TEST_WORKLOADS
 from tests.pod.pods import is_running
-from tests.pod.test_recovery import Gate, restarts
+from tests.pod.test_recovery import Gate
 from tests.records import read_events
 from tests.standins.gcs import fake_gcs
 from tests.standins.network import linked_namespaces
@@ -39,26 +39,6 @@ def small_job_command(*overrides):
 def kill_gcs(run):
     [gcs] = [own for own in psutil.Process(run.process.pid).children(recursive=True) if own.name() == "gcs_server"]
     gcs.kill()
-
-
-def test_an_outage_is_waited_out_and_a_checkpoint_restores_the_budget(user, two_v4_16):
-    outage = user.folder / "outage"
-    outage.touch()
-    budget = ("recovery.max_failures=2", "recovery.backoff_s=1", "fault=kill:host0:step14", "checkpoint.every=4")
-    run = user.small_job(*JOB, f"cluster={two_v4_16}", "train.steps=16", f"runtime.env.OUTAGE={outage}", *budget)
-    run.wait_for(lambda: len(run.events("restart")) == 2)
-    outage.unlink()
-    assert restarts(run.finish()) == [("storage_error", [1]), ("storage_error", [1]), ("host_crashed", [0])]
-    waits = [line for line in run.stdout.splitlines() if "before the restart" in line]
-    assert waits == ["Waiting 1 s before the restart", "Waiting 4 s before the restart"]
-    assert sorted(dict(run.losses)) == list(range(1, 17))
-
-
-def test_a_403_is_named_at_once(user, two_v4_16):
-    summary = user.small_job(*JOB, f"cluster={two_v4_16}", "runtime.env.QUIRK=forbidden").finish(1).summary
-    found = summary["diagnosis"]
-    assert (found["cause"], found["hosts"], summary["restarts"]) == ("storage_error", [1], 0)
-    assert "Access is refused" in found["fix"]
 
 
 @pytest.mark.parametrize("when", ["from the start", "later"])

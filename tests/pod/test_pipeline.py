@@ -45,7 +45,7 @@ def test_the_main_job_learns_real_text(main_job):
     assert sorted(event["rank"] for event in run.events("runtime_started")) == [0, 1, 2, 3]
 
 
-def test_the_terminal_gets_a_line_per_stage_and_the_log_gets_the_chatter(main_job):
+def test_the_terminal_gets_a_line_per_stage_and_the_log_gets_the_rest(main_job):
     _, run = main_job
     stages = ["preflight", "init", "memory", "train", "evaluate", "register"]
     assert re.findall(r"^\[(\w+)\] ", run.stdout, re.M) == stages

@@ -15,8 +15,6 @@ from tests.waiting import wait_until
 
 STEPS = 24
 JOB = ("slice=v4-16", f"train.steps={STEPS}", "checkpoint.every=4", "train.sharding=fsdp", "pipeline.stages=[train]")
-# A memory reading rides on a call, so this keeps short steps from sharing one.
-STEP_BY_STEP = "memory.every_s=0"
 
 
 @pytest.fixture(scope="module")
@@ -50,15 +48,13 @@ class Gate:
 
     def __init__(self, user, step):
         self._file = user.folder / f"gate{step}"
-        self.step = step
-        self.overrides = (f"runtime.env.GATE={self._file}", f"runtime.env.GATE_STEP={step}", STEP_BY_STEP)
+        self.overrides = (f"runtime.env.GATE={self._file}", f"runtime.env.GATE_STEP={step}")
 
     def is_reached(self):
         return self._file.with_suffix(".reached").exists()
 
     def wait_for(self, run):
-        run.wait_for(self.is_reached)
-        run.wait_for_step(self.step - 2)
+        run.wait_for(lambda: self.is_reached() and run.events("step"))
 
     def open(self):
         self._file.touch()
@@ -66,7 +62,9 @@ class Gate:
 
 def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, user, two_v4_16):
     faults = "fault=[kill:host0:step2,kill:host1:step7,stall:host0:step14,preemption:host1:step19]"
-    overrides = ("stall_timeout_s=12", "recovery.max_per_slice=9", "train.compile_cache=false", STEP_BY_STEP)
+    overrides = ("stall_timeout_s=12", "recovery.max_per_slice=9", "train.compile_cache=false")
+    # The hosts pause for a check soon after the notice, and no save is due there.
+    overrides += ("train.check_every=21",)
     run = user.small_job(*JOB, f"cluster={two_v4_16}", faults, *overrides, "checkpoint.every=6").finish()
     assert restarts(run) == [("host_crashed", [0]), ("host_crashed", [1]), ("host_stalled", [0]), ("preempted", [1])]
     assert_same_training(undisturbed, run)
@@ -78,7 +76,7 @@ def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, user, two_v4_16)
     # A notice loses no step: all hosts save at the one that they stop at.
     after_notice = [step for step, _ in run.losses if step >= 19]
     assert after_notice == list(range(19, STEPS + 1))
-    assert 19 <= run.events("restored")[-1]["step"] < STEPS
+    assert 19 <= run.events("restored")[-1]["step"] <= 21
 
     first_runtimes = {event["pid"] for event in run.events("runtime_started")[:2]}
     lines = (run.folder / "run.log").read_text().splitlines()
@@ -140,7 +138,7 @@ def test_ctrl_c_sigterm_and_kill_each_leave_a_run_that_goes_on_while_mlflow_come
             gate = Gate(user, step)
             if number == signal.SIGKILL:
                 proxy.mode = "down"
-            run = user.small_job(*same, "checkpoint.every=10", *gate.overrides)
+            run = user.small_job(*same, "checkpoint.every=10", "train.check_every=8", *gate.overrides)
             gate.wait_for(run)
             run.process.send_signal(number)
             gate.open()
@@ -208,7 +206,7 @@ def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturb
         host_env = {1: cloud_a.env, 3: cloud_b.env}
         with tpu_ray.emulate("v4-16", 2, host_env, dashboard=False) as pod:
             gate = Gate(user, 6)
-            slowly = ("runtime.env.QUIRK=slow_host", "checkpoint.every=100")
+            slowly = ("runtime.env.QUIRK=slow_host", "checkpoint.every=100", "train.check_every=3")
             run = user.small_job(*JOB, f"cluster={pod.address}", *gate.overrides, *slowly)
             gate.wait_for(run)
             first = busy()
@@ -225,9 +223,9 @@ def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturb
     assert os.path.isdir(run.summary["checkpoint_dir"])
 
 
-def test_a_hangup_saves_before_the_driver_exits_while_steps_share_calls(user, v4_8):
+def test_a_hangup_saves_before_the_driver_exits(user, v4_8):
     gate = Gate(user, 150)
-    job = ("slice=v4-8", f"cluster={v4_8}", "train.steps=100000", "checkpoint.every=100000", "memory.every_s=30")
+    job = ("slice=v4-8", f"cluster={v4_8}", "train.steps=100000", "checkpoint.every=100000")
     # A suite under nohup ignores SIGHUP, and so would the pipeline.
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:

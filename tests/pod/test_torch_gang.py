@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 from importlib.util import find_spec
 
 import ml_dtypes
@@ -122,3 +123,12 @@ def test_a_runtime_with_too_few_devices_fails_the_init_check(gang):
         tpu_ray.reserve("v4-16", framework="torch_xla", env={"CPU_NUM_DEVICES": "2"})
     assert failure.value.diagnosis.cause == "topology_unavailable"
     assert "2 local devices came up, not 4" in failure.value.diagnosis.summary
+
+
+@pytest.mark.parametrize(("differ", "cause"), [("program", "program_mismatch"), ("weights", "hosts_independent")])
+def test_hosts_that_train_are_compared(gang, differ, cause):
+    from tests.pod.workloads.torch_apart import Apart
+
+    with pytest.raises(tpu_ray.GangError) as raised:
+        tpu_ray.train(gang, partial(Apart, 0.05, differ), tpu_ray.TrainConfig(steps=10, batch_size=32))
+    assert raised.value.diagnosis.cause == cause

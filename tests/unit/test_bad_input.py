@@ -55,6 +55,8 @@ def elsewhere(tmp_path, monkeypatch):
         ("resume_allow=model.learning_rate", "set resume too"),
         ("resume_allow=[train.sead]", "Did you mean train.seed?"),
         ("train.max_bad_steps=-1", "at least 0"),
+        ("recovery.backoff_s=-1", "recovery.backoff_s must be at least 0"),
+        ("recovery.max_failures=-1", "recovery.max_failures must be at least 0"),
         ("resume=nowhere", "not the folder of a training run"),
         ("mlflow.tracking_uri=htp://me:hunter22@host", "***"),
         ("memory.probe=1TiB", "can't fit"),

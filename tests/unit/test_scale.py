@@ -15,7 +15,7 @@ from tests.standins.hosts import JAX, healthy_hosts, python_with, with_variables
 from tpu_ray.cli.scripts.execution import Execution
 from tpu_ray.core.clock import Clock
 from tpu_ray.core.errors import Diagnosis, GangError, findings_json
-from tpu_ray.core.messages import HostView, NewInputs, Phase, Progress, Raised, Stack, Unreachable
+from tpu_ray.core.messages import HostMemory, HostView, NewInputs, Phase, Progress, Raised, Stack, Unreachable
 from tpu_ray.diagnosis import agreement, memory
 from tpu_ray.diagnosis.availability import slices_table, why_unavailable
 from tpu_ray.diagnosis.checks import run_checks, variables_table
@@ -244,7 +244,7 @@ def a_third_slow(count):
 
 
 def memory_table(count):
-    report = MemoryReport(readings(count), [memory.HostMemory(GIB, 2 * GIB)] * count)
+    report = MemoryReport(readings(count), [HostMemory(GIB, 2 * GIB)] * count)
     return lambda: report.table(whole=True) and report.table()
 
 

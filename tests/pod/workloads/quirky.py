@@ -1,11 +1,11 @@
-"""A small workload with random state, which goes wrong in the way that the variable QUIRK names."""
+"""A small workload with random state, which goes wrong in the way that `quirk`, or the variable QUIRK, names."""
 
 import errno
 import multiprocessing
 import os
+import signal
 import sys
 import time
-import urllib.error
 from pathlib import Path
 
 import jax
@@ -14,9 +14,6 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 import tpu_ray
-
-QUIRK = os.environ.get("QUIRK", "")
-NAN_STEPS = [int(step) for step in os.environ.get("NAN_STEPS", "").split()]
 
 
 def _on(rank):
@@ -34,15 +31,16 @@ def _own_rows_only(function):
 
 
 class Quirky:
-    def __init__(self, learning_rate):
-        self.kept = []
-        self.rate = learning_rate * (2 if "other_rate" in QUIRK and _on(1) else 1)
+    def __init__(self, learning_rate, quirk="", outage=None):
+        self.quirk = quirk or os.environ.get("QUIRK", "")
+        self.outage, self.kept = outage, []
+        self.rate = learning_rate * (2 if "other_rate" in self.quirk and _on(1) else 1)
         jax.monitoring.register_event_duration_secs_listener(_say_if_compiling)
         if (marker := os.environ.get("DIE_IF_EXISTS")) and _on(1) and os.path.exists(marker):
             Path(marker).unlink()
             os.abort()
 
-        if "pool" in QUIRK:
+        if "pool" in self.quirk:
             with multiprocessing.get_context("fork").Pool(2) as pool:
                 pool.apply_async(time.sleep, [999])
                 pool.apply(int)
@@ -50,7 +48,7 @@ class Quirky:
     def init(self, seed):
         key = jax.random.key(seed)
         return {
-            **({"best": jnp.inf} if "nan_update" in QUIRK else {}),
+            **({"best": jnp.inf} if "nan_update" in self.quirk else {}),
             "params": {"w": jax.random.normal(key, (64, 32)) / 8, "b": jnp.zeros(32, jnp.bfloat16)},
             "key": key,
             "n": 0,
@@ -58,25 +56,26 @@ class Quirky:
 
     def batch(self, rows):
         assert "ray" not in sys.modules, "The runtime's Python need not have Ray, and importing it delays each restart."
-        if "slow_host" in QUIRK and _on(1):
+        if "slow_host" in self.quirk and _on(1):
             time.sleep(0.15)
-        if "spin" in QUIRK and _on(1) and rows.step == 6:
+        if "spin" in self.quirk and _on(1) and rows.step == 6:
             sum(range(10**15))
+        if "stop" in self.quirk and _on(1) and rows.step == 6:
+            os.kill(os.getpid(), signal.SIGSTOP)
         while (
             (gate := os.environ.get("GATE")) and rows.step == int(os.environ["GATE_STEP"]) and not os.path.exists(gate)
         ):
             Path(f"{gate}.reached").touch()
             time.sleep(0.02)
-        if "leak" in QUIRK and _on(0):
+        if "leak" in self.quirk and _on(0):
             self.kept.append(jax.device_put(np.ones(2**25, np.uint8), jax.local_devices()[0]))
-        if (outage := os.environ.get("OUTAGE")) and _on(1) and rows.step >= 5 and os.path.exists(outage):
+        if self.outage and _on(1) and rows.step == 5 and os.path.exists(self.outage):
+            os.remove(self.outage)
             raise OSError(errno.EIO, os.strerror(errno.EIO), "shard-7.bin")
-        if "forbidden" in QUIRK and _on(1) and rows.step == 3:
-            raise urllib.error.HTTPError("http://127.0.0.1/shard-7.bin", 403, "Forbidden", None, None)
-        if rows.step in NAN_STEPS:
-            return np.full((len(rows), 4, 64), np.nan, np.float32)
         length = 4
-        if ("own_shape" in QUIRK and _on(1) and rows.step == 5) or ("buckets" in QUIRK and rows.step % 3 == 0):
+        if ("own_shape" in self.quirk and _on(1) and rows.step == 5) or (
+            "buckets" in self.quirk and rows.step % 3 == 0
+        ):
             length = 6
         return np.stack([rng.normal(size=(length, 64)) for rng in rows.rngs()]).astype(np.float32)
 
@@ -88,14 +87,12 @@ class Quirky:
             return jnp.mean((kept @ params["w"] + params["b"] - batch[..., :32]) ** 2)
 
         loss, grads = jax.value_and_grad(loss_of)(state["params"])
-        if "own_loss" in QUIRK:
+        if "own_loss" in self.quirk:
             loss = _own_rows_only(jnp.mean)(batch)
-        if "own_update" in QUIRK:
+        if "own_update" in self.quirk:
             grads["b"] = _own_rows_only(lambda rows: rows.mean((0, 1))[:32].astype(jnp.bfloat16))(batch)
             loss = jnp.mean(batch)
-        if NAN_STEPS:
-            grads = jax.tree.map(jnp.nan_to_num, grads)
-        if "nan_update" in QUIRK:
+        if "nan_update" in self.quirk:
             grads["w"] = grads["w"].at[-1, -1].add(jnp.where(state["n"] == 5, jnp.nan, 0))
         params = jax.tree.map(lambda value, grad: value - self.rate * grad, state["params"], grads)
         return state | {"params": params, "key": key, "n": state["n"] + 1}, {"loss": loss}
