@@ -63,7 +63,7 @@ def test_a_plain_script_is_told_once_that_each_host_trains_alone(user, two_v4_16
 
 def test_an_spmd_script_chooses_its_own_mode(user, two_v4_16):
     command = user.exec("v4-16", two_v4_16, SCRIPTS / "styles.py", "spmd").finish()
-    for line in ("untouched True", "used [1000, 1000, 1000, 1000]", "weight -1498.5 jax False"):
+    for line in ("untouched True", "used [1024, 1024, 1024, 1024]", "weight -1534.5 jax False"):
         assert hosts_that_printed(command, line) == [0, 1]
     assert warnings_of(command) == []
 

@@ -39,7 +39,7 @@ def plain():
 
 def spmd():
     xr.use_spmd()
-    inputs = torch.arange(1000.0).to("xla")
+    inputs = torch.arange(1024.0).to("xla")  # A power of two, so that the mean is exact in any order.
     xs.mark_sharding(inputs, xs.Mesh(range(4), (4,), ("data",)), ("data",))
     say("used", [reading.bytes_used for reading in tpu_ray.device_memory()])
     say("weight", train(inputs), "jax", "jax" in sys.modules)
