@@ -10,7 +10,7 @@ from typing import Any
 from pipelines.config import Config
 from tpu_ray.app import FORMAT_VERSION, CheckpointStore, Claim, RunFolder, check_version, examine, storable
 from tpu_ray.core import InputError
-from tpu_ray.core.files import write_file
+from tpu_ray.core.files import is_remote, write_file
 
 CORPUS_SETTING = "the corpus's hash"
 
@@ -47,7 +47,7 @@ class Lineage:
         theirs = stored["checkpoint_dir"]
         if theirs is None:
             raise InputError(f"The run in {earlier} kept no checkpoints, so it can't be resumed.")
-        location = given or (theirs if "://" in theirs else str(earlier / theirs))
+        location = given or (theirs if is_remote(theirs) else str(earlier / theirs))
         return cls(location, True, True, earlier, stored["run_key"], may_change=may_change)
 
     def claim(self, settings: dict[str, Any], steps: int) -> Claim:

@@ -3,6 +3,7 @@
 from pipelines.job import Job
 from tpu_ray.app import measure, memory_metrics, prove_collective, prove_shared, totals
 from tpu_ray.core import size
+from tpu_ray.core.files import is_remote
 
 
 def preflight(job: Job) -> str:
@@ -10,7 +11,7 @@ def preflight(job: Job) -> str:
     lineage = job.prepared.lineage
     if job.prepared.trains and lineage.dir_was_given:
         prove_shared(
-            job.started_controller if "://" in lineage.checkpoint_dir else job.controller, lineage.checkpoint_dir
+            job.started_controller if is_remote(lineage.checkpoint_dir) else job.controller, lineage.checkpoint_dir
         )
     return f"{job.controller.num_hosts} host(s) checked" + (f", {len(warnings)} warning(s)" if warnings else "")
 

@@ -78,7 +78,7 @@ class Gang:
 
     @property
     def num_hosts(self) -> int:
-        return len(self._controller.hosts.nodes)
+        return self._controller.num_hosts
 
     def run(
         self,
@@ -199,8 +199,8 @@ def gang_line(controller: GangController) -> str:
     if not controller.holds_slice:
         return f"Gang on {spec.shape.name}: released"
     count = f"{spec.num_slices} x " if spec.num_slices > 1 else ""
-    emulated = " (emulated)" if controller.slices[0].emulated else ""
-    hosts = len(controller.hosts.nodes)
+    emulated = " (emulated)" if controller.emulated else ""
+    hosts = controller.num_hosts
     parts = f"{hosts} host{'s' * (hosts > 1)}, {spec.num_devices} device{'s' * (spec.num_devices > 1)}"
     return (
         f"Gang on {count}{spec.shape.name}{emulated}: {parts}, {spec.framework or 'no framework'}, {_state(controller)}"
