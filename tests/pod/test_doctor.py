@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 import tpu_ray
-from tests.pod.test_gang import failure_of
+from tests.failures import failure_of
 from tests.standins.hosts import install_package
 from tests.standins.metadata import fake_metadata, gce_values
 from tests.standins.network import linked_namespaces

@@ -10,8 +10,8 @@ import pytest
 import ray
 
 import tpu_ray
+from tests.failures import failure_of
 from tests.pod.pods import is_running, live_placement_groups
-from tests.pod.test_gang import failure_of
 from tests.waiting import wait_until
 from tpu_ray.cluster.local import registry
 from tpu_ray.cluster.survey import survey

@@ -14,6 +14,7 @@ import pytest
 import ray
 
 import tpu_ray
+from tests.failures import failure_of
 from tests.pod.pods import is_running, live_placement_groups
 from tests.waiting import wait_until
 from tpu_ray.deploy.connect import joined
@@ -38,12 +39,6 @@ def make_collective(rank=None, instead=None):
         return int(multihost_utils.process_allgather(jnp.array(own)).sum())
 
     return collective
-
-
-def failure_of(call, *args, **kwargs):
-    with pytest.raises(tpu_ray.GangError) as raised:
-        call(*args, **kwargs)
-    return raised.value.diagnosis
 
 
 def test_hosts_form_one_machine_and_are_awkward(gang):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tpu_ray
-from tests.pod.test_gang import failure_of
+from tests.failures import failure_of
 from tpu_ray.deploy.connect import joined
 from tpu_ray.runtime.context import sum_of_ranks
 

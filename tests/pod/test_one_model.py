@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import tpu_ray
-from tests.pod.test_gang import failure_of
+from tests.failures import failure_of
 from tests.pod.test_train import events_of, quirky
 from tests.threads.jobs import saved_steps
 from tpu_ray.deploy.connect import joined

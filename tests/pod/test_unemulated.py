@@ -8,9 +8,9 @@ from ray.core.generated import autoscaler_pb2
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import tpu_ray
+from tests.failures import failure_of
 from tests.pod.pods import live_placement_groups
 from tests.pod.scraping import exporting_often, scrape_when
-from tests.pod.test_gang import failure_of
 from tests.waiting import wait_until
 from tpu_ray.cluster.local import registry
 from tpu_ray.cluster.local.node import LocalNode

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import tpu_ray
 from tests.standins.thread_pod import point
@@ -48,12 +47,6 @@ class Linear:
 def train(pod, workload=Linear, arguments=(), **config):
     config = tpu_ray.TrainConfig(**{"steps": STEPS, "batch_size": 16, "checkpoint_every": 4, **config})
     return tpu_ray.train(pod.gang, partial(workload, **dict(arguments)), config)
-
-
-def failure_of(function, *args, **kwargs):
-    with pytest.raises(tpu_ray.GangError) as raised:
-        function(*args, **kwargs)
-    return raised.value.diagnosis
 
 
 def saved_steps(folder):

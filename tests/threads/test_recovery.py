@@ -9,13 +9,13 @@ import urllib.error
 import numpy as np
 import pytest
 
+from tests.failures import failure_of
 from tests.standins.thread_pod import ThreadPod, now
 from tests.threads.jobs import (
     FAULTS,
     STEPS,
     Linear,
     assert_same_training,
-    failure_of,
     raising,
     rank,
     saved_steps,

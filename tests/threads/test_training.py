@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import tpu_ray
+from tests.failures import failure_of
 from tests.standins.numpy_framework import DEVICE_BYTES
 from tests.standins.thread_pod import ThreadPod
-from tests.threads.jobs import STEPS, Linear, assert_same_training, failure_of, rank, saved_steps, train
+from tests.threads.jobs import STEPS, Linear, assert_same_training, rank, saved_steps, train
 from tpu_ray.core.errors import InputError
 from tpu_ray.runtime.context import this_runtime
 
