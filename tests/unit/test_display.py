@@ -51,7 +51,8 @@ def gang_on(name, slice_name):
     shape = resolve_slice(name)
     nodes = [TpuNode("", "10.0.0.1", 0, {WORKER_LABEL: str(rank)}, {"TPU": 4}) for rank in range(shape.hosts)]
     slices, hosts = [LiveSlice(slice_name, shape, nodes)], SimpleNamespace(nodes=nodes)
-    return Gang(SimpleNamespace(spec=GangSpec(shape), holds_slice=True, slices=slices, hosts=hosts, dispatcher=None))
+    placed = {"slices": slices, "hosts": hosts, "num_hosts": len(nodes), "emulated": slices[0].emulated}
+    return Gang(SimpleNamespace(spec=GangSpec(shape), holds_slice=True, dispatcher=None, **placed))
 
 
 def test_users_text_stays_text():
