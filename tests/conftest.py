@@ -1,6 +1,7 @@
 import os
 import signal
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,15 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
 )
 
+# For speed alone. One test in pod/test_emulator.py runs the main job without them.
+os.environ.update(
+    PYTHONPATH=str(Path(__file__).parent / "startup"),
+    OPENBLAS_NUM_THREADS="1",
+    # Tests compile much and run little. The CPU's compiler gets seven times quicker, and its programs half as fast.
+    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+
 # A suite started in the background ignores SIGINT, and so would the commands to which tests send Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -23,12 +33,21 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+SHARED_PODS = {"v4_8", "two_v4_16", "v4_32"}
+
+
+def group_of(item):
+    """Two processes take the groups in this order. The pods of one group would be in each other's way."""
+    if item.path.parent.name != "pod" or "compiler_env" in item.fixturenames:
+        return 2, item.path.stem
+    return (0, "shared-pods") if SHARED_PODS & set(item.fixturenames) else (1, "own-pods")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests on a pod run one at a time and in order. A second process runs the others beside them."""
+    items.sort(key=lambda item: group_of(item)[0])
     for item in items:
-        needs_pod = item.path.parent.name == "pod" and "compiler_env" not in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("pod" if needs_pod else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)[1]))
 
 
 def pytest_runtest_setup(item):

@@ -8,23 +8,11 @@ import tpu_ray
 from tests.pod.commands import User
 from tests.pod.pods import pod_in_background
 
-# These tests compile much and run little. The CPU's compiler gets seven times quicker, and its programs half as fast.
-QUICK_XLA_FLAGS = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-)
-
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.slow)
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _quick_compiler():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", QUICK_XLA_FLAGS)
-        yield
 
 
 @pytest.fixture(scope="package")

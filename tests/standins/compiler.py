@@ -21,11 +21,13 @@ _CHIPS = {
     "v6e": (1, 31.25),
     "tpu7x": (2, 94.75),
 }
+STARTUP = Path(__file__).parents[1] / "startup/sitecustomize.py"
 
 
 def standin_compiler(folder):
     """The variables with which a Python gets it."""
-    (folder / "sitecustomize.py").write_text(f"import runpy; runpy.run_path({__file__!r})['install']()")
+    install_it = f"import runpy; runpy.run_path({__file__!r})['install']()"
+    (folder / "sitecustomize.py").write_text(f"{STARTUP.read_text()}\n{install_it}")
     return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}"}
 
 

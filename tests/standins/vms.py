@@ -99,7 +99,8 @@ def _make_image(vm, key, shape, worker_id, names):
         "RAY_OVERRIDE_LABELS": json.dumps({EMULATED_LABEL: "true"}),
         "RAY_enable_worker_prestart": "false",
         "RAY_prestart_worker_first_driver": "false",
-        "XLA_FLAGS": os.environ["XLA_FLAGS"],
+        **{name: os.environ[name] for name in ("XLA_FLAGS", "OPENBLAS_NUM_THREADS")},
+        "PYTHONPATH": "/run/vm/startup",
         "PATH": "/run/vm/bin:/usr/bin:/bin",
         "PIP_CONFIG_FILE": os.devnull,
         "PIP_NO_INDEX": "1",
@@ -121,6 +122,7 @@ def _make_image(vm, key, shape, worker_id, names):
     _write(vm / "sshd_config", _SSHD_CONFIG)
     _write(vm / "passwd", f"{Path('/etc/passwd').read_text()}tpu:*:{_UID}:{_UID}::{HOME}:/bin/bash\n")
     _write(vm / "hosts", "127.0.0.1 localhost\n" + "".join(f"{address} {name}\n" for name, address in names.items()))
+    shutil.copytree(REPOSITORY / "tests/startup", vm / "startup")
     (vm / "bin").mkdir()
     (vm / "bin/python3").symlink_to(os.path.realpath(sys.executable))
 
