@@ -14,6 +14,7 @@ from pipelines.serving.endpoint import serve
 from pipelines.serving.hosted import SLICE_BUSY_S
 from pipelines.serving.lease import Lease
 from tpu_ray.app import SliceOptions, Terminal, caught
+from tpu_ray.core import OPTION_SPELLINGS, use_spellings
 
 __all__ = ["serve"]
 
@@ -88,4 +89,5 @@ def _follow(name: str, lease: Lease, terminal: Terminal) -> None:
 
 
 if __name__ == "__main__":
+    use_spellings(OPTION_SPELLINGS)
     _app(prog_name="python -m pipelines.serve")

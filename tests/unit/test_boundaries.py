@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 import tpu_ray
+from pipelines.config import Config
+from pipelines.validation import _keys
 from tpu_ray.cluster import ray_internals
 
 REPOSITORY = Path(__file__).parents[2]
@@ -32,6 +34,21 @@ def test_the_application_needs_only_a_handful_of_the_librarys_modules():
     sources = "".join(path.read_text() for path in (REPOSITORY / "pipelines").rglob("*.py"))
     used = set(re.findall(r"^\s*(?:from|import) tpu_ray\.([\w.]+)", sources, re.M))
     assert used == {"app", "core", "core.files", "core.transfer", "diagnosis.storage", "frameworks.jax.mesh"}
+
+
+def test_the_library_names_no_key_of_the_pipeline():
+    """Except within a whole command for the user to type."""
+    keys = [re.escape(key) + r"\b" for key in _keys(Config) if "." in key]
+    named = re.compile(rf"(?<![\w.-])({'|'.join(keys)}|(cluster|pipeline|workload|slice)=\w|stall_timeout_s)")
+    assert named.search("lower `train.batch_size`")
+    found = [
+        f"{path.name}: {node.value}"
+        for path in (REPOSITORY / "tpu_ray").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and named.search(node.value)
+        if "python -m pipelines.run" not in path.read_text().splitlines()[node.lineno - 1]
+    ]
+    assert found == []
 
 
 def test_every_class_says_what_it_is_for():

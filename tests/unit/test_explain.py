@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from pipelines.validation import SPELLINGS
 from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.settings import OPTION_SPELLINGS, use_spellings
 from tpu_ray.diagnosis.explain import explain
 from tpu_ray.diagnosis.known_errors import SIGNATURES
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
@@ -175,6 +177,21 @@ def test_evidence_is_short_and_holds_no_secret():
         assert BUSY in found.evidence
         assert "hunter" not in found.evidence
         assert len(found.evidence) < 700
+
+
+@pytest.mark.parametrize(
+    ("spellings", "python", "batch_size"),
+    [
+        ({}, "python=", "batch_size"),
+        (OPTION_SPELLINGS, "--python", "batch_size"),
+        (SPELLINGS, "runtime.python", "train.batch_size"),
+    ],
+    ids=["library", "commands", "pipeline"],
+)
+def test_a_fix_names_settings_as_its_reader_types_them(spellings, python, batch_size):
+    use_spellings(spellings)
+    assert f"point `{python}` at" in explained("ModuleNotFoundError: No module named 'jax'")[0].fix
+    assert f"Lower `{batch_size}` or" in explained(ERRORS[Cause.HBM_EXHAUSTED][0])[0].fix
 
 
 def test_every_fix_can_be_typed_and_none_is_destructive():

@@ -174,7 +174,7 @@ def test_what_metadata_says_only_warns(values):
     ],
 )
 @pytest.mark.parametrize("shape", [V4, V7], ids=["v4", "tpu7x"])
-def test_leftovers_are_cleared_unless_the_user_set_them(values, shape):
+def test_leftovers_are_cleared_unless_the_user_set_them(values, shape, pipeline_spellings):
     inherited, chosen = set_on_host_2(values, shape), set_on_host_2(values, shape, Source.USER)
     assert stale_variables(inherited[2], shape, 1) == sorted(values)
     assert gist(check(inherited, shape)) == [(Cause.BAD_ENVIRONMENT, WARNING, [2])]
@@ -245,7 +245,7 @@ def rows(hosts):
     return [" ".join(line.split()) for line in variables_table(hosts).splitlines()]
 
 
-def test_the_table_gives_values_and_sources():
+def test_the_table_gives_values_and_sources(pipeline_spellings):
     table = rows(set_on_host_2({"TPU_HOST_BOUNDS": "1,1,1"}, source=Source.USER))
     assert "TPU_WORKER_ID 3 environment 3" in table
     assert "TPU_HOST_BOUNDS 0-1, 3 environment 1,1,4" in table

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tpu_ray.cli.options import SliceOptions
+from tpu_ray.core.settings import OPTION_SPELLINGS, use_spellings
 
 app = typer.Typer(
     help="Makes a multi-host TPU slice behave like one machine.",
@@ -35,9 +36,7 @@ Json = Annotated[bool, typer.Option("--json", help="One JSON object on standard 
 Tpu = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A TPU VM or pod, reached through gcloud.")]
 Zone = Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="The TPU's zone.")]
 Project = Annotated[str | None, typer.Option("--project", metavar="ID", help="By default, gcloud's own.")]
-ActorGroup = Annotated[
-    str | None, typer.Option(metavar="A,B,...", help="In place of NAME: plain SSH, with the head first.")
-]
+Hosts = Annotated[str | None, typer.Option(metavar="A,B,...", help="In place of NAME: plain SSH, with the head first.")]
 StepTimeout = Annotated[float, typer.Option(metavar="SECONDS", min=1, max=86400, help="For each step on the hosts.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Prints the commands, and runs none.")]
 
@@ -150,7 +149,7 @@ def up(
     name: Tpu = None,
     zone: Zone = None,
     project: Project = None,
-    hosts: ActorGroup = None,
+    hosts: Hosts = None,
     requirements: Annotated[Path | None, typer.Option(metavar="FILE", help="More packages, in pip's format.")] = None,
     framework: Framework = "jax",
     force: Annotated[bool, typer.Option("--force", help="Updates the hosts even if that ends a job.")] = False,
@@ -169,7 +168,7 @@ def down(
     name: Tpu = None,
     zone: Zone = None,
     project: Project = None,
-    hosts: ActorGroup = None,
+    hosts: Hosts = None,
     step_timeout: StepTimeout = 1800,
     dry_run: DryRun = False,
 ) -> None:
@@ -196,4 +195,5 @@ def manifest(
 def main() -> None:
     # Whatever the driver happens to import, it must not take the chips.
     os.environ["JAX_PLATFORMS"] = "cpu"
+    use_spellings(OPTION_SPELLINGS)
     app(sys.argv[1:], prog_name="tpu-ray")

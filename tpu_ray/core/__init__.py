@@ -13,12 +13,13 @@ from tpu_ray.core.redaction import (
     secrets_in_env,
     secrets_in_uri,
 )
-from tpu_ray.core.settings import use_spellings
+from tpu_ray.core.settings import OPTION_SPELLINGS, use_spellings
 from tpu_ray.core.text import SCREEN_COLUMNS, clipped, columns, host_and_port, size, unicode_encoding
 from tpu_ray.core.timeouts import Timeouts
 
 __all__ = [
     "MASK",
+    "OPTION_SPELLINGS",
     "SCREEN_COLUMNS",
     "Cause",
     "Diagnosis",

@@ -4,13 +4,26 @@ The library writes its own Python arguments, such as `checkpoint_dir`. An applic
 gives its spellings once, and the runtimes get them when they start.
 """
 
+import re
 from collections.abc import Mapping
+
+OPTION_SPELLINGS = {
+    "env=": "--env",
+    "python=": "--python",
+    "tpu_ray.emulate()": "--cluster emulate",
+}
+"""For the commands that take options."""
 
 _spellings: dict[str, str] = {}
 
 
 def setting(name: str) -> str:
     return _spellings.get(name, name)
+
+
+def respelled(text: str) -> str:
+    """For advice that is written before the application is known. Its settings stand in backticks."""
+    return re.sub(r"`([^`]+)`", lambda quoted: f"`{setting(quoted[1])}`", text)
 
 
 def spellings() -> dict[str, str]:

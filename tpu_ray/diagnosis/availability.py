@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.settings import setting
 from tpu_ray.core.text import SCREEN_ROWS, columns, fitted, height, ranges
 from tpu_ray.slices.inventory import LiveSlice
 from tpu_ray.slices.shape import SliceShape
@@ -94,7 +95,7 @@ def why_unavailable(slices: list[LiveSlice], shape: SliceShape, wanted: int) -> 
             if not matching
             else f"the cluster has {len(matching)} of the {wanted} slices",
             "Ask for a slice that `tpu-ray status` lists, or set one up with `tpu-ray up` or `tpu-ray manifest`. "
-            "To work without a TPU, use `--cluster emulate` (`cluster=emulate` in the pipeline).",
+            f"To work without a TPU, use `{setting('tpu_ray.emulate()')}`.",
             evidence=f"Slices in the cluster: {present or 'none'}",
         )
         findings.insert(0, absent)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from tpu_ray.core.settings import setting
+
 PACKAGES = ("jax", "jaxlib", "libtpu", "torch", "torch_xla")
 
 
@@ -25,9 +27,12 @@ class Holder:
 class Source(StrEnum):
     """Where a variable's value came from."""
 
-    USER = "runtime.env"
+    USER = "env="
     ENVIRONMENT = "environment"
     METADATA = "metadata"
+
+    def __str__(self) -> str:
+        return setting(self.value)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.core.settings import setting
 from tpu_ray.core.text import size
+from tpu_ray.diagnosis.known_errors.fixes import FIT_COMMAND
 
 READINGS_FOR_GROWTH = 6
 _IMBALANCE = 1.25
@@ -26,7 +27,7 @@ def diagnose_need(bytes_needed: int | None, readings: Sequence[DeviceMemory]) ->
         Cause.HBM_EXHAUSTED,
         f"the compiled step needs {size(bytes_needed)} on a device that has {size(small[0].bytes_limit)}{emulated}",
         f"Lower {setting('batch_size')}, set {setting('sharding=fsdp')}, or take a larger slice. "
-        "`pipeline=fit` shows what fits.",
+        f"{FIT_COMMAND} shows what fits.",
         sorted({reading.rank for reading in small}),
         check="memory",
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.settings import respelled
 from tpu_ray.diagnosis.known_errors import SIGNATURES
 from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
@@ -123,7 +124,7 @@ def _diagnosis(matches: list[_Match]) -> Diagnosis:
     return Diagnosis(
         signature.cause,
         signature.summary,
-        signature.fix or FIXES[signature.cause],
+        respelled(signature.fix or FIXES[signature.cause]),
         hosts=sorted(hosts),
         evidence=best.evidence,
         alternatives=list(signature.alternatives),

@@ -15,6 +15,7 @@ from typing import Any
 
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
 from tpu_ray.core.redaction import remember_env
+from tpu_ray.core.settings import setting
 from tpu_ray.runtime import serialization
 
 COMPILE_TIMEOUT_S = 900.0
@@ -117,7 +118,7 @@ def _tail(file: Path) -> str:
 def _no_answer(status: int | None, timeout_s: float, output: str) -> Diagnosis:
     if status is None:
         summary = f"The compiler's process had not answered after {timeout_s:g} s."
-        fix = "Scan the model's layers so that it compiles faster, or raise `timeouts.slow_phase_s`."
+        fix = f"Scan the model's layers so that it compiles faster, or raise {setting('the timeout slow_phase_s')}."
         return Diagnosis(Cause.HOST_STALLED, summary, fix, evidence=output)
     if status == -signal.SIGKILL:
         summary = "The compiler's process was killed, most likely for lack of memory on this machine."

@@ -103,7 +103,7 @@ class Watchdog:
         if any(self._stopped):
             warn_s, fail_s = STALL_WARNING_S / 2, stall_s
         elif any(host.phase for host in self.progress):
-            fail_s, name = self._timeouts.slow_phase_s, "the timeout slow_phase_s"
+            fail_s, name = self._timeouts.slow_phase_s, setting("the timeout slow_phase_s")
             warn_s = fail_s / 2
         elif timed:
             warn_s = max(STALL_WARNING_S, _WARN_AFTER_STEPS * max(timed))

@@ -11,12 +11,12 @@ from tpu_ray.cluster.connection import connected
 from tpu_ray.cluster.local.node import LocalNode
 from tpu_ray.cluster.local.registry import new_cluster
 from tpu_ray.core.errors import Cause, Diagnosis, InputError
+from tpu_ray.core.settings import setting
 from tpu_ray.slices.identity import is_listed, parse_hostnames, parse_tpu_env, variables_from_metadata
 from tpu_ray.slices.metadata import MetadataError, read_metadata
 from tpu_ray.slices.shape import SliceShape, resolve_slice
 
 _TPU_ENV = "instance/attributes/tpu-env"
-_OR_EMULATE = "To leave the chips alone, use `--cluster emulate` (`cluster=emulate` in the pipeline)."
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class ThisVm:
 
     def why_not(self, wanted: SliceShape, num_slices: int) -> Diagnosis | None:
         """None if a Ray on this machine alone is all that it takes."""
-        fix = f"{self.remedy} {_OR_EMULATE}"
+        or_emulate = f"To leave the chips alone, use `{setting('tpu_ray.emulate()')}`."
+        fix = f"{self.remedy} {or_emulate}"
         if self.shape is None:
             summary = "this machine has TPU chips and no Ray, and neither variables nor metadata name its slice"
         elif self.shape.hosts > 1:
@@ -60,7 +61,7 @@ class ThisVm:
             asked = f"{num_slices} x " * (num_slices > 1) + wanted.name
             summary, fix = (
                 f"this machine is a {self.shape.name}, not {asked}",
-                f"Ask for {self.shape.name}. {_OR_EMULATE}",
+                f"Ask for {self.shape.name}. {or_emulate}",
             )
         else:
             return None

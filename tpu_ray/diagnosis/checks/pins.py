@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from tpu_ray.core.errors import Cause, Diagnosis, Severity
+from tpu_ray.core.settings import setting
 from tpu_ray.diagnosis.checks.common import PodFacts
 from tpu_ray.diagnosis.facts import PACKAGES, Package, PythonFacts
 
@@ -26,7 +27,7 @@ def check_pins(pod: PodFacts) -> Iterator[Diagnosis]:
         for owner, name, wanted in broken_pins(host.python, pod):
             fix = f"Run `{pip_install(host.python, f'{name}{wanted}')}`."
             if name == "libtpu" and {"jax", "torch_xla"} <= packages.keys():
-                fix += " jax and torch_xla pin different versions: give each its own environment (runtime.python)."
+                fix += f" jax and torch_xla pin different versions: give each its own Python (`{setting('python=')}`)."
             yield Diagnosis(
                 Cause.VERSION_MISMATCH,
                 f"{name} is not the version that {owner} was released with.",

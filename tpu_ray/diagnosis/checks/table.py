@@ -47,9 +47,9 @@ def _groups(name: str, hosts: list[HostFacts]) -> list[Group]:
         if variable is None:
             groups["-", _absence(name, host, len(hosts))].append(host.rank)
         elif counts_up and (worker_id := parse_number(variable.value)) is not None:
-            groups[variable.source, worker_id - host.rank].append(host.rank)
+            groups[str(variable.source), worker_id - host.rank].append(host.rank)
         else:
-            groups[variable.source, variable.value or "(empty)"].append(host.rank)
+            groups[str(variable.source), variable.value or "(empty)"].append(host.rank)
     return sorted(((*key, ranks) for key, ranks in groups.items()), key=lambda group: -len(group[2]))
 
 

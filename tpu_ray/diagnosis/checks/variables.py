@@ -42,7 +42,7 @@ def check_variables(pod: PodFacts) -> Iterator[Diagnosis]:
 def _misfit(misfit: Misfit, variable: Variable, host: HostFacts, pod: PodFacts) -> Diagnosis:
     name = misfit.name
     if variable.source is Source.USER:
-        fix = f"Take {name} out of runtime.env (`--env`, `env=`). Each host knows its own."
+        fix = f"Take {name} out of `{Source.USER}`. Each host knows its own."
     else:
         command = f"export {name}={misfit.right_value}" if misfit.right_value else f"unset {name}"
         fix = f"On host {host.rank}, run `{command}` {_WHERE_RAY_STARTS}."
@@ -68,7 +68,7 @@ def _platform(live: Mapping[str, Variable], host: HostFacts, pod: PodFacts) -> I
         yield Diagnosis(
             Cause.CPU_FALLBACK,
             f"{name} keeps {pod.framework} off the chips.",
-            f"Take {name} out of runtime.env (`--env`, `env=`), or set `{name}={tpu}`.",
+            f"Take {name} out of `{Source.USER}`, or set `{name}={tpu}`.",
             hosts=[host.rank],
             evidence=f"{name}={shorten(chosen.value)} (from {chosen.source})",
         )
@@ -94,7 +94,7 @@ def _identity(live: Mapping[str, Variable], host: HostFacts, pod: PodFacts) -> I
         yield Diagnosis(
             Cause.BAD_ENVIRONMENT,
             "Neither variables nor metadata tell the host its place in the slice and its peers.",
-            f"On a GCE VM, keep TPU_SKIP_MDS_QUERY out of runtime.env, run `unset TPU_SKIP_MDS_QUERY` "
+            f"On a GCE VM, keep TPU_SKIP_MDS_QUERY out of `{Source.USER}`, run `unset TPU_SKIP_MDS_QUERY` "
             f"{_WHERE_RAY_STARTS}. On GKE, install the KubeRay TPU webhook and recreate the pods.",
             hosts=[host.rank],
             evidence="not set: "

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from tpu_ray.core.errors import Cause, Diagnosis, Severity
+from tpu_ray.core.settings import setting
 from tpu_ray.core.text import name_hosts
 from tpu_ray.diagnosis.checks.common import PodFacts, error_if, group_ranks, odd_ranks, shorten, usual_value
 from tpu_ray.diagnosis.checks.pins import NEEDED_PACKAGES, broken_pins, pip_install
@@ -103,7 +104,7 @@ def _extra(pod: PodFacts) -> str:
 def _new_environment(pod: PodFacts, host: HostFacts) -> str:
     return (
         f'`python{_minor(host.actor_python_version)} -m venv ENV && ENV/bin/pip install "{_extra(pod)}"` in '
-        "tpu-ray's source folder on every host, and set runtime.python to ENV/bin/python."
+        f"tpu-ray's source folder on every host, and point `{setting('python=')}` at ENV/bin/python."
     )
 
 

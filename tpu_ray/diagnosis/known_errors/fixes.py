@@ -1,10 +1,11 @@
-"""The usual fix for each cause."""
+"""The usual fix for each cause. Settings have the library's names, for `respelled` to change."""
 
 from tpu_ray.core.errors import Cause
 
 _DOCTOR = "`tpu-ray doctor --slice S`"
 _EXEC = "`tpu-ray exec --slice S script.py`"
-_RESUME = "`python -m pipelines.run +slice=S checkpoint.dir=DIR resume=auto`"
+_RESUME = "go on from the last checkpoint, with `resume=True` and the same `checkpoint_dir`"
+FIT_COMMAND = "`python -m pipelines.run +slice=S pipeline=fit`"
 
 FIXES = {
     Cause.HOST_MISSING: f"Run `tpu-ray status` to see which host is absent. Start the job on all hosts with {_EXEC}.",
@@ -19,10 +20,10 @@ FIXES = {
     ),
     Cause.VERSION_MISMATCH: (
         f"Run {_DOCTOR} to compare versions. Install a matched set on every host: `pip install -U 'jax[tpu]'`, or "
-        "`pip install torch==X 'torch_xla[tpu]==X'`. Keep the two in separate environments, chosen by `runtime.python`."
+        "`pip install torch==X 'torch_xla[tpu]==X'`. Keep the two in separate environments, chosen by `python=`."
     ),
     Cause.BAD_ENVIRONMENT: (
-        f"Run {_DOCTOR} to see each host's variables. Unset the one that is wrong, or set it with `runtime.env`."
+        f"Run {_DOCTOR} to see each host's variables. Unset the one that is wrong, or set it with `env=`."
     ),
     Cause.NETWORK_BLOCKED: (
         f"Run {_DOCTOR} to find the blocked pair and port, and allow it in the firewall. "
@@ -45,41 +46,38 @@ FIXES = {
         f"`if process_index == 0`, an uneven last batch, or iteration over a set. {_EXEC} gives all the same code."
     ),
     Cause.HOST_STALLED: (
-        f"Run it with {_EXEC} to get every host's stack. If the host was only slow, raise `stall_timeout_s`."
+        f"Run it with {_EXEC} to get every host's stack. If the host was only slow, raise the timeout `stall_s`."
     ),
     Cause.HOST_CRASHED: (
         "Read that host's last output and /tmp/tpu_logs, and run `sudo dmesg -T | tail -50` there. "
-        f"Then run {_DOCTOR}, and go on with {_RESUME}."
+        f"Then run {_DOCTOR}, and {_RESUME}."
     ),
-    Cause.HOST_LOST: f"Run `tpu-ray status` to see which host is gone. Once the slice is whole, run {_RESUME}.",
-    Cause.PREEMPTED: (
-        f"Recreate the slice or wait for it to return (`tpu-ray status`), then run {_RESUME} "
-        "with the same `checkpoint.dir`."
-    ),
+    Cause.HOST_LOST: f"Run `tpu-ray status` to see which host is gone. Once the slice is whole, {_RESUME}.",
+    Cause.PREEMPTED: f"Recreate the slice or wait for it to return (`tpu-ray status`), then {_RESUME}.",
     Cause.USER_ERROR: f"Correct the code or input that the traceback points to, and run it again with {_EXEC}.",
     Cause.UNSUPPORTED_CALL: (
         "Replace the call that the traceback points to. `pip show jax torch_xla` gives the version to look it up in."
     ),
     Cause.HBM_EXHAUSTED: (
-        "Lower `train.batch_size` or set `train.sharding=fsdp`. `python -m pipelines.run +slice=S pipeline=fit` "
+        f"Lower `batch_size` or set `sharding=fsdp`. {FIT_COMMAND} "
         "says whether a setting fits, and `tpu-ray memory --slice S` shows what is in use."
     ),
     Cause.HOST_MEMORY_EXHAUSTED: (
         "Watch `free -h` on the host. Use fewer loader workers, stream the data, load weights shard by shard, "
         "or raise the container's memory limit."
     ),
-    Cause.STORAGE_NOT_SHARED: "Use a folder that every host sees, such as `checkpoint.dir=gs://BUCKET/run`.",
+    Cause.STORAGE_NOT_SHARED: "Set `checkpoint_dir` to a folder that every host sees, such as `gs://BUCKET/run`.",
     Cause.STORAGE_ERROR: (
         "Check the disk or mount that the error names: `df -h` shows whether it is full, and `sudo dmesg -T` whether "
         "it is failing."
     ),
     Cause.DIVERGED: (
-        "Check the data, and go on from the last checkpoint with a lower learning rate: add `resume=RUN_FOLDER`, "
-        "the new rate, and its key in `resume_allow`."
+        "Check the data, and go on from the last checkpoint with a lower learning rate: give `resume=True`, "
+        "the new rate, and its name in `resume_allow`."
     ),
     Cause.HARDWARE_FAULT: (
         f"Run {_DOCTOR}. If the same host fails again, recreate the slice and report it to Google Cloud with "
-        f"/tmp/tpu_logs. Go on with {_RESUME}."
+        f"/tmp/tpu_logs. Then {_RESUME}."
     ),
     Cause.PEER_FAILED: (
         "Look for the host that failed first: `cat host-*.log | tpu-ray explain`. "

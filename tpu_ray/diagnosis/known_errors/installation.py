@@ -147,7 +147,7 @@ SIGNATURES = (
             "JAX TPU support not installed",
         ],
         fix="On every host, `pip install 'jax[tpu]'` or `pip install 'torch_xla[tpu]'`, "
-        "or point `runtime.python` at a Python that has it.",
+        "or point `python=` at a Python that has it.",
         alternatives=(Cause.VERSION_MISMATCH, Cause.NO_TPU_DRIVER),
     ),
     Signature(
