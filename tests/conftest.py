@@ -1,11 +1,11 @@
 import os
 import signal
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.speed import FOR_SPEED
 from tests.standins.compiler import standin_compiler
 from tpu_ray.core.settings import use_spellings
 
@@ -17,14 +17,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
 )
 
-# For speed alone. One test in pod/test_emulator.py runs the main job without them.
-os.environ.update(
-    PYTHONPATH=str(Path(__file__).parent / "startup"),
-    OPENBLAS_NUM_THREADS="1",
-    # Tests compile much and run little. The CPU's compiler gets seven times quicker, and its programs half as fast.
-    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-    "--xla_cpu_parallel_codegen_split_count=1",
-)
+os.environ.update(FOR_SPEED)
 
 # A suite started in the background ignores SIGINT, and so would the commands to which tests send Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -45,7 +38,8 @@ def group_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: group_of(item)[0])
+    # A pod starts when it is first needed and is never quite idle, so the largest comes last.
+    items.sort(key=lambda item: (group_of(item)[0], "v4_32" in item.fixturenames))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)[1]))
 

@@ -24,8 +24,8 @@ def v4_32():
 
 @pytest.fixture(scope="package")
 def two_v4_16():
-    """The address of a cluster with two v4-16 slices."""
-    with pod_in_background("v4-16", 2) as address:
+    """The address of a cluster with two v4-16 slices. Each host has a secret of its own in its environment."""
+    with pod_in_background("v4-16", 2, {rank: {"WANDB_API_KEY": f"hush{rank}hush"} for rank in range(4)}) as address:
         yield address
 
 

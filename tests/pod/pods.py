@@ -1,6 +1,5 @@
 """Emulated pods in processes of their own, so that many tests and commands can share one."""
 
-import os
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,24 +7,17 @@ from contextlib import contextmanager
 import psutil
 
 _KEEP_UP = """
-import sys, tpu_ray
-with tpu_ray.emulate(sys.argv[1], int(sys.argv[2]), dashboard=False) as pod:
+import ast, sys, tpu_ray
+with tpu_ray.emulate(*ast.literal_eval(sys.argv[1]), dashboard=False) as pod:
     print("address", pod.address, flush=True)
     sys.stdin.read()
 """
-# Halves what an idle node costs. The tests of metrics have pods of their own.
-_LESS_BOOKKEEPING = {
-    "RAY_enable_metrics_collection": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
-    "RAY_LOG_MONITOR_MAX_OPEN_FILES": "60",
-}
 
 
 @contextmanager
-def pod_in_background(name, num_slices=1):
-    command = [sys.executable, "-c", _KEEP_UP, name, str(num_slices)]
-    env, pipe = os.environ | _LESS_BOOKKEEPING, subprocess.PIPE
-    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as owner:
+def pod_in_background(name, num_slices=1, host_env=None):
+    command = [sys.executable, "-c", _KEEP_UP, repr((name, num_slices, host_env))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as owner:
         try:
             yield next(line.split()[1] for line in owner.stdout if line.startswith("address"))
         finally:

@@ -8,6 +8,7 @@ import pytest
 import ray
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.speed import NO_METRICS
 from tests.waiting import wait_until
 from tpu_ray.cluster.local.registry import token_file
 
@@ -17,6 +18,8 @@ def exporting_often():
     """For a pod that starts inside the block."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_metrics_report_interval_ms", "2000")
+        for name in NO_METRICS:
+            patch.delenv(name)
         yield
 
 

@@ -1,6 +1,5 @@
 """Secrets that the user's code prints, or raises."""
 
-import tpu_ray
 from tpu_ray.cluster.local import registry
 
 SCRIPT = """
@@ -11,12 +10,10 @@ raise ValueError(os.environ["WANDB_API_KEY"] + " " + sys.argv[2])
 """
 
 
-def test_what_hosts_inherit_and_what_a_script_is_given_reach_no_log(user):
+def test_what_hosts_inherit_and_what_a_script_is_given_reach_no_log(user, two_v4_16):
     (user.folder / "leaky.py").write_text(SCRIPT)
-    host_env = {rank: {"WANDB_API_KEY": f"hush{rank}hush"} for rank in (0, 1)}
-    with tpu_ray.emulate("v4-16", host_env=host_env, dashboard=False) as pod:
-        run = user.exec("v4-16", pod.address, "leaky.py", "--hf-token", "hushed", "--split", "validation").finish(1)
-        actor_logs = b"".join(path.read_bytes() for path in registry.pods()[pod.address].rglob("logs/worker-*.out"))
+    run = user.exec("v4-16", two_v4_16, "leaky.py", "--hf-token", "hushed", "--split", "validation").finish(1)
+    actor_logs = b"".join(path.read_bytes() for path in registry.pods()[two_v4_16].rglob("logs/worker-*.out"))
     assert "inherited *** given --hf-token *** --split validation and a token" in run.stdout
     assert b"inherited ***" in actor_logs
     stored = user.mlflow().get_run(run.summary["mlflow_run_id"])

@@ -5,6 +5,7 @@ import platform
 import re
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 import pytest
@@ -181,8 +182,13 @@ def test_a_second_up_leaves_a_running_job_alone_even_if_there_is_an_update(vms, 
 def test_a_forced_update_reaches_every_host_and_the_token_stays_hidden(vms, first_up, job):
     require(vms, "second")
     token = vms.ssh("vm0", "cat .tpu-ray/token")
-    output = tpu_ray(vms, "up", *GCLOUD, *REQUIREMENTS, "--force")
-    job.communicate()
+    raylet = vms.ssh("vm1", RAYLET)
+    with ThreadPoolExecutor() as threads:
+        forced = threads.submit(tpu_ray, vms, "up", *GCLOUD, *REQUIREMENTS, "--force")
+        # Left to run, the job's driver and the new head would spin in Ray's attempts to reconnect.
+        vms.ssh("vm1", f"tail --pid={raylet} -f /dev/null")
+        job.communicate()
+    output = forced.result()
     assert "Healthy: 4 hosts" in output
     assert vms.on_all(f"{ACTIVATE} && python -c 'import mine; print(mine.word)'") == ["second"] * 4
     assert [len(pids.split()) for pids in vms.on_all(RAYLET)] == [1] * 4

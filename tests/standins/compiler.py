@@ -9,6 +9,7 @@ from math import prod
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+from tests.speed import STARTUP
 from tpu_ray.runtime.imports import when_imported
 
 # Devices on a chip, and the GiB that each can use, as libtpu 0.0.42 gave them.
@@ -21,13 +22,12 @@ _CHIPS = {
     "v6e": (1, 31.25),
     "tpu7x": (2, 94.75),
 }
-STARTUP = Path(__file__).parents[1] / "startup/sitecustomize.py"
 
 
 def standin_compiler(folder):
     """The variables with which a Python gets it."""
     install_it = f"import runpy; runpy.run_path({__file__!r})['install']()"
-    (folder / "sitecustomize.py").write_text(f"{STARTUP.read_text()}\n{install_it}")
+    (folder / "sitecustomize.py").write_text(f"{(STARTUP / 'sitecustomize.py').read_text()}\n{install_it}")
     return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}"}
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.pod.commands import REPOSITORY
+from tests.speed import FOR_SPEED, STARTUP
 from tests.standins.network import linked_namespaces
 from tests.standins.wheelhouse import SITE_PACKAGES, build_python_download, build_wheelhouse
 from tests.waiting import wait_until
@@ -99,7 +100,7 @@ def _make_image(vm, key, shape, worker_id, names):
         "RAY_OVERRIDE_LABELS": json.dumps({EMULATED_LABEL: "true"}),
         "RAY_enable_worker_prestart": "false",
         "RAY_prestart_worker_first_driver": "false",
-        **{name: os.environ[name] for name in ("XLA_FLAGS", "OPENBLAS_NUM_THREADS")},
+        **FOR_SPEED,
         "PYTHONPATH": "/run/vm/startup",
         "PATH": "/run/vm/bin:/usr/bin:/bin",
         "PIP_CONFIG_FILE": os.devnull,
@@ -122,7 +123,7 @@ def _make_image(vm, key, shape, worker_id, names):
     _write(vm / "sshd_config", _SSHD_CONFIG)
     _write(vm / "passwd", f"{Path('/etc/passwd').read_text()}tpu:*:{_UID}:{_UID}::{HOME}:/bin/bash\n")
     _write(vm / "hosts", "127.0.0.1 localhost\n" + "".join(f"{address} {name}\n" for name, address in names.items()))
-    shutil.copytree(REPOSITORY / "tests/startup", vm / "startup")
+    shutil.copytree(STARTUP, vm / "startup")
     (vm / "bin").mkdir()
     (vm / "bin/python3").symlink_to(os.path.realpath(sys.executable))
 

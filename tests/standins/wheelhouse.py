@@ -55,7 +55,7 @@ def build_wheelhouse(folder, seen_at, packages_seen_at):
         (folder / part).mkdir(parents=True)
     for name in _needed_by("tpu-ray[tpu-jax,gcs,serve]", "pip") - {"tpu-ray"}:
         found = distribution(name)
-        for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+        for top in {file.parts[0] for file in found.files} - {".."}:
             if not top.endswith((".dist-info", ".pth")) and not (folder / "files" / top).is_symlink():
                 (folder / "files" / top).symlink_to(f"{packages_seen_at}/{top}")
         info = {file: text.encode() for file in ("METADATA", "entry_points.txt") if (text := found.read_text(file))}

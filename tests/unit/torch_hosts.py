@@ -15,7 +15,9 @@ BATCH_SIZE = 32
 def torch_workers(count):
     # Optimizers import torch._dynamo when the first is made.
     modules = ["tpu_ray.frameworks.torch_xla.engine", "torch._dynamo"]
-    return forked_workers(count, modules, {"PJRT_DEVICE": "CPU", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"})
+    # With the compiler's optimisations on, sums are as exact as those of plain PyTorch.
+    env = {"PJRT_DEVICE": "CPU", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "XLA_FLAGS": ""}
+    return forked_workers(count, modules, env)
 
 
 def as_hosts(workers, count, devices, folder):

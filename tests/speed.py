@@ -1,0 +1,22 @@
+"""Variables that only save CPU time. A test in pod/test_emulator.py runs the main job with none of them."""
+
+from pathlib import Path
+
+STARTUP = Path(__file__).parent / "startup"
+
+NO_METRICS = {"RAY_enable_metrics_collection": "0", "REPORTER_UPDATE_INTERVAL_MS": "600000"}
+_LESS_POLLING = {
+    "RAY_LOG_MONITOR_MAX_OPEN_FILES": "60",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
+    "RAY_memory_monitor_refresh_ms": "2000",
+}
+FOR_SPEED = {
+    **NO_METRICS,
+    **_LESS_POLLING,
+    "PYTHONPATH": str(STARTUP),
+    "OPENBLAS_NUM_THREADS": "1",
+    # Tests compile much and run little. The CPU's compiler gets seven times quicker, and its programs half as fast.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1",
+}
