@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.speed import FOR_SPEED
 from tests.standins.compiler import standin_compiler
+from tests.standins.mlflow_server import mlflow_server
 from tpu_ray.core.settings import use_spellings
 
 # Before any of these libraries is imported: by default each of them calls out.
@@ -53,6 +54,18 @@ def pytest_runtest_setup(item):
 def compiler_env(request, tmp_path_factory):
     """Variables for `fit`'s process: once with a stand-in for the TPU compiler, and once with the real one."""
     return standin_compiler(tmp_path_factory.mktemp("compiler")) if request.param == "stand-in" else {"XLA_FLAGS": ""}
+
+
+@pytest.fixture(scope="session")
+def server_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("mlflow")
+
+
+@pytest.fixture(scope="session")
+def server(server_folder):
+    """The URL of an MLflow server. Tests keep to experiments of their own."""
+    with mlflow_server(server_folder) as url:
+        yield url
 
 
 @pytest.fixture(autouse=True)

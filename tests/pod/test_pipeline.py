@@ -16,7 +16,6 @@ from pipelines.serving.pyfunc import load
 from pipelines.serving.request import Request
 from tests.greedy import checkpoints_own
 from tests.pod.commands import EXAMPLE
-from tests.standins.mlflow_server import mlflow_server
 from tpu_ray import GangError
 from tpu_ray.checkpoint.sharing import prove_shared
 from tpu_ray.deploy.connect import joined
@@ -88,7 +87,9 @@ def test_one_host_with_sharded_state_gives_the_same_losses(main_job, user, v4_8)
     assert held[0] < held[1] / 2
 
 
-def test_the_documented_example_with_a_users_stage_in_a_sweep_that_leaks_no_secret(user, two_v4_16, tmp_path):
+def test_the_documented_example_with_a_users_stage_in_a_sweep_that_leaks_no_secret(
+    user, two_v4_16, server, server_folder
+):
     shutil.copytree(EXAMPLE, user.folder, dirs_exist_ok=True)
     (user.folder / "mine.py").write_text(
         "import os\n"
@@ -101,26 +102,25 @@ def test_the_documented_example_with_a_users_stage_in_a_sweep_that_leaks_no_secr
     (user.folder / "conf/private/keys.yaml").write_text(
         "# @package _global_\nruntime: {env: {FROM_FILE: s3cret-in-yaml}}"
     )
-    with mlflow_server(tmp_path) as server:
-        uri = server.replace("://", "://me:s3cret-password@")
-        sweep = user.python(
-            *("-m", "pipelines.run", "--config-dir", "conf", "--multirun", "workload=spirals", "+slice=v4-16"),
-            *(
-                f"cluster={two_v4_16}",
-                "pipeline.stages=[mine.leak,train,evaluate]",
-                "extra.word=hello",
-                "+private=keys",
-            ),
-            *("runtime.env.HF_TOKEN=s3cret(token)", f"mlflow.tracking_uri={uri}", "hydra.sweep.dir=sweep"),
-            "train.seed=1,2",
-        ).finish()
-        client = user.mlflow(server)
-        runs = client.search_runs([client.get_experiment_by_name("tpu_ray").experiment_id])
+    uri = server.replace("://", "://me:s3cret-password@")
+    sweep = user.python(
+        *("-m", "pipelines.run", "--config-dir", "conf", "--multirun", "workload=spirals", "+slice=v4-16"),
+        *(
+            f"cluster={two_v4_16}",
+            "pipeline.stages=[mine.leak,train,evaluate]",
+            "extra.word=hello",
+            "+private=keys",
+        ),
+        *("runtime.env.HF_TOKEN=s3cret(token)", f"mlflow.tracking_uri={uri}", "hydra.sweep.dir=sweep"),
+        *("mlflow.experiment=sweep", "train.seed=1,2"),
+    ).finish()
+    client = user.mlflow(server)
+    runs = client.search_runs([client.get_experiment_by_name("sweep").experiment_id])
     assert sorted(run.data.params["train.seed"] for run in runs) == ["1", "2"]
     assert all(run.data.metrics["eval/loss"] < 0.3 and run.data.metrics["mine/hosts"] == 2 for run in runs)
     assert sweep.stdout.count("[mine.leak] hello") == 2
     assert "[hosts 0-1] *** ***" in (user.folder / "sweep/0/run.log").read_text()
-    written = [path for root in (user.folder / "sweep", tmp_path) for path in root.rglob("*") if path.is_file()]
+    written = [path for root in (user.folder / "sweep", server_folder) for path in root.rglob("*") if path.is_file()]
     assert any(path.name == "config.yaml" for path in written)
     assert not [path for path in written if b"s3cret" in path.read_bytes()]
     assert "s3cret" not in sweep.output

@@ -10,7 +10,7 @@ import pytest
 from tests.pod.pods import is_running
 from tests.standins.gcs import fake_gcs
 from tests.standins.metadata import fake_metadata
-from tests.standins.mlflow_server import OutageProxy, mlflow_server
+from tests.standins.mlflow_server import OutageProxy
 from tests.waiting import wait_until
 
 STEPS = 24
@@ -129,9 +129,9 @@ def test_an_exception_is_not_retried_and_a_resume_passes_over_damaged_checkpoint
 
 
 def test_ctrl_c_sigterm_and_kill_each_leave_a_run_that_goes_on_while_mlflow_comes_and_goes(
-    undisturbed, user, two_v4_16, tmp_path
+    undisturbed, user, two_v4_16, server
 ):
-    with mlflow_server(tmp_path) as server, OutageProxy(server) as proxy:
+    with OutageProxy(server) as proxy:
         same = (*JOB, f"cluster={two_v4_16}", f"mlflow.tracking_uri={proxy.url}", "checkpoint.dir=saved", "resume=auto")
         runs = []
         for step, number, code in ((6, signal.SIGINT, 130), (13, signal.SIGTERM, 130), (23, signal.SIGKILL, -9)):

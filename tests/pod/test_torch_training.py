@@ -84,14 +84,6 @@ def test_the_example_recovers_and_resumes_to_the_same_bits(user, two_v4_16, v4_8
     torch.testing.assert_close(*exported, rtol=0, atol=0)
 
 
-def test_a_jax_workload_exports_its_sharded_state(user, two_v4_16):
-    job = ("slice=v4-16", f"cluster={two_v4_16}", "train.steps=2", "train.sharding=fsdp", "pipeline.stages=[train]")
-    run = user.small_job(*job, "workload._target_=exporting.Exporting").finish()
-    state = np.load(f"{run.summary['model']}/nested/state.npz")
-    assert state["n"] == 2
-    assert len(np.unique(state["w"], axis=0)) == 64
-
-
 @pytest.fixture
 def offline_hub():
     """Variables for a user whose cache of models is the developer's, and who never calls the hub."""

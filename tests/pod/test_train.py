@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import pytest
 
 import tpu_ray
@@ -74,6 +75,16 @@ def test_an_outage_and_a_kill_change_no_bit_and_leave_the_devices_free(gang, und
     assert (causes, result.restarts) == ([("storage_error", [1]), ("host_crashed", [0])], 2)
     assert (result.losses, result.state_digest) == (undisturbed.losses, undisturbed.state_digest)
     assert [reading.bytes_used for reading in gang.memory()] == [0] * 8
+
+
+def test_a_workload_exports_its_sharded_state(gang, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(TEST_WORKLOADS)
+    from exporting import Exporting
+
+    tpu_ray.train(gang, partial(Exporting, learning_rate=0.05), config(steps=2, output_dir=tmp_path))
+    state = np.load(tmp_path / "model/nested/state.npz")
+    assert state["n"] == 2
+    assert len(np.unique(state["w"], axis=0)) == 64
 
 
 def test_sigterm_saves_and_then_ends_the_program_and_another_goes_on(gang, undisturbed, user, two_v4_16):

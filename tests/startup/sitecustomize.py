@@ -4,5 +4,5 @@ import atexit
 import gc
 
 # Looking for garbage among a framework's modules, as they load and again at exit, is a third of that time.
-gc.set_threshold(100_000)
+gc.set_threshold(1_000_000)
 atexit.register(gc.freeze)

@@ -15,7 +15,7 @@ from pipelines.serve import serve
 from pipelines.serving.stored import Manifest
 from pipelines.stages.register import register
 from tests.pod.commands import REPOSITORY
-from tests.standins.mlflow_server import OutageProxy, mlflow_server
+from tests.standins.mlflow_server import OutageProxy
 from tests.unit.test_stored_model import write_version_1
 from tests.unit.test_tracking_mlflow import connect, end
 from tpu_ray.cli.sync import sync_run
@@ -50,10 +50,9 @@ def plain_files(folder):
 
 
 @pytest.mark.slow
-def test_an_outage_loses_no_model_and_a_state_is_registered_once(tmp_path, monkeypatch, capsys):
+def test_an_outage_loses_no_model_and_a_state_is_registered_once(server, server_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tracker, "_OUTAGE_S", 0.5)
-    (tmp_path / "server").mkdir()
-    with mlflow_server(tmp_path / "server") as server, OutageProxy(server, "no-artifacts") as proxy:
+    with OutageProxy(server, "no-artifacts") as proxy:
         uri, run = proxy.url.replace("://", "://me:s3cret@"), tmp_path / "my run"
         folder, first = launch(run, uri, "one", language_model, flush_timeout_s=2)
         first.wait_for_registration(0)
@@ -86,7 +85,8 @@ def test_an_outage_loses_no_model_and_a_state_is_registered_once(tmp_path, monke
             with pytest.raises(InputError, match=cause) as refusal:
                 serve(model, tracking_uri=uri)
             assert "s3cret" not in str(refusal.value)
-    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
+    written = [path for root in (tmp_path, server_folder) for path in root.rglob("*") if path.is_file()]
+    assert not [path for path in written if b"s3cret" in path.read_bytes()]
 
 
 def test_a_model_over_the_limit_is_skipped_before_any_of_it_is_fetched(tmp_path):

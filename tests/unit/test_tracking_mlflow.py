@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.records import recorded_run_id
-from tests.standins.mlflow_server import OutageProxy, mlflow_server
+from tests.standins.mlflow_server import OutageProxy
 from tests.waiting import wait_until
 from tpu_ray.core.errors import InputError
 from tpu_ray.tracking.mlflow.sync import deliver
@@ -36,12 +36,6 @@ for step in range(1, 9):
 assert "mlflow" not in sys.modules
 os.kill(os.getpid(), signal.SIGKILL)
 """
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with mlflow_server(tmp_path_factory.mktemp("mlflow")) as url:
-        yield url
 
 
 @pytest.fixture
