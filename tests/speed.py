@@ -10,6 +10,9 @@ _LESS_POLLING = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "LOG_NAME_UPDATE_INTERVAL_S": "2",
     "RAY_memory_monitor_refresh_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_event_stats": "0",
 }
 FOR_SPEED = {
     **NO_METRICS,
