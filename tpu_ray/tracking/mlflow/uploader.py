@@ -36,7 +36,7 @@ def main() -> None:
     # A preempted VM signals every process, and this one has the driver's last events to deliver.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.nice(5)
-    # At the usual rate, collecting garbage slows down the imports that a store makes later.
+    # At the usual rate, collecting garbage slows MLflow's imports down.
     gc.set_threshold(20_000)
     log = _Log(launch.folder / LOG)
     sys.stdout = sys.stderr = log
@@ -78,12 +78,8 @@ def _deliver(uri: str, launch: Launch, watchdog: ParentWatchdog, note: Callable[
     cursor = launches[0][1]
     with watchdog.allowance() as allow:
         allow(START_TIMEOUT_S)
-        gc.disable()  # Imports make little garbage, and much that need never be looked at again.
         from tpu_ray.tracking.mlflow import store
         from tpu_ray.tracking.mlflow.run_uploader import RunUploader
-
-        gc.freeze()
-        gc.enable()
 
     uploader = RunUploader(uri, launches, watchdog, note)
     prepared, failures = False, 0
