@@ -45,6 +45,15 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group_of(item)[1]))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """The real TPU compiler gets none of the suite's flags. A fixture would come too late for those of a module."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("compiler"):
+            patch.delenv("XLA_FLAGS")
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("compiler") and not find_spec("libtpu"):
         pytest.skip("needs the TPU compiler, libtpu, which `make test-compiler` installs")
@@ -53,7 +62,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["stand-in", pytest.param("libtpu", marks=pytest.mark.compiler)])
 def compiler_env(request, tmp_path_factory):
     """Variables for `fit`'s process: once with a stand-in for the TPU compiler, and once with the real one."""
-    return standin_compiler(tmp_path_factory.mktemp("compiler")) if request.param == "stand-in" else {"XLA_FLAGS": ""}
+    return standin_compiler(tmp_path_factory.mktemp("compiler")) if request.param == "stand-in" else {}
 
 
 @pytest.fixture(scope="session")
