@@ -56,9 +56,10 @@ def main() -> int:
     all_fit = True
     for name in options.model:
         model: Any = OmegaConf.to_container(OmegaConf.load(PRESETS / f"{name}.yaml"))
+        mesh = model.pop("_mesh_", None)
         for shape in options.slice:
             started, cpu_before = time.monotonic(), children_cpu_s()
-            fit = predict(FitSpec(partial(make_workload, model), sharded=True), shape, model["batch_size"])
+            fit = predict(FitSpec(partial(make_workload, model), sharded=True, mesh=mesh), shape, model["batch_size"])
             took = f"{time.monotonic() - started:.0f} s, {children_cpu_s() - cpu_before:.0f} s of CPU"
             print(f"{name}: {fit.table() if options.table else fit} ({took})", flush=True)
             all_fit &= fit.fits

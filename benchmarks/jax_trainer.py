@@ -23,10 +23,13 @@ MODEL = yaml.safe_load((Path(__file__).parents[1] / "conf/model/tiny.yaml").read
 
 
 def train(config: dict[str, Any]) -> None:
+    import jax
+
     from pipelines.workloads.jax_lm import JaxLm
     from tpu_ray import Rows
     from tpu_ray.checkpoint.store import CheckpointStore
     from tpu_ray.frameworks.jax.engine import JaxEngine
+    from tpu_ray.slices.layout import Layout
     from tpu_ray.training.compile import ProgramCache
 
     folder, rank = Path(config["folder"]), ray.train.get_context().get_world_rank()
@@ -40,7 +43,8 @@ def train(config: dict[str, Any]) -> None:
 
     emit("runtime_started", rank=rank, pid=os.getpid())
     workload, store = JaxLm(MODEL, config["corpus"]), CheckpointStore(str(folder / "checkpoints"))
-    engine = JaxEngine(workload, seed=0, batch_size=MODEL["batch_size"], sharded=False)
+    layout = Layout.of(None, False, jax.device_count())
+    engine = JaxEngine(workload, layout, jax.devices(), seed=0, batch_size=MODEL["batch_size"])
     if saved := store.steps():
         engine.import_compiled((folder / "executables").read_bytes())
         engine.restore(store.state_location(saved[0]))

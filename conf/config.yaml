@@ -13,6 +13,7 @@ slice: null
 train:
   batch_size: ${oc.select:model.batch_size,32}
   sharding: ${oc.select:model.sharding,replicated}
+  mesh: ${oc.select:model._mesh_,null}
 
 hydra:
   run:
@@ -24,3 +25,5 @@ hydra:
   callbacks:
     sweep_file:
       _target_: pipelines.saved_config.SweepFileWithoutSecrets
+    checkpoint_folders:
+      _target_: pipelines.sweep.CheckpointFolders

@@ -31,12 +31,20 @@ class TrainSection:
     steps: int = 40
     seed: int = 0
     batch_size: int = MISSING
-    """Rows in the global batch. It must divide by the slice's devices."""
+    """Rows in the global batch. It must divide by the devices that split the rows."""
     sharding: str = MISSING
     """replicated: every device has all of the state. fsdp: each has a share."""
+    mesh: Any = None
+    """The axes' sizes within a slice, as in {fsdp: -1, tensor: 2}. If it is set, `sharding` is not used."""
+    init_from: str | None = None
+    """Another run's folder or checkpoint.dir, to start from its weights."""
+    prefetch: int = 32
+    """How many batches each host loads ahead."""
     compile_cache: bool = True
     """Keeps compiled JAX programs in ~/.cache/tpu-ray on the driver, for later runs."""
     eval_batches: int = 4
+    eval_every: int | None = None
+    """Steps between evaluations during training."""
     check_every: int = 100
     """Steps between comparisons of the hosts' replicated state. Each checkpoint compares it too."""
     max_bad_steps: int = 0
@@ -52,6 +60,15 @@ class CheckpointSection:
     every: int = 20
     """Steps between checkpoints. There is always one after the last step."""
     keep: int = 3
+
+
+@dataclass
+class ProfileSection:
+    """The `profile` keys: which steps to trace."""
+
+    start: int | None = None
+    """The first step. Null is no trace."""
+    steps: int = 3
 
 
 @dataclass
@@ -133,6 +150,7 @@ class Config:
     """A run folder, or auto: continue from checkpoint.dir, and start afresh if it is empty."""
     resume_allow: Any = field(default_factory=list)
     """Keys whose values a resume may change. One name, or a list."""
+    profile: ProfileSection = field(default_factory=ProfileSection)
     recovery: RecoverySection = field(default_factory=RecoverySection)
     stall_timeout_s: float = 120
     timeouts: dict[str, float] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from pipelines.data.pretrained_tokenizer import PretrainedTokenizer, require_con
 from pipelines.lineage import CORPUS_SETTING, Lineage
 from pipelines.recipe import Recipe
 from tpu_ray import TrainConfig
-from tpu_ray.app import GangSpec, Terminal, check_tracking_uri, loop_settings, parse_probe
+from tpu_ray.app import GangSpec, Terminal, check_tracking_uri, checkpoint_folder, loop_settings, parse_probe
 from tpu_ray.core import InputError, size
 
 # A corpus smaller than this is ready before a bar could be read.
@@ -77,7 +77,9 @@ def prepare(config: Config, run_dir: Path, run_dir_was_given: bool, terminal: Te
     prepared = Prepared(config, spec, train, recipe, None, lineage, parse_probe(config.memory.probe, spec.shape))
     fits = "fit" in config.pipeline.stages
     if prepared.trains or (fits and config.fit.search != "batch"):
-        train.require_even_batch(spec.num_devices, spec.shape.name)
+        train.layout(spec.shape, spec.num_slices)
+    if prepared.trains and train.init_from and not lineage.resuming:
+        checkpoint_folder(train.init_from)  # What the driver can already see to be wrong.
     if fits and config.fit.search and recipe.framework != "jax":
         raise InputError(
             "fit.search compiles each answer, which only JAX workloads allow. Leave it out for a lower bound."

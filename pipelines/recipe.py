@@ -1,8 +1,10 @@
 """How to build the configured workload. The driver only carries this: importing a workload may start a backend."""
 
 import importlib.util
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,6 +12,7 @@ from tpu_ray import Workload
 from tpu_ray.core import InputError
 from tpu_ray.core.transfer import folder_on_this_host
 
+BUILT_IN = "pipelines.workloads."
 _RESERVED = ("_target_", "_framework_", "_corpus_", "_pretrained_", "_check_")
 
 
@@ -58,6 +61,13 @@ class Recipe:
             raise InputError(f"workload._pretrained_ must name one of the workload's arguments, not {pretrained!r}.")
         framework = config.get("_framework_", "jax")
         return cls(config["_target_"], arguments, framework, config.get("_corpus_"), pretrained)
+
+    @property
+    def folder(self) -> Path:
+        """Where the workload's code is on the driver. For one that comes with tpu_ray, it is the current folder."""
+        found = None if self.target.startswith(BUILT_IN) else importlib.util.find_spec(self.target.partition(".")[0])
+        places = found and (found.submodule_search_locations or [os.path.dirname(found.origin or "")])
+        return Path(next(iter(places or []), ""))
 
     def __call__(self) -> Workload:
         arguments = self.arguments

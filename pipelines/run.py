@@ -51,10 +51,11 @@ def main() -> int:
             return
         # A workload's module may sit beside its config.
         sys.path += [source.path for source in own.runtime.config_sources if source.provider == "command-line"]
-        if own.mode is RunMode.MULTIRUN:
-            terminal.say(f"Job {own.job.num + 1} of the sweep", "bold")
+        sweep_job = own.job.num if own.mode is RunMode.MULTIRUN else None
+        if sweep_job is not None:
+            terminal.say(f"Job {sweep_job + 1} of the sweep", "bold")
         overrides = [*own.overrides.task, *own.overrides.hydra]
-        exit_codes.append(run_pipeline(config, Path(own.runtime.output_dir), overrides, terminal))
+        exit_codes.append(run_pipeline(config, Path(own.runtime.output_dir), overrides, terminal, sweep_job))
 
     with caught(terminal) as outcome:
         try:

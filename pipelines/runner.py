@@ -14,12 +14,15 @@ from pipelines.preparation import prepare
 from pipelines.saved_config import logged_params, save_config, secrets_in_config
 from pipelines.stages import Stage, find_stage
 from pipelines.stages.register import note_registration
+from pipelines.sweep import CheckpointFolders
 from tpu_ray.app import (
     Outcome,
     RunFolder,
     Session,
+    ShippedCode,
     Terminal,
     caught,
+    git_tags,
     ray_job_warnings,
     resolve_tracking_uri,
     sqlite_file,
@@ -30,9 +33,13 @@ from tpu_ray.core import Cause, redact_tree, remember_all
 _WITHOUT_CLUSTER = ("fit",)
 
 
-def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal: Terminal) -> int:
+def run_pipeline(
+    raw: DictConfig, run_dir: Path, overrides: list[str], terminal: Terminal, sweep_job: int | None = None
+) -> int:
     with terminal.writes.in_background(), warnings_shown(terminal, "tpu_ray", "pipelines"):
         with caught(terminal) as refusal:
+            if sweep_job is not None:
+                CheckpointFolders.separate(raw, sweep_job)
             config = validation.typed(raw)
             remember_all(secrets_in_config(asdict(config)))
             run_dir_was_given = any(text.lstrip("+").startswith("hydra.run.dir=") for text in overrides)
@@ -57,6 +64,8 @@ def run_pipeline(raw: DictConfig, run_dir: Path, overrides: list[str], terminal:
             dashboard=True,
         )
         save_config(folder, logged, overrides)
+        folder.emit("source_found", tags=git_tags(prepared.recipe.folder))
+        session.observer.listeners["code"] = ShippedCode(folder, prepared.recipe.folder).keep
         job = Job(prepared, session)
         with session.running(partial(_conclude, job)) as outcome:
             if prepared.lineage.settled or not prepared.trains:
@@ -88,6 +97,8 @@ def _conclude(job: Job, outcome: Outcome) -> None:
     job.session.end(outcome)
     if "model_uri" in summary:
         _show_model(job)
+    if "profile_command" in summary:
+        terminal.say(f"To open the profile: {summary['profile_command']}")
     job.session.show_dashboard()
     terminal.say(f"Run folder: {job.folder}")
     diverged = any(finding.cause is Cause.DIVERGED for finding in outcome.findings)  # Its fix says how to go on.

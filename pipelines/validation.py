@@ -1,15 +1,17 @@
 """From Hydra's config to what the library takes. Whatever is wrong is found here, before any cluster starts."""
 
+import copy
 import difflib
 import re
 from dataclasses import fields, is_dataclass
 from operator import attrgetter
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from pipelines.config import Config, RecoverySection, TrainSection
+from pipelines.recipe import BUILT_IN
 from pipelines.saved_config import secrets_in_config
 from tpu_ray import TrainConfig
 from tpu_ray.app import GangSpec, resolve_slice, training_modules
@@ -21,6 +23,8 @@ _TRAIN_KEYS = {
     **{field.name: f"recovery.{field.name}" for field in fields(RecoverySection)},
     "checkpoint_every": "checkpoint.every",
     "checkpoint_keep": "checkpoint.keep",
+    "profile_start": "profile.start",
+    "profile_steps": "profile.steps",
     "memory_every_s": "memory.every_s",
 }
 """By the field of `TrainConfig` that each sets."""
@@ -29,6 +33,8 @@ SPELLINGS = {
     **_TRAIN_KEYS,
     "checkpoint_dir": "checkpoint.dir",
     "sharding=fsdp": "train.sharding=fsdp",
+    'mesh={"fsdp": -1}': "'train.mesh={fsdp:-1}'",
+    '{"fsdp": -1, "tensor": 2}': "'train.mesh={fsdp:-1,tensor:2}'",
     "resume=True": "resume=auto",
     "resume_allow={keys}": "'resume_allow=[{bare_keys}]'",
     "train again with resume=True": "run the command with resume=RUN_FOLDER, or auto with checkpoint.dir",
@@ -62,7 +68,7 @@ def no_such_key(key: str, also_known: list[str] | None = None) -> InputError:
 def typed(raw: DictConfig) -> Config:
     """Hydra lets `+key=value` add anything, so the result is held against the schema once more."""
     try:
-        merged = OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(raw, resolve=True) or {})
+        merged = OmegaConf.merge(OmegaConf.structured(Config), _resolved(raw))
         config = OmegaConf.to_object(merged)
     except OmegaConfBaseException as error:
         if isinstance(error, KeyError | AttributeError) and "Interpolation" not in type(error).__name__:
@@ -82,6 +88,18 @@ def typed(raw: DictConfig) -> Config:
     if config.resume_allow and not config.resume:
         raise InputError("resume_allow says what a resume may change, so set resume too.")
     return config
+
+
+def _resolved(raw: DictConfig) -> Any:
+    """A preset's mesh is the default for the built-in workloads with fsdp, and is no part of the model."""
+    config = copy.deepcopy(raw)
+    if isinstance(config.get("model"), DictConfig) and "_mesh_" in config.model:
+        suits = config.train.sharding == "fsdp" and str(config.workload.get("_target_")).startswith(BUILT_IN)
+        with open_dict(config):
+            if suits and OmegaConf.is_interpolation(config.train, "mesh"):
+                config.train.mesh = OmegaConf.to_container(config.train, resolve=True)["mesh"]  # type: ignore[call-overload,index]
+            del config.model["_mesh_"]
+    return OmegaConf.to_container(config, resolve=True)
 
 
 def _check_registration(config: Config) -> None:

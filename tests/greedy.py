@@ -40,11 +40,11 @@ def checkpoints_own(run, prompts, count):
     from pipelines.workloads.jax_lm import JaxLm
     from tpu_ray.checkpoint.store import CheckpointStore
     from tpu_ray.frameworks.jax.checkpoint import JaxCheckpointer
-    from tpu_ray.frameworks.jax.mesh import data_mesh
     from tpu_ray.frameworks.jax.programs import Programs
+    from tpu_ray.slices.layout import Layout
 
     workload = JaxLm(tiny_model(), SimpleNamespace(vocab_size=256))
-    shapes = Programs(workload, data_mesh(jax.devices()[:1]), seed=0, batch_size=1, sharded=False).state
+    shapes = Programs(workload, Layout.of(None, False, 1), jax.devices()[:1], seed=0, batch_size=1).state
     location = CheckpointStore(run.summary["checkpoint_dir"]).state_location(run.summary["steps"])
     losses = jax_losses(workload.config, JaxCheckpointer().restore(location, shapes)["params"])
     return [greedy(losses, prompt, count, workload.config.seq_len) for prompt in prompts]

@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpu_ray.checkpoint.reading import load_weights, read_checkpoint
     from tpu_ray.core.errors import GangError
     from tpu_ray.emulator.pod import emulate
+    from tpu_ray.frameworks.partitioning import specs_by_path
     from tpu_ray.gang.calls import per_host
     from tpu_ray.gang.gang import reserve
     from tpu_ray.runtime.context import current_host, device_memory, report
@@ -21,9 +23,12 @@ __all__ = [
     "current_host",
     "device_memory",
     "emulate",
+    "load_weights",
     "per_host",
+    "read_checkpoint",
     "report",
     "reserve",
+    "specs_by_path",
     "train",
 ]
 
@@ -36,9 +41,12 @@ _HOMES = {
     "current_host": "runtime.context",
     "device_memory": "runtime.context",
     "emulate": "emulator.pod",
+    "load_weights": "checkpoint.reading",
     "per_host": "gang.calls",
+    "read_checkpoint": "checkpoint.reading",
     "report": "runtime.context",
     "reserve": "gang.gang",
+    "specs_by_path": "frameworks.partitioning",
     "train": "training.api",
 }
 

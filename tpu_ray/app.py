@@ -5,6 +5,7 @@ from tpu_ray.assumptions.seen import Seen
 from tpu_ray.assumptions.trials import look_at_hosts, try_runtimes
 from tpu_ray.assumptions.verdict import Verdict, judge
 from tpu_ray.checkpoint.identity import Claim, examine, loop_settings, storable
+from tpu_ray.checkpoint.reading import checkpoint_folder
 from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder, prove_shared
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.cli.options import SliceOptions
@@ -22,6 +23,7 @@ from tpu_ray.gang.spec import GangSpec
 from tpu_ray.session import Session
 from tpu_ray.slices.identity import is_loopback
 from tpu_ray.slices.shape import SliceShape, resolve_slice
+from tpu_ray.tracking.code import ShippedCode, git_tags
 from tpu_ray.tracking.files import FORMAT_VERSION, check_version
 from tpu_ray.tracking.memory_chart import draw_memory
 from tpu_ray.tracking.mlflow.download import fetch_model
@@ -32,6 +34,7 @@ from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.tracking.terminal import Terminal
 from tpu_ray.training.api import training_modules
 from tpu_ray.training.controller import TrainContext, TrainController
+from tpu_ray.training.evaluation import describe_evaluation
 from tpu_ray.training.export_checks import broken_export
 from tpu_ray.training.goodput import Goodput
 
@@ -50,6 +53,7 @@ __all__ = [
     "RunFolder",
     "Seen",
     "Session",
+    "ShippedCode",
     "SliceOptions",
     "SliceShape",
     "Terminal",
@@ -60,11 +64,14 @@ __all__ = [
     "caught",
     "check_tracking_uri",
     "check_version",
+    "checkpoint_folder",
     "cluster_for",
+    "describe_evaluation",
     "draw_memory",
     "examine",
     "fetch_model",
     "find_cluster",
+    "git_tags",
     "hosts_see_drivers_folder",
     "is_loopback",
     "joined",

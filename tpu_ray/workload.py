@@ -1,6 +1,6 @@
 """What a user's model implements. docs/workloads.md has whole examples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -21,6 +21,9 @@ class Rows:
     """Of the global batch."""
     indices: tuple[int, ...]
     """Positions in the global batch, in the order in which to return the rows."""
+    shard_index: int = 0
+    """For a loader that deals out files or records itself. Hosts that share their rows have the same index."""
+    shard_count: int = 1
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -37,7 +40,8 @@ class Workload(Protocol):
 
     A workload may also have `evaluate(state, batch) -> metrics`, which is run on held-out batches, and
     `export(state, folder)`, which one host runs after the last step, with the whole state in its own memory. The
-    files that it writes to that `Path` end up in the run folder's `model/`.
+    files that it writes to that `Path` end up in the run folder's `model/`. Three more are optional:
+    `partition_specs(state)`, `warm_start(state)` and, in place of `batch` for training, `batch_iterator(rows)`.
     """
 
     def init(self, seed: int) -> Any:
@@ -48,3 +52,9 @@ class Workload(Protocol):
 
     def step(self, state: Any, batch: Any) -> tuple[Any, Mapping[str, Any]]:
         """One update on the global batch: the new state, and scalar metrics that include 'loss'."""
+
+
+def optional_method(workload: object, name: str) -> Callable[..., Any] | None:
+    """A plain attribute of that name, such as a flag, is not taken for one."""
+    method = getattr(workload, name, None)
+    return method if callable(method) else None

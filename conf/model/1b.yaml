@@ -10,6 +10,8 @@ rope_base: 500000.0
 seq_len: 2048
 batch_size: 64
 sharding: fsdp
+# The default of train.mesh. The state is split within a slice, and only gradients cross between slices.
+_mesh_: {fsdp: -1}
 
 learning_rate: 0.0004
 warmup_steps: 2000

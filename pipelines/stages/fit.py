@@ -11,6 +11,7 @@ def fit(job: Job) -> str:
     spec = FitSpec(
         recipe,
         sharded=train.sharding == "fsdp",
+        mesh=train.mesh,
         framework=recipe.framework,
         seed=train.seed,
         num_slices=gang.num_slices,
@@ -22,7 +23,7 @@ def fit(job: Job) -> str:
     if job.config.fit.search == "batch":
         found = largest_batch(spec, gang.shape, job.say)
         summary["largest_batch"] = found and found.batch_size
-        batch_size = gang.num_devices
+        batch_size = spec.layout(gang.shape).row_parts
     elif job.config.fit.search == "slice":
         slices = smallest_slices(spec, batch_size, job.say)
         summary["smallest_slices"] = {generation: own and own.to_json() for generation, own in slices.items()}

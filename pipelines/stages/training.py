@@ -14,7 +14,15 @@ from pipelines.preparation import bytes_progress
 from pipelines.recipe import Recipe
 from pipelines.serving.stored import mlflow_model_problem
 from tpu_ray import GangError
-from tpu_ray.app import TrainContext, TrainController, broken_export, draw_memory, hosts_see_drivers_folder, storable
+from tpu_ray.app import (
+    TrainContext,
+    TrainController,
+    broken_export,
+    describe_evaluation,
+    draw_memory,
+    hosts_see_drivers_folder,
+    storable,
+)
 from tpu_ray.core import Cause, Diagnosis, Severity
 
 # Ray ends every process a minute after the head has gone.
@@ -115,6 +123,9 @@ def _training(job: Job) -> TrainController:
     lineage.save(session.folder, prepared.spec.shape.name, keeps_checkpoints=is_shared)
     job.track()
     job.observer.listeners["step"] = partial(_show_step, job)
+    job.observer.listeners["layout"] = lambda text, **others: job.say(text)
+    job.observer.listeners["evaluated"] = lambda step, metrics, **others: job.say(describe_evaluation(step, metrics))
+    job.observer.listeners["profiled"] = lambda command, **others: job.record.summary.update(profile_command=command)
     job.observer.listeners["settings_changed"] = partial(_note_changes, job)
     job.observer.listeners["restored"] = lambda step: job.say(f"Continuing from the checkpoint of step {step}")
     return training

@@ -1,5 +1,6 @@
 """Fine-tunes a Hugging Face causal language model on a corpus."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from pipelines.data.corpus import Corpus
 from pipelines.workloads.hf_config import FineTuning
+from pipelines.workloads.tensor_specs import tensor_specs
 from pipelines.workloads.torch_lm import State, decay_groups, update
 from tpu_ray import Rows
+
+# By the names of Llama and its kin, and of GPT-2, whose matrices are stored the other way round.
+_MATRICES = {
+    r"\.((q|k|v|gate|up)_proj|c_proj)\.weight$": ("tensor", "fsdp"),
+    r"\.((o|down)_proj|c_attn|c_fc)\.weight$": ("fsdp", "tensor"),
+}
 
 
 class HfCausalLm:
@@ -39,6 +47,10 @@ class HfCausalLm:
             optimizer, lambda update: min(1.0, (update + 1) / (settings.warmup_steps + 1))
         )
         return {"model": model.train(), "optimizer": optimizer, "schedule": schedule}
+
+    def partition_specs(self, state: State) -> Any:
+        names = [name for name, _ in state["model"].named_parameters()]
+        return tensor_specs({key: spec for key, spec in _MATRICES.items() if any(re.search(key, own) for own in names)})
 
     def batch(self, rows: Rows) -> NDArray[np.int32]:
         return self._corpus.windows(rows, self._settings.seq_len + 1)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pipelines.data.corpus import Corpus
 from pipelines.workloads.jax_transformer import Transformer
 from pipelines.workloads.lm_config import ModelConfig
+from pipelines.workloads.tensor_specs import table_spec, tensor_specs
 from tpu_ray import Rows
 
 State = dict[str, Any]
@@ -51,6 +52,17 @@ class JaxLm:
             token = jax.ShapeDtypeStruct((1, 1), jnp.int32)
             params = self._model.lazy_init(jax.random.key(seed), token, token)["params"]
         return {"params": params, "opt_state": self._optimizer.init(params)}
+
+    def partition_specs(self, state: State) -> Any:
+        """The first matrix of each block is split by its outputs, and the second by its inputs."""
+        layers = (None,) * self.config.scan_layers
+        return tensor_specs(
+            {
+                "/(qkv|gate_up)/": (*layers, "fsdp", "tensor"),
+                "/(attention|mlp)_out/": (*layers, "tensor", "fsdp"),
+                "/(embedding|output)$": table_spec(self._model.vocab_size),
+            }
+        )
 
     def batch(self, rows: Rows) -> NDArray[np.int32]:
         return self._corpus.windows(rows, self.config.seq_len + 1)

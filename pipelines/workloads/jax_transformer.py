@@ -1,5 +1,7 @@
 """The reference transformer in Flax: RMSNorm, rotary positions, grouped-query attention and a gated MLP."""
 
+from itertools import accumulate
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,26 +9,54 @@ from jax.sharding import PartitionSpec
 
 from pipelines.workloads.jax_attention import causal_attention, in_blocks, rotate
 from pipelines.workloads.lm_config import ModelConfig
-from tpu_ray.frameworks.jax.mesh import DATA_AXIS
 
 
-def _constrain(array: jax.Array, *axes: str) -> jax.Array:
+def _constrain(array: jax.Array, *axes: str | tuple[str, ...] | None) -> jax.Array:
     if jax.sharding.get_abstract_mesh().empty:
         return array
     constrained: jax.Array = jax.lax.with_sharding_constraint(array, PartitionSpec(*axes))
     return constrained
 
 
-def _by_row(activations: jax.Array) -> jax.Array:
-    """Keeps rows on their own devices. Left to choose, the compiler may move activations to the sharded weights."""
-    return _constrain(activations, DATA_AXIS)
+def _tensor_parts() -> int:
+    return int(jax.sharding.get_abstract_mesh().shape.get("tensor", 1))
 
 
-def _dense(config: ModelConfig, name: str, inputs: jax.Array, features: int, variance: float = 1.0) -> jax.Array:
-    initializer = nn.initializers.variance_scaling(variance, "fan_in", "uniform")
-    return _by_row(
-        nn.Dense(features, use_bias=False, dtype=config.compute_dtype, kernel_init=initializer, name=name)(inputs)
+def _by_row(activations: jax.Array, *, and_feature: bool = False) -> jax.Array:
+    """Keeps rows on their own devices. Left to choose, the compiler may move activations to the sharded weights.
+
+    With `and_feature`, the tensor axis splits what follows the position: heads, features or the vocabulary.
+    """
+    rows = tuple(axis for axis in ("data", "fsdp") if axis in jax.sharding.get_abstract_mesh().axis_names)
+    is_split = and_feature and _tensor_parts() > 1 and activations.shape[2] % _tensor_parts() == 0
+    return _constrain(activations, rows, *(None, "tensor") * is_split)
+
+
+def _initializer(variance: float = 1.0) -> nn.initializers.Initializer:
+    return nn.initializers.variance_scaling(variance, "fan_in", "uniform")
+
+
+def _dense(config: ModelConfig, name: str, inputs: jax.Array, features: int, variance: float) -> jax.Array:
+    dense = nn.Dense(
+        features, use_bias=False, dtype=config.compute_dtype, kernel_init=_initializer(variance), name=name
     )
+    return _by_row(dense(_by_row(inputs, and_feature=True)))
+
+
+class Fused(nn.Module):
+    """Several projections of one input, stored as one matrix."""
+
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> list[jax.Array]:
+        kernel = self.param("kernel", _initializer(), (inputs.shape[-1], sum(self.widths))).astype(inputs.dtype)
+        cuts = list(accumulate(self.widths))[:-1]
+        if _tensor_parts() == 1:
+            return jnp.split(_by_row(inputs @ kernel), cuts, axis=-1)
+        # An even split of the whole matrix would give some devices only queries, and others only values.
+        parts = [_constrain(part, None, "tensor") for part in jnp.split(kernel, cuts, axis=-1)]
+        return [_by_row(inputs @ part, and_feature=True) for part in parts]
 
 
 def _norm(config: ModelConfig, name: str, inputs: jax.Array) -> jax.Array:
@@ -44,17 +74,14 @@ class Layer(nn.Module):
         # Each layer adds to the stream twice; this keeps the sum's variance independent of depth.
         residual_variance = 1 / (2 * config.num_layers)
 
-        num_heads, num_kv_heads = config.num_heads, config.num_kv_heads
-        qkv_width = (num_heads + 2 * num_kv_heads) * config.head_width
-        heads = _dense(config, "qkv", _norm(config, "attention_norm", stream), qkv_width)
-        heads = heads.reshape(*stream.shape[:2], -1, config.head_width)
-        queries, keys, values = jnp.split(heads, [num_heads, num_heads + num_kv_heads], axis=2)
+        kv_width = config.num_kv_heads * config.head_width
+        projected = Fused((config.width, kv_width, kv_width), name="qkv")(_norm(config, "attention_norm", stream))
+        queries, keys, values = (part.reshape(*stream.shape[:2], -1, config.head_width) for part in projected)
         queries, keys = rotate(queries, config.rope_base), rotate(keys, config.rope_base)
-        attended = _by_row(causal_attention(queries, keys, values, config.attention_block).reshape(stream.shape))
+        attended = causal_attention(queries, keys, values, config.attention_block).reshape(stream.shape)
         stream += _dense(config, "attention_out", attended, config.width, residual_variance)
 
-        gate_up = _dense(config, "gate_up", _norm(config, "mlp_norm", stream), 2 * config.mlp_width)
-        gate, up = jnp.split(gate_up, 2, axis=-1)
+        gate, up = Fused((config.mlp_width,) * 2, name="gate_up")(_norm(config, "mlp_norm", stream))
         stream += _dense(config, "mlp_out", nn.silu(gate) * up, config.width, residual_variance)
         return _by_row(stream), None
 
@@ -80,7 +107,10 @@ class Transformer(nn.Module):
 
         def losses(_start: int | jax.Array, features: jax.Array, wanted: jax.Array) -> jax.Array:
             weights = output.astype(features.dtype)
-            logits = _by_row(jnp.einsum("bpf,vf->bpv", features, weights, preferred_element_type=jnp.float32))
+            if _tensor_parts() > 1 and self.vocab_size % _tensor_parts() == 0:
+                weights = _constrain(weights, "tensor")
+            logits = jnp.einsum("bpf,vf->bpv", features, weights, preferred_element_type=jnp.float32)
+            logits = _by_row(logits, and_feature=True)
             # A mask fuses into the reduction; picking by index would cost a scatter in the backward pass.
             is_wanted = wanted[..., None] == jnp.arange(self.vocab_size)
             return jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_wanted)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pipelines.data.corpus import Corpus
 from pipelines.workloads.lm_config import ModelConfig
+from pipelines.workloads.tensor_specs import table_spec, tensor_specs
 from pipelines.workloads.torch_transformer import Transformer
 from tpu_ray import Rows
 
@@ -58,6 +59,16 @@ class TorchLm:
         )
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: rate_fraction(config, update))
         return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    def partition_specs(self, state: State) -> Any:
+        """The first matrix of each block is split by its outputs, and the second by its inputs."""
+        return tensor_specs(
+            {
+                "(qkv|gate_up)$": ("tensor", "fsdp"),
+                "_out$": ("fsdp", "tensor"),
+                "/(embedding|output)$": table_spec(self._vocab_size),
+            }
+        )
 
     def batch(self, rows: Rows) -> NDArray[np.int32]:
         return self._corpus.windows(rows, self.config.seq_len + 1)

@@ -21,6 +21,20 @@ def _dense(inputs: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(inputs, weight.to(inputs.dtype))
 
 
+def _fused(inputs: Tensor, weight: Tensor, widths: list[int]) -> list[Tensor]:
+    """Several projections of one input, stored as one matrix."""
+    if inputs.device.type == "xla":
+        from torch_xla.distributed import spmd
+
+        if (mesh := spmd.get_global_mesh()) and mesh.shape().get("tensor", 1) > 1:
+            # An even split of the whole matrix would give some devices only queries, and others only values.
+            parts = [
+                spmd.mark_sharding_with_gradients(part.clone(), mesh, ("tensor", None)) for part in weight.split(widths)
+            ]
+            return [_dense(inputs, part) for part in parts]
+    return list(_dense(inputs, weight).split(widths, dim=-1))
+
+
 def _norm(inputs: Tensor, scale: Tensor) -> Tensor:
     wide = inputs.float()
     return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + _NORM_EPSILON) * scale).to(inputs.dtype)
@@ -91,13 +105,14 @@ class Layer(nn.Module):
 
     def forward(self, stream: Tensor) -> Tensor:
         config = self.config
-        heads = _dense(_norm(stream, self.attention_scale), self.qkv).unflatten(-1, (-1, config.head_width))
-        queries, keys, values = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=2)
+        kv_width = config.num_kv_heads * config.head_width
+        projected = _fused(_norm(stream, self.attention_scale), self.qkv, [config.width, kv_width, kv_width])
+        queries, keys, values = (part.unflatten(-1, (-1, config.head_width)) for part in projected)
         grouped = _rotate(queries, config.rope_base).unflatten(2, (config.num_kv_heads, -1))
         attended = _in_blocks(_attend, config.attention_block, [grouped], _rotate(keys, config.rope_base), values)
         stream = stream + _dense(attended.flatten(2), self.attention_out)
 
-        gate, up = _dense(_norm(stream, self.mlp_scale), self.gate_up).chunk(2, dim=-1)
+        gate, up = _fused(_norm(stream, self.mlp_scale), self.gate_up, [config.mlp_width] * 2)
         return stream + _dense(functional.silu(gate) * up, self.mlp_out)
 
 

@@ -16,7 +16,7 @@ from pipelines.serving.pyfunc import load
 from pipelines.serving.request import Request
 from tests.greedy import checkpoints_own
 from tests.pod.commands import EXAMPLE
-from tpu_ray import GangError
+from tpu_ray import GangError, read_checkpoint
 from tpu_ray.checkpoint.sharing import prove_shared
 from tpu_ray.deploy.connect import joined
 from tpu_ray.gang.actors import probe
@@ -96,7 +96,7 @@ def test_the_documented_example_with_a_users_stage_in_a_sweep_that_leaks_no_secr
         "def leak(job):\n"
         "    job.gang.run(lambda: print(os.environ['HF_TOKEN'], os.environ['FROM_FILE']))\n"
         "    job.log_metrics({'mine/hosts': job.gang.num_hosts})\n"
-        "    return job.config.extra['word']\n"
+        "    return job.config.extra['word']  # s3cret-in-yaml\n"
     )
     (user.folder / "conf/private").mkdir()
     (user.folder / "conf/private/keys.yaml").write_text(
@@ -112,12 +112,15 @@ def test_the_documented_example_with_a_users_stage_in_a_sweep_that_leaks_no_secr
             "+private=keys",
         ),
         *("runtime.env.HF_TOKEN=s3cret(token)", f"mlflow.tracking_uri={uri}", "hydra.sweep.dir=sweep"),
-        *("mlflow.experiment=sweep", "train.seed=1,2"),
+        *("mlflow.experiment=sweep", "train.seed=1,2", "checkpoint.dir=saved"),
     ).finish()
     client = user.mlflow(server)
     runs = client.search_runs([client.get_experiment_by_name("sweep").experiment_id])
     assert sorted(run.data.params["train.seed"] for run in runs) == ["1", "2"]
     assert all(run.data.metrics["eval/loss"] < 0.3 and run.data.metrics["mine/hosts"] == 2 for run in runs)
+    trained = [read_checkpoint(user.folder / f"saved/job-{job}")["params"]["in"] for job in (0, 1)]
+    assert (trained[0] != trained[1]).all()
+    assert (user.folder / "sweep/1/launches/1/files/code/mine.py").read_text().endswith("# ***\n")
     assert sweep.stdout.count("[mine.leak] hello") == 2
     assert "[hosts 0-1] *** ***" in (user.folder / "sweep/0/run.log").read_text()
     written = [path for root in (user.folder / "sweep", server_folder) for path in root.rglob("*") if path.is_file()]

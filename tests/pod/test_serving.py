@@ -1,5 +1,6 @@
 """From a training run to an HTTP answer. All share one cluster and, as its users would, one Ray Serve."""
 
+import asyncio
 import json
 import os
 import re
@@ -206,7 +207,7 @@ def test_the_documented_deployment_keeps_one_order_and_a_free_event_loop(url, tm
     class Watched(example["OnSlice"].func_or_class):
         async def note(self, number):
             self.asked = getattr(self, "asked", 0) + 1
-            return await (await example["asyncio"].to_thread(self.gang.submit, note, self.model, number))
+            return await (await asyncio.to_thread(self.gang.submit, note, self.model, number))
 
         async def peek(self):
             await self.check_health()

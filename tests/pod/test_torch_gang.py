@@ -66,10 +66,13 @@ def test_a_sum_reaches_every_device(gang):
 def test_hosts_share_the_batch_and_agree_on_the_mean(gang):
     def mean_of_own_rows():
         from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
+        from tpu_ray.frameworks.torch_xla.training_mesh import TrainingMesh
+        from tpu_ray.slices.layout import Layout
 
         slice_mesh = SliceMesh(emulated=True)
-        rows = slice_mesh.rows(16)
-        mean = slice_mesh.shard_batch(np.array(rows, np.float32)).mean()
+        mesh = TrainingMesh(slice_mesh, Layout.of(None, False, slice_mesh.num_devices))
+        rows = mesh.rows(16)
+        mean = mesh.shard_batch(np.array(rows, np.float32)).mean()
         slice_mesh.average([mean])
         return rows, mean.item(), slice_mesh.spans_slice
 

@@ -1,11 +1,13 @@
 """Plain PyTorch workloads, trained by the pipeline on emulated pods."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 
+import tpu_ray
 from pipelines.data.prepare import prepare_corpus
 from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
@@ -14,6 +16,8 @@ from pipelines.serving.request import Request
 from tests.fetch_models import MODEL
 from tests.greedy import greedy
 from tests.pod.commands import REPOSITORY
+from tests.pod.test_own_model import steps_that_xprof_shows
+from tpu_ray.deploy.connect import joined
 from tpu_ray.workload import Rows
 
 EXAMPLE = REPOSITORY / "docs/examples/torch"
@@ -82,6 +86,39 @@ def test_the_example_recovers_and_resumes_to_the_same_bits(user, two_v4_16, v4_8
     exported = [torch.load(run.folder / "model/spirals.pt") for run in (undisturbed, elsewhere)]
     assert exported[0]["2.weight"].shape == (64, 64)
     torch.testing.assert_close(*exported, rtol=0, atol=0)
+
+
+def test_a_mesh_existing_weights_an_iterator_evaluations_and_a_profile_through_a_restart(two_v4_16, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    from tests.pod.workloads.torch_tuned import POINTS, Tuned, network
+
+    model, workload = network(), partial(Tuned, tmp_path / "model.safetensors")
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    config = partial(tpu_ray.TrainConfig, batch_size=16, eval_batches=1, eval_every=3)
+    with joined(two_v4_16), tpu_ray.reserve("v4-16", framework="torch_xla") as gang:
+        saving = {"checkpoint_dir": tmp_path / "saved", "checkpoint_every": 2, "fault": "kill:host1:step4"}
+        tracing = {"output_dir": tmp_path / "out", "profile_start": 5, "profile_steps": 2}
+        result = tpu_ray.train(gang, workload, config(steps=6, mesh={"fsdp": -1, "tensor": 2}, **saving, **tracing))
+        again = tpu_ray.train(
+            gang, workload, config(steps=1, mesh={"fsdp": 2, "tensor": 4}, init_from=tmp_path / "saved")
+        )
+
+    state, batches = (
+        {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.01)},
+        torch.tensor(POINTS).split(16),
+    )
+    losses, errors = [], {}
+    for step in range(7):
+        if step:
+            losses.append(workload().step(state, batches[(step - 1) % 4])[1]["loss"].item())
+        if step % 3 == 0:
+            errors[step] = workload().evaluate(state, batches[0])["error"]["absolute"].item()
+    assert (result.restarts, result.losses) == (1, pytest.approx(losses, abs=1e-5))
+    assert {step: own["error/absolute"] for step, own in result.evals.items()} == pytest.approx(errors, abs=1e-5)
+    assert again.evals[0] == pytest.approx(result.eval, abs=1e-6)
+    assert steps_that_xprof_shows(f"xprof --logdir {tmp_path}/out/profile") == {"host0": [5, 6], "host1": [5, 6]}
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pickle
 import zlib
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from tests.standins.thread_pod import here, point
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase
-from tpu_ray.frameworks.batches import describe_batch
+from tpu_ray.frameworks.batches import describe_batch, flat_metrics
 from tpu_ray.frameworks.checkpointer import failure_for_others, is_hyperparameter
+from tpu_ray.frameworks.partitioning import StateArray, place_arrays
 from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
+from tpu_ray.workload import optional_method
 
 DEVICE_BYTES = 2**24
 
@@ -68,18 +71,39 @@ class NumPy:
     def device_memory(self):
         return [DeviceMemory(self.config.rank, "0", self.bytes_used, DEVICE_BYTES, self.bytes_used, True)]
 
-    def engine(self, workload, *, seed, batch_size, sharded):
-        return Engine(self, workload, seed, batch_size)
+    @contextmanager
+    def trace(self, folder):
+        """The trace has this host's rank, and the steps that were marked."""
+        point("trace")
+        marked = []
+        yield lambda step: nullcontext(marked.append(step))
+        (folder / "host.xplane.pb").write_text(f"{self.config.rank}: {marked}")
+
+    def engine(self, workload, *, seed, batch_size, layout):
+        return Engine(self, workload, seed, batch_size, layout)
 
 
 class Engine:
     """The state is a dict of arrays. Every host gathers the global batch, and works out the whole step."""
 
-    def __init__(self, framework, workload, seed, batch_size):
+    def __init__(self, framework, workload, seed, batch_size, layout):
         self._framework, self._workload, self._seed = framework, workload, seed
         self._rank, self._hosts = framework.config.rank, framework.config.num_hosts
-        self.rows = tuple(np.split(np.arange(batch_size), self._hosts)[self._rank].tolist())
+        self._sharing = max(1, self._hosts // layout.row_parts)
+        self.rows = tuple(
+            np.split(np.arange(batch_size), self._hosts // self._sharing)[self._rank // self._sharing].tolist()
+        )
+        self._layout = layout
         self._compiled, self._state, self._save = set(), None, None
+
+    def placed_arrays(self):
+        state = self._workload.init(self._seed)
+        return place_arrays(
+            [StateArray(name, own.shape, own.itemsize, "parameter") for name, own in state.items()], {}, self._layout
+        )
+
+    def constant_bytes(self):
+        return 0
 
     def program(self, kind, batch):
         return "\n".join(f"{name} = {value}" for name, value in vars(self._workload).items())
@@ -108,16 +132,21 @@ class Engine:
         point("initialize")
         self._state = self._workload.init(self._seed)
 
+    def warm_start(self):
+        if warm_start := optional_method(self._workload, "warm_start"):
+            self._state = warm_start(self._state)
+        return warm_start is not None
+
     def dispatch(self, kind, batch):
         assert self.has_compiled(kind, batch)
         point(kind)
-        whole = np.concatenate(self._framework.all_gather(batch))
+        whole = np.concatenate(self._framework.all_gather(batch)[:: self._sharing])
         with np.errstate(all="ignore"):
             if kind == "step":
                 self._state, metrics = self._workload.step(self._state, whole)
             else:
                 metrics = self._workload.evaluate(self._state, whole)
-        return lambda: {name: float(value) for name, value in metrics.items()}
+        return lambda: {name: float(value) for name, value in flat_metrics(metrics).items()}
 
     def checksums(self):
         point("checksums")

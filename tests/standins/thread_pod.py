@@ -6,7 +6,7 @@ All that the driver does is real, and so is all that a runtime does with a call.
 import pickle
 import signal
 import threading
-from collections import Counter
+from collections import Counter, deque
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
@@ -36,7 +36,7 @@ from tpu_ray.runtime.main import Finished, run_call
 from tpu_ray.runtime.progress import ProgressReporter
 from tpu_ray.slices.inventory import EMULATED_LABEL, WORKER_LABEL, LiveSlice, TpuNode
 from tpu_ray.slices.shape import resolve_slice
-from tpu_ray.training import worker
+from tpu_ray.training import loader, worker
 from tpu_ray.training.config import Fault
 
 # Each tick of the clock takes real time, so these are shorter than the defaults.
@@ -169,30 +169,45 @@ class _PerThread(threading.local, context.Runtime):
         here.runtime.announces_sigterm = enabled
 
 
-class _Committer:
-    """The pool of one thread that a `CheckpointWriter` has, but it dies with its runtime."""
+class _OneThread:
+    """A pool of one thread, as a `CheckpointWriter` and a `BatchLoader` have, but it dies with its runtime."""
 
     def __init__(self, size):
-        pass
+        self._runtime, self._jobs, self._is_working = here.runtime, deque(), False
+        self._context = dict(vars(context.this_runtime()))
 
     def shutdown(self, wait):
         pass
 
-    def submit(self, work):
+    def submit(self, function, *args):
         future = futures.Future()
 
-        def run():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-
         def result():
-            here.runtime.wait(future.done, "commit.result()")
+            if not future.done():
+                self._runtime.wait(future.done, "future.result()")
             return future.result()
 
-        here.runtime.in_background(run)
-        return SimpleNamespace(done=future.done, result=result)
+        with self._runtime.pod.changed:
+            self._jobs.append((future, partial(function, *args)))
+            was_working, self._is_working = self._is_working, True
+        if not was_working:
+            self._runtime.in_background(self._work)
+        return SimpleNamespace(done=future.done, result=result, cancel=future.cancel)
+
+    def _work(self):
+        vars(context.this_runtime()).update(self._context)
+        while True:
+            with self._runtime.pod.changed:
+                self._runtime.pod.changed.notify_all()
+                self._is_working = bool(self._jobs)
+                if not self._is_working:
+                    return
+                future, job = self._jobs.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
 
 
 class Ref(futures.Future):
@@ -500,7 +515,8 @@ def without_ray(patch):
     patch.setattr(actors, "answers", lambda address, port: port not in _pods[-1].lost)
     patch.setattr(metrics, "open_gauges", lambda: len)
     patch.setattr(context, "_runtime", _PerThread())
-    patch.setattr(writer, "ThreadPoolExecutor", _Committer)
+    for module in (writer, loader):
+        patch.setattr(module, "ThreadPoolExecutor", _OneThread)
     patch.setattr(files, "_sync", lambda path: None)  # No disk loses its power here.
     patch.setattr(worker, "gc", SimpleNamespace(collect=int))  # It would go through all of pytest's objects.
     patch.setattr(Fault, "strike", _strike)

@@ -116,7 +116,8 @@ def test_shapes_may_change_on_all_hosts_together(pod):
     ],
 )
 def test_a_slow_or_leaking_host_only_brings_warnings(pod, quirk, expected):
-    assert len(train(pod, Quirky, {"quirk": quirk}, memory_every_s=0).losses) == STEPS
+    prefetch = 0 if quirk == "leak" else 32  # It leaks in `batch`, and has to keep pace with the steps.
+    assert len(train(pod, Quirky, {"quirk": quirk}, memory_every_s=0, prefetch=prefetch).losses) == STEPS
     assert {found.summary.partition(":")[0]: found.hosts for found in pod.seen.warnings} == expected
 
 

@@ -112,6 +112,10 @@ ERRORS = {
         "FloatingPointError: invalid value (nan) encountered in jit(step)",
         "diverged: the loss is nan at step 27",
     ],
+    Cause.DATA_MISMATCH: [
+        "step 21 has got another batch than the first time, so data may be repeated or skipped from here on",
+        "hosts 0-1 share the rows 0-7 of step 1, but have loaded different data for them",
+    ],
     Cause.HARDWARE_FAULT: [
         "INTERNAL: TPU encountered a HardwareFatalError",
         "Data link layer on the following ICI link(s) has unexpectedly gone down: 2.",

@@ -124,6 +124,22 @@ def test_stacks_are_read_where_py_spy_may_not_attach(tmp_path, monkeypatch):
             process.kill()
 
 
+def test_a_loader_that_hangs_is_shown_in_place_of_the_thread_that_waits_for_it(tmp_path):
+    code = """from tpu_ray.runtime.main import *
+import numpy, threading, tpu_ray, tpu_ray.training.loader as loading
+class Hangs:
+    def batch(self, rows): return numpy.zeros(1) if rows.step == 1 else threading.Event().wait()
+show_stack_on_signal()
+rows, config = tpu_ray.Rows(0, 1, "train", 1, (0,)), tpu_ray.TrainConfig(steps=2, batch_size=1)
+loader = loading.BatchLoader(Hangs(), rows, config, print)
+loader.load_ahead(), loader.advance(), loader.peek()"""
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        try:
+            wait_until(lambda: "<string>:4 in batch" in read_stack(process.pid, tmp_path).frames)
+        finally:
+            process.kill()
+
+
 def test_a_killed_process_counts_as_dead_before_it_has_had_the_time_to_end():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         # On this thread's core and at the lowest priority, it stays as it is while this thread runs.

@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
@@ -52,6 +52,7 @@ def first_cause(data):
 
 @pytest.mark.parametrize("packing", PACKINGS)
 @given(st.sampled_from(EVERY_ERROR), st.sampled_from(PREFIXES), st.lists(st.sampled_from(NOISE), max_size=3))
+@example((Cause.USER_ERROR, "ValueError: no such column"), PREFIXES[2], [])
 def test_packing_and_prefixes_change_nothing(packing, error, prefix, noise):
     cause, text = error
     assert first_cause(PACKINGS[packing](prefixed(prefix, "\n".join([*noise, text, *noise, ""])))) is cause

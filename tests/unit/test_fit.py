@@ -113,6 +113,28 @@ def test_a_users_workload_is_split_over_two_slices(either_compiler):
     assert json.loads(json.dumps(fit.to_json()))["lower_bound"] is False
 
 
+class SplitRegression(Regression):
+    def partition_specs(self, state):
+        return {"params": (None, "tensor")}
+
+
+def test_a_mesh_splits_the_state_within_a_slice_as_the_specs_say_and_devices_share_rows(either_compiler):
+    fit = predict(FitSpec(SplitRegression, False, {"fsdp": 2, "tensor": 2}, num_slices=2), V4_8, 12)
+    assert fit.parameter_bytes == 512 * 256 * 4 // 2
+    assert fit.batch_bytes == 3 * (512 + 256) * 4
+    assert "data=2 x fsdp=2 x tensor=2" in fit.table()
+    with pytest.raises(InputError, match=r"params.*has no axis tensor"):
+        predict(FitSpec(SplitRegression, False, {"fsdp": -1}), V4_8, 4)
+
+
+def test_the_searches_follow_the_mesh(one_process):
+    # Of 30.75 GiB, the state takes 20, and two devices share each row.
+    spec, lines = FitSpec(partial(Ballast, 40, 3), False, {"fsdp": -1, "tensor": 2}), []
+    assert largest_batch(spec, V4_8, lines.append).batch_size == 3 * 2
+    spec = FitSpec(partial(Ballast, 1, 1), False, {"fsdp": -1, "tensor": 8})
+    assert smallest_slices(spec, 1, lines.append, [GENERATIONS["v4"]])["v4"].shape.name == "v4-16"
+
+
 def test_a_step_too_large_for_the_chips_and_for_this_machine_is_an_answer(either_compiler):
     fit = predict(FitSpec(partial(Ballast, 500, 2), sharded=False), V4_8, 4)
     assert not fit.fits

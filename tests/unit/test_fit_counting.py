@@ -81,11 +81,14 @@ def test_usual_states_are_sorted_by_role(jax):
     from flax.training.train_state import TrainState
 
     from tpu_ray.fit.state import state_bytes_by_role
+    from tpu_ray.frameworks.jax.state import place_state, state_arrays
+    from tpu_ray.slices.layout import Layout
 
     def by_role(make_state):
-        one_device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-        state = jax.tree.map(lambda leaf: leaf.update(sharding=one_device), jax.eval_shape(make_state))
-        return tuple(state_bytes_by_role(state).values())
+        state = jax.eval_shape(make_state)
+        return tuple(
+            state_bytes_by_role(state_arrays(state), place_state(None, state, Layout.of(None, False, 1))).values()
+        )
 
     weights, adam = {"mu": {"kernel": SQUARE}}, optax.adam(0.1)
     assert by_role(lambda: TrainState.create(apply_fn=None, params=weights, tx=adam)) == (256, 516, 4)

@@ -58,7 +58,7 @@ def test_the_fix_offers_only_what_could_help(changes, offered):
 @pytest.mark.parametrize(
     ("batch_size", "num_slices", "message"),
     [
-        (20, 1, "train.batch_size=32"),
+        (20, 1, "train.batch_size is 20.*16 devices of v4-32. Use 16 or 32"),
         (16, 2, "32 devices"),
         (0, 1, "batch_size must be above 0"),
         (16, 0, "num_slices must be above 0"),

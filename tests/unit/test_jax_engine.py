@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from tpu_ray.slices.layout import Layout
+
 pytestmark = pytest.mark.slow
 BATCH = np.linspace(0, 1, 32, dtype=np.float32).reshape(8, 4)
 
@@ -52,10 +54,12 @@ class WithNnx:
         return nnx.state((model, optimizer)), {"loss": loss}
 
 
-def engine_for(workload):
+def engine_for(workload, seed=0):
+    import jax
+
     from tpu_ray.frameworks.jax.engine import JaxEngine
 
-    return JaxEngine(workload, seed=0, batch_size=8, sharded=False)
+    return JaxEngine(workload, Layout.of(None, False, jax.device_count()), jax.devices(), seed=seed, batch_size=8)
 
 
 @pytest.mark.parametrize("workload", [WithTrainState, WithNnx])
@@ -128,8 +132,6 @@ def test_a_later_run_loads_what_an_earlier_one_compiled(workload):
 def test_whatever_changes_the_executable_changes_the_cache_key(monkeypatch):
     import jax
 
-    from tpu_ray.frameworks.jax.engine import JaxEngine
-
     class WithTable:
         def __init__(self, changed=None):
             self.table = np.arange(100_000, dtype=np.float32)
@@ -143,7 +145,7 @@ def test_whatever_changes_the_executable_changes_the_cache_key(monkeypatch):
             return state + self.table, {"loss": batch.mean()}
 
     def key(workload=None, seed=0, batch=BATCH):
-        engine = JaxEngine(workload or WithTable(), seed=seed, batch_size=8, sharded=False)
+        engine = engine_for(workload or WithTable(), seed)
         engine.program("step", batch)
         return engine.cache_key("step", batch)
 

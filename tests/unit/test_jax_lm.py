@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 
 from pipelines.workloads.lm_config import ModelConfig
 from tpu_ray.core.errors import InputError
+from tpu_ray.slices.layout import Layout
 from tpu_ray.workload import Rows, Workload
 
 ROOT = Path(__file__).parents[2]
@@ -53,11 +54,10 @@ def rows(step, split="train", count=32):
 def train(devices, sharded):
     import jax
 
-    from tpu_ray.frameworks.jax.mesh import data_mesh
     from tpu_ray.frameworks.jax.programs import Programs
 
     lm = workload()
-    programs = Programs(lm, data_mesh(jax.devices()[:devices]), seed=0, batch_size=32, sharded=sharded)
+    programs = Programs(lm, Layout.of(None, sharded, devices), jax.devices()[:devices], seed=0, batch_size=32)
     state, step = programs.lower_init().compile()(), programs.lower_step(lm.batch(rows(1))).compile()
     history = []
     for number in range(1, STEPS + 1):
@@ -171,11 +171,10 @@ def test_rotated_heads_score_by_distance_alone():
 def test_large_presets_have_their_size_and_lower_for_cpu(name, billions):
     import jax
 
-    from tpu_ray.frameworks.jax.mesh import data_mesh
     from tpu_ray.frameworks.jax.programs import Programs
 
     lm = workload(name)
-    programs = Programs(lm, data_mesh(jax.devices()[:1]), seed=0, batch_size=1, sharded=True)
+    programs = Programs(lm, Layout.of(None, True, 1), jax.devices()[:1], seed=0, batch_size=1)
     weights = jax.tree.leaves(programs.state["params"])
     assert isinstance(lm, Workload)
     assert programs.state.keys() == {"params", "opt_state"}
@@ -198,7 +197,8 @@ def test_the_rate_warms_up_decays_and_then_stays():
 
 @pytest.mark.parametrize("name", ["tiny", "1b", "8b"])
 def test_presets_satisfy_the_typed_schema(name):
-    typed = OmegaConf.merge(OmegaConf.structured(ModelConfig), preset(name))
+    model = {key: value for key, value in preset(name).items() if key != "_mesh_"}
+    typed = OmegaConf.merge(OmegaConf.structured(ModelConfig), model)
     assert OmegaConf.to_object(typed) == ModelConfig.from_dict(preset(name))
 
 
@@ -234,6 +234,6 @@ def test_a_missing_setting_is_named():
 
 def test_the_embedding_holds_the_corpus_vocabulary():
     assert ModelConfig(**preset("tiny")).vocab_size_for(50257) == 50257
-    assert ModelConfig(**preset("8b")).vocab_size_for(256) == 128256
+    assert ModelConfig.from_dict(preset("8b")).vocab_size_for(256) == 128256
     with pytest.raises(InputError, match=r"vocab_size must be at least the corpus's \(256\)"):
         ModelConfig(**preset("tiny", vocab_size=100)).vocab_size_for(256)

@@ -104,11 +104,15 @@ def test_one_mesh_spans_a_whole_slice(run):
 
         from tpu_ray.frameworks.torch_xla.devices import sum_over_devices
         from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
+        from tpu_ray.frameworks.torch_xla.training_mesh import TrainingMesh
+        from tpu_ray.slices.layout import Layout
 
         slice_mesh = SliceMesh(emulated=False)
-        with pytest.raises(InputError, match="24 can't be split evenly over 16"):
-            slice_mesh.rows(24)
-        batch = slice_mesh.shard_batch(np.array(slice_mesh.rows(32)))
+        layout = Layout.of(None, False, slice_mesh.num_devices)
+        with pytest.raises(InputError, match="24, which does not divide among the 16"):
+            layout.require_even_batch(24, "v4-32")
+        mesh = TrainingMesh(slice_mesh, layout)
+        batch = mesh.shard_batch(np.array(mesh.rows(32)))
         slice_mesh.average([batch])
         shards = [shard.tolist() for shard, _ in torch_xla._XLAC._get_local_shards([batch])[0]]
         return (

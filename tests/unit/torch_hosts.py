@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.standins.workers import forked_workers
+from tpu_ray.slices.layout import Layout
 from tpu_ray.workload import Rows
 
 BATCH_SIZE = 32
@@ -100,16 +101,15 @@ class Assorted:
 class Driven:
     """An engine, taken through the calls that the trainer makes."""
 
-    def __init__(self, workload, *, sharded=True, seed=0):
+    def __init__(self, workload, *, sharded=True, seed=0, mesh=None, num_slices=1):
         from tpu_ray.frameworks.torch_xla.engine import TorchEngine
         from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 
         phases = SimpleNamespace(phase=lambda _: nullcontext())
         self.workload = workload
         slice_mesh = SliceMesh(emulated=True)
-        self.engine = TorchEngine(
-            workload, slice_mesh, seed=seed, batch_size=BATCH_SIZE, sharded=sharded, phases=phases
-        )
+        layout = Layout.of(mesh, sharded, slice_mesh.num_devices // num_slices, num_slices)
+        self.engine = TorchEngine(workload, slice_mesh, layout, seed=seed, batch_size=BATCH_SIZE, phases=phases)
 
     def batch(self, step):
         return self.workload.batch(Rows(0, step, "train", BATCH_SIZE, self.engine.rows))

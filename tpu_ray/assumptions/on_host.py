@@ -12,6 +12,7 @@ from tpu_ray.assumptions.seen import RuntimeFacts, Trained
 from tpu_ray.frameworks.batches import load_batch
 from tpu_ray.frameworks.torch_xla.libtpu_metrics import read_hbm
 from tpu_ray.runtime.context import current_host, sum_of_ranks, this_runtime
+from tpu_ray.slices.layout import Layout
 from tpu_ray.workload import Rows
 
 _WIDTH = 128
@@ -61,7 +62,9 @@ def train(compiled: bytes | None) -> tuple[Trained, bytes | None]:
     runtime, workload = this_runtime(), _Regression()
     assert runtime.framework is not None
     batch_size = runtime.config.num_hosts * runtime.config.shape.devices_per_host
-    engine = runtime.framework.engine(workload, seed=0, batch_size=batch_size, sharded=False)
+    engine = runtime.framework.engine(
+        workload, seed=0, batch_size=batch_size, layout=Layout.of(None, False, batch_size)
+    )
     batches = [load_batch(workload, Rows(0, step, "train", batch_size, engine.rows)) for step in range(_STEPS)]
     if compiled:
         engine.import_compiled(compiled)

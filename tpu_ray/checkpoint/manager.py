@@ -38,6 +38,8 @@ class CheckpointManager:
         self.location, self.claim = CheckpointStore(location).location, claim
         self.step: int | None = None
         """The newest step that is being saved, or was saved or restored, by these runtimes."""
+        self.input_position: dict[str, Any] | None = None
+        """What was saved with the restored step."""
         self._gang, self._keep = gang, keep
         self._token = uuid.uuid4().hex
         self._writers: WorkerGroup
@@ -60,6 +62,10 @@ class CheckpointManager:
         """A step's metrics go into the folder too, so that it alone can rebuild the MLflow run."""
         self._history.append(entry)
 
+    def newest_record(self) -> dict[str, Any] | None:
+        """For a look before anything is compiled. None if there is no checkpoint."""
+        return self._in_store(writer.newest_record)
+
     def restore(self, writers: WorkerGroup, inspect: Callable[[int], StateCheck], *, must: bool) -> int:
         """Loads the newest whole checkpoint and gives its step, or else 0. `must` refuses if all are damaged.
 
@@ -69,6 +75,7 @@ class CheckpointManager:
             self._in_store(writer.discard, self.step, self._token)
         steps = self._steps()
         self.step, self._history, self._save, self._writers = None, [], _Save.DONE, writers
+        self.input_position = None
         for step in steps:
             try:
                 self._load(step, inspect)
@@ -89,12 +96,13 @@ class CheckpointManager:
         self._passed_over.add(step)
         return any(other < step for other in self._steps())
 
-    def start_save(self, step: int, checksums: dict[str, int]) -> None:
+    def start_save(self, step: int, checksums: dict[str, int], input_position: dict[str, Any]) -> None:
         self.finish()
         self.step = step
         self._passed_over.discard(step)
         self._writers.run(CheckpointWriter.start_save, self.location, step, self._token)
-        self._to_commit = {"checksums": checksums, "settings": dict(self.claim.settings)}, self._history
+        record = {"checksums": checksums, "settings": dict(self.claim.settings), "input": input_position}
+        self._to_commit = record, self._history
         self._save, self._history = _Save.WRITING, []
 
     def commit(self) -> None:
@@ -136,6 +144,7 @@ class CheckpointManager:
             raise DamagedCheckpoint("its arrays do not match the checksums that were saved with them")
         if found.non_finite:
             raise DamagedCheckpoint(f"{min(found.non_finite)} has NaN or infinity in it")
+        self.input_position = record.get("input")
 
     def _steps(self) -> list[int]:
         return [step for step in self._in_store(writer.steps) if step not in self._passed_over]

@@ -147,7 +147,11 @@ class CheckpointStore:
         """Each step's entry, in order. Of a step that ran twice, the later one."""
         with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
             parts = sorted(filter(None, pool.map(self._history_part, self._history_files())), key=lambda part: part[0])
-        entries = {entry["step"]: entry for _, part in parts for entry in part}
+        entries: dict[int, dict[str, Any]] = {}
+        for entry in (entry for _, part in parts for entry in part):
+            # An evaluation adds to its step's entry, and may be in a later part.
+            earlier = entries.get(entry["step"]) if entry.get("adds") else None
+            entries[entry["step"]] = {**earlier, "metrics": earlier["metrics"] | entry["metrics"]} if earlier else entry
         return [entries[step] for step in sorted(entries) if step <= up_to]
 
     def leave_mark(self, token: str, rank: int) -> None:

@@ -12,7 +12,7 @@ from tpu_ray.core.messages import Phase
 from tpu_ray.core.settings import setting
 from tpu_ray.diagnosis.storage import diagnose_storage
 from tpu_ray.frameworks.protocol import Engine, Phases, SaveFailedElsewhere
-from tpu_ray.runtime.context import on_first_host
+from tpu_ray.runtime.context import on_host
 
 
 class CheckpointWriter:
@@ -98,7 +98,7 @@ def _as_storage_error() -> Iterator[None]:
 def in_store(function: Callable[..., Any], *args: Any) -> Any:
     """Runs on host 0. A refusal is returned, as it is no failure of the host."""
     try:
-        return on_first_host(function, *args)
+        return on_host(0, function, *args)
     except (InputError, DamagedCheckpoint) as refusal:
         return refusal
     except Exception as error:  # The errors of gcsfs share no base class.
@@ -121,6 +121,11 @@ def discard(location: str, unfinished: int, token: str) -> None:
 
 def steps(location: str) -> list[int]:
     return CheckpointStore(location).steps()
+
+
+def newest_record(location: str) -> dict[str, Any] | None:
+    store = CheckpointStore(location)
+    return next(filter(None, map(store.record, store.steps())), None)
 
 
 def read(location: str, step: int) -> tuple[dict[str, Any], str]:

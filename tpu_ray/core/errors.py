@@ -56,6 +56,7 @@ class Cause(StrEnum):
     STORAGE_NOT_SHARED = "storage_not_shared"
     STORAGE_ERROR = "storage_error"
     DIVERGED = "diverged"
+    DATA_MISMATCH = "data_mismatch"
     HARDWARE_FAULT = "hardware_fault"
     PEER_FAILED = "peer_failed"
     UNKNOWN = "unknown"
@@ -85,6 +86,8 @@ class Diagnosis:
     """The name under which `skip_checks` turns off the check that found this."""
     permanent: bool = False
     """A restart would meet it again, although others of its cause may pass."""
+    bad_input: bool = False
+    """A host has refused the user's input. The driver raises the summary as an `InputError`."""
 
     def __post_init__(self) -> None:
         # These quote hosts' output, and go on to terminals, logs and MLflow.

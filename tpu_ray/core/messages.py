@@ -87,7 +87,7 @@ class Stack:
     """Where a runtime is, read from outside it."""
 
     frames: tuple[str, ...] = ()
-    """Of the main thread, innermost last. Empty if it could not be read."""
+    """Of the main thread, or of a busy batch loader, innermost last. Empty if it could not be read."""
     source_line: str = ""
     stopped: bool = False
     on_lock: bool = False

@@ -1,12 +1,12 @@
-"""Whether the hosts are one machine: the same devices, the same program, the same model."""
+"""Whether the hosts are one machine: the same devices, the same program, the same data, the same model."""
 
 import difflib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import islice
 
-from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.core.messages import Devices, Progress
 from tpu_ray.core.text import name_hosts
 
@@ -80,6 +80,37 @@ def diagnose_new_inputs(progress: Sequence[Progress]) -> Diagnosis | None:
     summary = f"the batch of step {first.step} has other shapes on {name_hosts(ranks)} than on the rest"
     evidence = f"{name_hosts(ranks)}: {first.now}\nthe rest: {first.before}"
     return Diagnosis(Cause.PROGRAM_MISMATCH, summary, _SAME_PROGRAM_FIX, ranks, evidence)
+
+
+def diagnose_shared_rows(step: int, rows: Sequence[str], digests: Sequence[int]) -> Diagnosis | None:
+    """Hosts along a tensor axis work on the same rows, and nothing else would notice if theirs differed."""
+    sharing = defaultdict(list)
+    for rank, own in enumerate(rows):
+        sharing[own].append(rank)
+    for own, ranks in sharing.items():
+        if odd := [ranks[at] for at in odd_ones_out([digests[rank] for rank in ranks])]:
+            summary = (
+                f"{name_hosts(ranks)} share the rows {own} of step {step}, but have loaded different data for them"
+            )
+            fix = "Choose data by rows.indices or rows.shard_index, not by the rank, and seed it from `rows`."
+            return Diagnosis(Cause.DATA_MISMATCH, summary, fix, odd, check="data")
+    return None
+
+
+def diagnose_repeated_batch(
+    step: int, before: Sequence[int | None], now: Sequence[int | None], iterates: bool
+) -> Diagnosis | None:
+    """From each host's digests of a step's batch. Only a warning, since a loader may be random on purpose."""
+    pairs = enumerate(zip(before, now, strict=True))
+    if not (hosts := [rank for rank, digests in pairs if None not in digests and len(set(digests)) > 1]):
+        return None
+    summary = f"step {step} has got another batch than the first time, so data may be repeated or skipped from here on"
+    fix = (
+        "Have the iterator's get_state() cover all that decides its next batch, its random numbers too."
+        if iterates
+        else "Make `batch` depend on `rows` alone. For a loader that keeps a position, use `batch_iterator`."
+    )
+    return Diagnosis(Cause.DATA_MISMATCH, summary, fix, hosts, severity=Severity.WARNING, check="data")
 
 
 def diagnose_losses(step: int, losses: list[float]) -> Diagnosis | None:

@@ -18,16 +18,18 @@ _NOTICEABLE_GROWTH = 1.05
 _NOTICEABLE_BYTES = 2**20
 
 
-def diagnose_need(bytes_needed: int | None, readings: Sequence[DeviceMemory]) -> Diagnosis | None:
+def diagnose_need(
+    bytes_needed: int | None, readings: Sequence[DeviceMemory], has_mesh: bool = False
+) -> Diagnosis | None:
     small = [r for r in readings if bytes_needed and r.bytes_limit is not None and bytes_needed > r.bytes_limit]
     if not small:
         return None
     emulated = " (emulated)" if small[0].emulated else ""
+    shard = f"give more of {setting('mesh')} to fsdp" if has_mesh else f"set {setting('sharding=fsdp')}"
     return Diagnosis(
         Cause.HBM_EXHAUSTED,
         f"the compiled step needs {size(bytes_needed)} on a device that has {size(small[0].bytes_limit)}{emulated}",
-        f"Lower {setting('batch_size')}, set {setting('sharding=fsdp')}, or take a larger slice. "
-        f"{FIT_COMMAND} shows what fits.",
+        f"Lower {setting('batch_size')}, {shard}, or take a larger slice. {FIT_COMMAND} shows what fits.",
         sorted({reading.rank for reading in small}),
         check="memory",
     )

@@ -1,7 +1,7 @@
 """Warnings about a run that works, but more slowly than it should."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 
 from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.core.messages import Progress
@@ -22,9 +22,25 @@ def diagnose_slow_host(own_work_s: Sequence[Sequence[float]], step_s: float) -> 
         return None
     return Diagnosis(
         Cause.HOST_STALLED,
-        f"steadily slower than others: {median(own_work_s[slow[0]]):.3f} s to prepare a step, against {usual_s:.3f} s",
+        f"steadily slower than others: {median(own_work_s[slow[0]]):.3f} s for its batch, against {usual_s:.3f} s",
         "Every step waits for it. Look at its data source, and at what else runs there (`top`).",
         slow,
+        severity=Severity.WARNING,
+    )
+
+
+def diagnose_input_wait(waits_s: Sequence[Sequence[float]], step_s: float) -> Diagnosis | None:
+    """For loaders that are too slow on average, on some hosts or on all. `step_s` is a mean too."""
+    means_s = [fmean(host) for host in waits_s]
+    if not (
+        hosts := [rank for rank, own in enumerate(means_s) if own > max(step_s * _NOTICEABLE_SHARE, _NOTICEABLE_S)]
+    ):
+        return None
+    return Diagnosis(
+        Cause.HOST_STALLED,
+        f"the input is too slow: a step of {step_s:.3f} s waits {max(means_s):.3f} s for its batch, on average",
+        "Batches are loaded ahead, so the loader itself must get faster: prepare the data once, or load in parallel.",
+        hosts,
         severity=Severity.WARNING,
     )
 

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import PartitionSpec
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.fit.flops import count_flops
-from tpu_ray.fit.state import bytes_per_device, state_bytes_by_role
-from tpu_ray.frameworks.jax.mesh import data_mesh, split_largest_axis
-from tpu_ray.frameworks.jax.programs import Programs
+from tpu_ray.fit.state import state_bytes_by_role
+from tpu_ray.frameworks.batches import first_row
+from tpu_ray.frameworks.jax.programs import Programs, trace_state
+from tpu_ray.frameworks.jax.state import place_state, state_arrays
+from tpu_ray.slices.layout import Layout
 from tpu_ray.slices.shape import SliceShape
-from tpu_ray.workload import Rows, Workload
+from tpu_ray.workload import Workload
 
 # Whatever it calls them, the first two figures include the step's arguments.
 _WHOLE_STEP = re.compile(r"(?:required for HLO temporaries \(|memory space hbm\. Used )([\d.]+)([BKMGTPE])")
@@ -38,13 +40,13 @@ def devices_of(shape: SliceShape, num_slices: int = 1) -> list[Any]:
 
 
 def measure_step(
-    make_workload: Callable[[], Workload], sharded: bool, seed: int, num_slices: int, shape: SliceShape, batch_size: int
+    make_workload: Callable[[], Workload], seed: int, layout: Layout, shape: SliceShape, batch_size: int
 ) -> dict[str, Any]:
     """The measured fields of a `Fit`."""
-    devices = devices_of(shape, num_slices)
+    devices = devices_of(shape, layout.num_slices)
     workload = make_workload()
-    programs = Programs(workload, data_mesh(devices), seed=seed, batch_size=batch_size, sharded=sharded)
-    row = workload.batch(Rows(seed, step=1, split="train", batch_size=batch_size, indices=(0,)))
+    programs = Programs(workload, layout, devices, seed=seed, batch_size=batch_size)
+    row = first_row(workload, seed, batch_size)
     batch = programs.global_batch(row)
     lowered = programs.lower_step(row)
     with jax.sharding.use_abstract_mesh(programs.mesh.abstract_mesh):
@@ -64,7 +66,7 @@ def measure_step(
         "fits": needed <= limit,
         "bytes_needed": needed,
         "bytes_limit": limit,
-        **state_bytes_by_role(programs.state),
+        **state_bytes_by_role(state_arrays(programs.state), programs.placed),
         "batch_bytes": bytes_per_device(batch),
         "flops_per_step": float(flops.count),
         "flops_lower_bound": flops.lower_bound,
@@ -72,18 +74,27 @@ def measure_step(
     }
 
 
-def measure_state(
-    make_workload: Callable[[], Workload], sharded: bool, seed: int, num_slices: int, shapes: list[SliceShape]
-) -> list[int]:
-    """The state's bytes per device on each of the slices, without compiling."""
-    mesh = data_mesh(devices_of(shapes[0], num_slices))
-    leaves = jax.tree.leaves(Programs(make_workload(), mesh, seed=seed, batch_size=mesh.size, sharded=False).state)
+def measure_state(make_workload: Callable[[], Workload], seed: int, layouts: list[Layout]) -> list[int | None]:
+    """The state's bytes per device with each layout, without compiling. Raises if its specs suit none."""
+    workload, refusals = make_workload(), []
+    state = trace_state(lambda: workload.init(seed), layouts[0])
 
-    def share(leaf: Any, devices: int) -> int:
-        is_split = sharded and split_largest_axis(leaf.shape, devices) != PartitionSpec()
-        return bytes_per_device(leaf) // (devices if is_split else 1)
+    def held(layout: Layout) -> int | None:
+        try:
+            return sum(array.bytes_per_device for array in place_state(workload, state, layout))
+        except InputError as refusal:
+            refusals.append(refusal)
+            return None
 
-    return [sum(share(leaf, shape.devices * num_slices) for leaf in leaves) for shape in shapes]
+    found = list(map(held, layouts))
+    if len(refusals) == len(layouts):
+        raise refusals[0]
+    return found
+
+
+def bytes_per_device(tree: Any) -> int:
+    """Of shapes with shardings."""
+    return sum(prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def bytes_in_refusal(message: str, argument_bytes: int) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any
 from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.core.settings import setting
 from tpu_ray.core.text import size
+from tpu_ray.slices.layout import DATA, FSDP, shown_axes
 from tpu_ray.slices.shape import SliceShape
 
 
@@ -32,6 +33,8 @@ class Fit:
     lower_bound: bool = False
     """No step was compiled: `bytes_needed` leaves out temporaries, and `fits` only means 'not ruled out'."""
     compiler_error: str = ""
+    mesh: dict[str, int] | None = None
+    """Its axes over all slices, if the user chose one."""
 
     @property
     def devices(self) -> int:
@@ -66,7 +69,7 @@ class Fit:
         }
         lines = [
             f"{self._where}, {self.devices} device{'s' * (self.devices > 1)}, "
-            f"{'sharded' if self.sharded else 'replicated'} state",
+            f"{'sharded' if self.sharded else 'replicated'} state{f', {shown_axes(self.mesh)}' if self.mesh else ''}",
             f"{'':<16}{'per device':>13}{'of HBM':>9}",
         ]
         for name, num_bytes in parts.items():
@@ -99,10 +102,13 @@ class Fit:
         fixes = []
         if self.state_bytes >= self.bytes_limit:
             fixes.append(f"The state alone takes {size(self.state_bytes)} a device, so no batch is small enough.")
-        if not self.sharded and self.devices > 1:
+        if self.mesh and self.mesh[DATA] > self.num_slices:
+            fixes.append(f"Give the devices of the axis data to fsdp, in `{setting('mesh')}`.")
+        elif not self.mesh and not self.sharded and self.devices > 1:
             fixes.append(f"Split the state over the devices with `{setting('sharding=fsdp')}`.")
         if self.lower_bound:
             return " ".join([*fixes, "Otherwise use a larger slice, a smaller model or a smaller batch."])
-        if self.state_bytes < self.bytes_limit and self.batch_size > self.devices:
+        least_rows = self.mesh[DATA] * self.mesh.get(FSDP, 1) if self.mesh else self.devices
+        if self.state_bytes < self.bytes_limit and self.batch_size > least_rows:
             fixes.append(f"Lower `{setting('batch_size')}`: `{setting('largest_batch')}` finds the largest that fits.")
         return " ".join([*fixes, f"`{setting('smallest_slices')}` finds the smallest slice that fits."])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from math import isqrt
 
+from tpu_ray.core.errors import InputError
 from tpu_ray.core.text import size
 from tpu_ray.fit.predict import predict, state_bytes
 from tpu_ray.fit.report import Fit
@@ -25,7 +26,7 @@ def largest_batch(spec: FitSpec, shape: SliceShape, progress: Progress) -> Fit |
         return None
     tried: dict[int, Fit] = {}
     while rows := next_rows(tried):
-        tried[rows] = _compile(spec, shape, rows * shape.devices * spec.num_slices, progress)
+        tried[rows] = _compile(spec, shape, rows * spec.layout(shape).row_parts, progress)
     if MAX_ROWS_PER_DEVICE in tried and tried[MAX_ROWS_PER_DEVICE].fits:
         progress(f"The search goes no further than {MAX_ROWS_PER_DEVICE} rows a device.")
     return max((fit for fit in tried.values() if fit.fits), key=lambda fit: fit.batch_size, default=None)
@@ -61,10 +62,10 @@ def next_rows(tried: Mapping[int, Fit]) -> int | None:
 def smallest_slices(
     spec: FitSpec, batch_size: int, progress: Progress, generations: Iterable[Generation] = GENERATIONS.values()
 ) -> dict[str, Fit | None]:
-    """For each generation, the smallest slice that fits among those whose devices divide the batch, or None."""
+    """For each generation, the smallest slice that fits among those that suit the mesh and the batch, or None."""
     require_positive(batch_size=batch_size)
     candidates = {
-        generation.name: [s for s in shapes_of(generation) if batch_size % (s.devices * spec.num_slices) == 0]
+        generation.name: [shape for shape in shapes_of(generation) if _suits(spec, shape, batch_size)]
         for generation in generations
     }
     shapes = [shape for own in candidates.values() for shape in own]
@@ -72,10 +73,17 @@ def smallest_slices(
 
     smallest: dict[str, Fit | None] = {}
     for name, own in candidates.items():
-        smallest[name] = _first_that_fits(spec, {shape: states[shape] for shape in own}, batch_size, progress)
+        smallest[name] = _first_that_fits(spec, {s: states[s] for s in own if s in states}, batch_size, progress)
         if smallest[name] is None:
             progress(f"No {name} slice whose devices divide a batch of {batch_size} is large enough.")
     return smallest
+
+
+def _suits(spec: FitSpec, shape: SliceShape, batch_size: int) -> bool:
+    try:
+        return batch_size % spec.layout(shape).row_parts == 0
+    except InputError:
+        return False
 
 
 def _first_that_fits(
@@ -97,7 +105,8 @@ def _first_that_fits(
 
 def _size_state(spec: FitSpec, shapes: list[SliceShape], progress: Progress) -> dict[SliceShape, int]:
     progress("Sizing the state.")
-    return dict(zip(shapes, state_bytes(spec, shapes), strict=True))
+    held = dict(zip(shapes, state_bytes(spec, shapes), strict=True))
+    return {shape: own for shape, own in held.items() if own is not None}
 
 
 def _compile(spec: FitSpec, shape: SliceShape, batch_size: int, progress: Progress) -> Fit:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.fit.process import COMPILE_TIMEOUT_S
+from tpu_ray.slices.layout import Layout
+from tpu_ray.slices.shape import SliceShape
 from tpu_ray.workload import Workload
 
 
@@ -15,6 +17,7 @@ class FitSpec:
     make_workload: Callable[[], Workload]
     """Called in a child process, which `python` runs with `env`."""
     sharded: bool
+    mesh: Mapping[str, int] | None = None
     framework: str = "jax"
     seed: int = 0
     num_slices: int = 1
@@ -25,6 +28,9 @@ class FitSpec:
 
     def __post_init__(self) -> None:
         require_positive(num_slices=self.num_slices, timeout_s=self.timeout_s)
+
+    def layout(self, shape: SliceShape) -> Layout:
+        return Layout.of(self.mesh, self.sharded, shape.devices, self.num_slices)
 
 
 def require_positive(**values: float) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from tpu_ray.core.errors import InputError
 
 SAVE_TIMEOUT_S = 3600.0
+JAX_MANIFEST = "arrays.json"
+"""Only JAX's checkpoints have this file."""
 
 _MAX_DIFFERENCES = 3
 

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from tpu_ray.core.errors import Diagnosis
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase, Raised
+from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.slices.shape import SliceShape
 
 if TYPE_CHECKING:
+    from tpu_ray.frameworks.stored import StoredArrays
     from tpu_ray.workload import Workload
 
 ImportHook = Callable[[str, Callable[[ModuleType], None]], None]
@@ -61,6 +63,15 @@ class Pieces:
     """Where each NumPy array goes in the whole."""
 
 
+@dataclass(frozen=True)
+class TakenWeights:
+    """The arrays that came from another run, by their names in `checksums`."""
+
+    names: list[str]
+    unchanged: list[str]
+    """Those that kept their type, and so their checksums."""
+
+
 class Phases(Protocol):
     """How a framework tells the watchdog what it is doing."""
 
@@ -80,6 +91,12 @@ class Engine(Protocol):
 
     rows: tuple[int, ...]
     """The positions in the global batch that this host's devices own."""
+
+    def placed_arrays(self) -> list[PlacedArray]:
+        """Raises an InputError if a spec can't work."""
+
+    def constant_bytes(self) -> int:
+        """Of the ready-made arrays that `init` would build into its program."""
 
     def program(self, kind: str, batch: Any) -> str:
         """The text of what would run on this batch. Hosts compare it before anything runs."""
@@ -101,6 +118,12 @@ class Engine(Protocol):
     def import_compiled(self, exported: bytes) -> None: ...
 
     def initialize(self) -> None: ...
+
+    def warm_start(self) -> bool:
+        """After `initialize`: runs the workload's `warm_start`. False if it has none."""
+
+    def take_weights(self, stored: "StoredArrays") -> TakenWeights:
+        """After `initialize`: replaces the weights, and leaves the optimizer's state, counters and keys."""
 
     def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
         """Starts the work, and returns what waits for its metrics."""
@@ -174,4 +197,7 @@ class Framework(Protocol):
     def hold_pattern(self, num_bytes: int) -> AbstractContextManager[list[str]]:
         """Keeps this much on every local device, and gives those that did not read back what was written."""
 
-    def engine(self, workload: "Workload", *, seed: int, batch_size: int, sharded: bool) -> Engine: ...
+    def trace(self, folder: Path) -> AbstractContextManager[Callable[[int], AbstractContextManager[object]]]:
+        """Profiles this host into an .xplane.pb file below the folder. It gives what marks a step in the trace."""
+
+    def engine(self, workload: "Workload", *, seed: int, batch_size: int, layout: Layout) -> Engine: ...

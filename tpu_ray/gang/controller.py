@@ -27,7 +27,7 @@ from tpu_ray.gang.runtime_config import runtime_configs
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.probes.chips import wait_for_release
 from tpu_ray.host.probes.memory import host_memory
-from tpu_ray.runtime.context import device_memory, on_first_host
+from tpu_ray.runtime.context import device_memory, on_host
 from tpu_ray.runtime.main import start_framework, write_code
 from tpu_ray.slices.inventory import LiveSlice
 
@@ -172,8 +172,8 @@ class GangController:
         """A call of tpu_ray's own, which always has a deadline."""
         return self.submit(function, *args, name=name, own_deadline="slow_phase_s").result()
 
-    def run_on_first_host(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self.run(on_first_host, function, *args, name=function.__name__)[0]
+    def run_on_host(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        return self.run(on_host, rank, function, *args, name=function.__name__)[rank]
 
     def read_memory(self) -> MemoryReport:
         devices = [reading for host in self.run(device_memory) for reading in host]
@@ -204,6 +204,7 @@ class GangController:
         # Under the lock, so that no other thread's call gets ahead of the files that it needs.
         with self._code.lock:
             for chunk in map(transfer.read, transfer.split(self._code.unsent())):
+                self.observer.event("code", chunk=chunk)
                 packed = pack(write_code, (chunk,), {}, self.hosts, self.objects.reduce, None)
                 dispatcher.submit(GangCall("write_code", packed, Kind.SETUP, self.spec.timeouts.actor_s, "actor_s"))
 

@@ -13,7 +13,7 @@ from tpu_ray.diagnosis.checks import CHECKS
 from tpu_ray.slices.shape import SliceShape
 from tpu_ray.slices.wiring import JOINS_SLICES, ties_to_other_hosts
 
-CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "finite", "memory")
+CHECK_NAMES = (*CHECKS, "devices", "storage", "program", "state", "finite", "memory", "data")
 
 
 @dataclass(frozen=True)

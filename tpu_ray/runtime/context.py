@@ -134,8 +134,8 @@ def sum_of_ranks() -> int:
     return _framework().sum_over_devices(this_runtime().config.rank + 1)
 
 
-def on_first_host(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args) if this_runtime().config.rank == 0 else None
+def on_host(rank: int, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if this_runtime().config.rank == rank else None
 
 
 def wait_for_devices() -> None:

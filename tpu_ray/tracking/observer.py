@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tpu_ray.core.errors import Diagnosis
 from tpu_ray.gang.observer import Observer, marked, worth_showing
+from tpu_ray.slices.layout import shown_axes
 from tpu_ray.tracking.run_folder import RunFolder
 from tpu_ray.tracking.terminal import Terminal
 
@@ -54,7 +55,7 @@ class TerminalObserver(Observer):
             self._folder.writes.drain()
 
     def event(self, name: str, **fields: Any) -> None:
-        if self._folder and name != "report":
+        if self._folder and name not in ("report", "code"):
             self._record(self._folder, name, fields)
         if listener := self.listeners.get(name):
             listener(**fields)
@@ -65,6 +66,9 @@ class TerminalObserver(Observer):
             _log.info("Variables by host:\n%s", fields["variables"])
             folder.write_text("variables.txt", fields["all_variables"] + "\n")
             fields = {"artifacts": ["variables.txt"]}
+        elif name == "layout":
+            folder.write_text("layout.txt", fields["table"] + "\n")
+            fields = {"axes": fields["axes"], "tags": {"mesh": shown_axes(fields["axes"])}, "artifacts": ["layout.txt"]}
         elif name == "restart":
             found = fields["diagnosis"]
             _log.info("Evidence for restart %s:\n%s", fields["number"], found["evidence"])

@@ -72,6 +72,10 @@ class RunFolder:
             raise ValueError(f"{name!r} is not a name inside the run folder")
         self._put(partial(self._write, name, redact(text)))
 
+    def in_turn(self, write: Callable[..., None], *args: Any) -> None:
+        """A write of the caller's own, after those so far and before any later event."""
+        self._put(partial(write, *args))
+
     def log(self, text: str) -> None:
         """Appends to run.log."""
         self._put(partial(self._log.append, redact(plain(text))))

@@ -22,6 +22,7 @@ from tpu_ray.gang.gang import Gang
 from tpu_ray.tracking.terminal import Terminal
 from tpu_ray.training.config import TrainConfig
 from tpu_ray.training.controller import TrainContext, TrainController
+from tpu_ray.training.evaluation import describe_evaluation
 from tpu_ray.workload import Workload
 
 _RESTART = "The gang's runtimes were stopped. Call gang.restart() to start new ones."
@@ -38,6 +39,8 @@ class TrainResult:
     eval: dict[str, float]
     """The means of the workload's `evaluate` on held-out batches."""
     restarts: int
+    evals: dict[int, dict[str, float]] = field(repr=False)
+    """The means at each step at which `eval_every` took them."""
 
 
 def train(gang: Gang, make_workload: Callable[[], Workload], config: TrainConfig) -> TrainResult:
@@ -55,7 +58,8 @@ def train(gang: Gang, make_workload: Callable[[], Workload], config: TrainConfig
         with closing(TrainController(controller, config, context)) as training:
             training.train()
             metrics = training.evaluate()
-    return TrainResult(list(training.steps.losses), training.checker.digest, metrics, training.recovery.restarts)
+    losses, evals = list(training.steps.losses), training.evaluator.by_step
+    return TrainResult(losses, training.checker.digest, metrics, training.recovery.restarts, evals)
 
 
 def training_modules(framework: str | None) -> tuple[str, ...]:
@@ -74,7 +78,9 @@ def _require_trainable(gang: GangController, make_workload: object, config: Trai
         raise TypeError(f"train takes a tpu_ray.TrainConfig, not a {type(config).__name__}.")
     if spec.framework is None or spec.isolated:
         raise InputError("Training needs a gang that was reserved with a framework, and without isolated=True.")
-    config.require_even_batch(spec.num_devices, spec.shape.name)
+    config.layout(spec.shape, spec.num_slices)
+    if config.profile_window and config.output_dir is None:
+        raise InputError("profile_start brings a trace to output_dir, so set that too.")
     config.faults(spec.num_hosts)
     gang.running().raise_if_stopped()
     if config.output_dir is not None:
@@ -128,6 +134,10 @@ def _showing_progress(gang: GangController, total: int) -> Iterator[None]:
         if name == "step":
             step, loss = fields["step"], fields["metrics"]["train/loss"]
             terminal.progress("train", step, total, f"step {step}/{total}, loss {loss:.4f}")
+        elif name == "layout":
+            terminal.say(fields["text"])
+        elif name == "evaluated":
+            terminal.say(describe_evaluation(fields["step"], fields["metrics"]))
         elif name == "restored":
             terminal.say(f"Continuing from the checkpoint of step {fields['step']}")
 

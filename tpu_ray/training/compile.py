@@ -22,9 +22,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 class CompiledPrograms:
     """The driver keeps them, since JAX's own cache is written by one host and hosts share no disk."""
 
-    def __init__(self, gang: GangController, use_cache: bool) -> None:
+    def __init__(self, gang: GangController, use_cache: bool, has_mesh: bool) -> None:
         self.exported: bytes | None = None
-        self._gang = gang
+        self._gang, self._has_mesh = gang, has_mesh
         self._cache = ProgramCache(os.path.join(default_cache_dir(), "programs")) if use_cache else None
         self._warned = False
 
@@ -42,7 +42,8 @@ class CompiledPrograms:
         cached = self._cache.get(key) if self._cache and key else None
         needs = workers.run(TrainWorker.compile, kind, step, cached)
         readings = [reading for _, host in needs for reading in host]
-        if "memory" not in self._gang.spec.skip_checks and (too_big := diagnose_need(needs[0][0], readings)):
+        too_big = diagnose_need(needs[0][0], readings, self._has_mesh)
+        if too_big and "memory" not in self._gang.spec.skip_checks:
             raise GangError(too_big)
         exported, entry = workers.run(TrainWorker.export_compiled)[0], None
         if isinstance(exported, str):

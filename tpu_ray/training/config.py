@@ -4,15 +4,18 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.settings import setting
+from tpu_ray.slices.layout import Layout, checked_mesh
+from tpu_ray.slices.shape import SliceShape
 
 KINDS = ("kill", "stall", "exception", "node_loss", "preemption")
 _SHARDINGS = ("replicated", "fsdp")
+_OPTIONAL = ("eval_every", "profile_start")
 _MINIMUMS = {
     "steps": 1,
     "batch_size": 1,
@@ -20,6 +23,10 @@ _MINIMUMS = {
     "checkpoint_every": 1,
     "checkpoint_keep": 1,
     "eval_batches": 0,
+    "eval_every": 1,
+    "prefetch": 0,
+    "profile_start": 1,
+    "profile_steps": 1,
     "check_every": 1,
     "max_bad_steps": 0,
     "memory_every_s": 0,
@@ -40,6 +47,10 @@ class TrainConfig:
     """Rows in the global batch."""
     seed: int = 0
     sharding: str = "replicated"
+    mesh: Mapping[str, int] | None = field(default=None, hash=False)
+    """The sizes of the axes within a slice. If it is set, `sharding` is not used."""
+    init_from: str | os.PathLike[str] | None = None
+    prefetch: int = 32
     checkpoint_dir: str | os.PathLike[str] | None = None
     checkpoint_every: int = 20
     checkpoint_keep: int = 3
@@ -48,6 +59,9 @@ class TrainConfig:
     output_dir: str | os.PathLike[str] | None = None
     """On the driver. It gets what the workload exports, and the weights of a run that keeps no checkpoints."""
     eval_batches: int = 4
+    eval_every: int | None = None
+    profile_start: int | None = None
+    profile_steps: int = 3
     check_every: int = 100
     max_bad_steps: int = 0
     compile_cache: bool = True
@@ -62,6 +76,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for name, minimum in _MINIMUMS.items():
             value, is_time = getattr(self, name), name.endswith("_s")
+            if value is None and name in _OPTIONAL:
+                continue
             if isinstance(value, bool) or not isinstance(value, Real if is_time else Integral):
                 raise InputError(f"{setting(name)} must be a {'' if is_time else 'whole '}number, not {value!r}.")
             self._set(name, (float if is_time else int)(getattr(self, name)))  # JSON can't store NumPy's numbers.
@@ -71,6 +87,12 @@ class TrainConfig:
             raise InputError(f"{setting('seed')} must be below 2**32.")
         if self.sharding not in _SHARDINGS:
             raise InputError(f"{setting('sharding')} must be one of {', '.join(_SHARDINGS)}, not {self.sharding!r}.")
+        if self.mesh is not None:
+            self._set("mesh", checked_mesh(self.mesh))
+        if self.eval_every and not self.eval_batches:
+            raise InputError(f"{setting('eval_every')} needs {setting('eval_batches')} to be at least 1.")
+        if self.profile_start and self.profile_start > self.steps:
+            raise InputError(f"{setting('profile_start')} is {self.profile_start}, after the last step, {self.steps}.")
         for name in ("resume", "compile_cache"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
@@ -81,7 +103,7 @@ class TrainConfig:
         for name in ("resume_allow", "fault"):
             value = getattr(self, name)
             self._set(name, (value,) if isinstance(value, str) else tuple(value))
-        for name in ("checkpoint_dir", "output_dir"):
+        for name in ("checkpoint_dir", "output_dir", "init_from"):
             if getattr(self, name) is not None:
                 self._set(name, os.fspath(getattr(self, name)))
         if "://" in str(self.output_dir):
@@ -90,13 +112,16 @@ class TrainConfig:
     def faults(self, num_hosts: int) -> list["Fault"]:
         return [Fault.parse(text, num_hosts, self.steps) for text in self.fault]
 
-    def require_even_batch(self, num_devices: int, slice_name: str) -> None:
-        if self.batch_size % num_devices:
-            below = self.batch_size // num_devices * num_devices
-            raise InputError(
-                f"{setting('batch_size')} is {self.batch_size}, which does not divide among the {num_devices} devices "
-                f"of {slice_name}. Use {f'{below} or ' if below else ''}{below + num_devices}."
-            )
+    @property
+    def profile_window(self) -> range:
+        first = self.profile_start
+        return range(first, min(first + self.profile_steps, self.steps + 1)) if first else range(0)
+
+    def layout(self, shape: SliceShape, num_slices: int) -> Layout:
+        """Raises unless the mesh suits the slice, and the batch the mesh."""
+        layout = Layout.of(self.mesh, self.sharding == "fsdp", shape.devices, num_slices)
+        layout.require_even_batch(self.batch_size, shape.name)
+        return layout
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -104,7 +129,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class Fault:
-    """Strikes once, on one host, just before that host loads the step's batch."""
+    """Strikes once, on one host, just before that host takes the step's batch."""
 
     kind: str
     host: int

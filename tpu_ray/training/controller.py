@@ -2,34 +2,40 @@
 
 import os
 import threading
-from collections import defaultdict
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import TypeVar
 
-from tpu_ray.checkpoint.identity import Claim, describe_changes
+from tpu_ray.checkpoint.identity import Changes, Claim, describe_changes
 from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.checkpoint.sharing import prove_shared
-from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
+from tpu_ray.core.settings import setting
 from tpu_ray.core.signals import Interrupts
+from tpu_ray.core.text import name_hosts
+from tpu_ray.diagnosis.layout import describe_layout, diagnose_constants, diagnose_layout
 from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.policies import RetryPolicy, ScalingPolicy
 from tpu_ray.gang.preemption import PreemptionWatch
 from tpu_ray.gang.recovery import Recovery, Restart
 from tpu_ray.gang.worker_group import WorkerGroup
+from tpu_ray.slices.layout import Layout
 from tpu_ray.training.compile import CompiledPrograms
 from tpu_ray.training.config import TrainConfig
+from tpu_ray.training.evaluation import Evaluator
+from tpu_ray.training.existing_weights import ExistingWeights
 from tpu_ray.training.export import fetch_export, fetch_weights
 from tpu_ray.training.goodput import Goodput
-from tpu_ray.training.schedule import Periodic, Rehearsal
+from tpu_ray.training.profiling import Profiler
+from tpu_ray.training.schedule import Entry, Periodic, Rehearsal
 from tpu_ray.training.state_checks import StateChecker
 from tpu_ray.training.steps import StepRunner
-from tpu_ray.training.worker import TrainWorker
+from tpu_ray.training.worker import TrainWorker, WorkerFacts
 from tpu_ray.workload import Workload
 
 T = TypeVar("T")
@@ -82,7 +88,12 @@ class TrainController:
         self.weights: Path | None = None
         """Set once the driver has them, which is only where there are no checkpoints."""
         self._gang, self._config, self._context, self._goodput = gang, config, context, context.goodput
-        self._programs = CompiledPrograms(gang, config.compile_cache)
+        self._programs = CompiledPrograms(gang, config.compile_cache, has_mesh=config.mesh is not None)
+        self.evaluator = Evaluator(config.eval_batches, self._programs, context.goodput)
+        window, output_dir = config.profile_window, Path(config.output_dir or "").expanduser()
+        self.profiler = Profiler(window, output_dir) if window else None
+        self._existing = ExistingWeights(gang, config.init_from, self.checker)
+        self._facts: WorkerFacts | None = None
         self._rehearsal = Rehearsal(config.faults(gang.num_hosts), gang.observer, context.lose_host)
         self._workers: WorkerGroup
         self._preemption: PreemptionWatch
@@ -99,7 +110,9 @@ class TrainController:
 
     def evaluate(self) -> dict[str, float]:
         """The mean of each metric over the held-out batches; empty if the workload has no `evaluate`."""
-        return self._when_trained(self._evaluate)
+        return self._when_trained(
+            lambda: self.evaluator.means(self._workers, self.steps.step) if self._evaluates else {}
+        )
 
     def fetch_weights(self, prefix: str, path: Path) -> None:
         """The final arrays whose names start so, as an .npz."""
@@ -142,23 +155,34 @@ class TrainController:
 
     # The loop.
 
-    def _schedule(self) -> list[Periodic]:
-        """In the order in which to run them. A save checks the state too."""
-        config, checkpoints = self._config, self.checkpoints
-        saves = [Periodic(config.checkpoint_every, self._saved_step, self._save)] if checkpoints else []
-        return [*saves, Periodic(config.check_every, lambda: self.checker.step, self._check)]
+    def _schedule(self) -> list[Entry]:
+        """In the order in which to run them. A save checks the state too, and takes the step's evaluation along."""
+        config = self._config
+        entries: list[Entry | None] = [
+            Periodic(config.eval_every, lambda: self.evaluator.step, self._evaluate) if config.eval_every else None,
+            Periodic(config.checkpoint_every, self._saved_step, self._save) if self.checkpoints else None,
+            Periodic(config.check_every, lambda: self.checker.step, self._check),
+            self.profiler,
+        ]
+        return [entry for entry in entries if entry]
 
     def _run_steps(self) -> None:
-        steps, schedule = self.steps, self._schedule()
-        while steps.step < self._config.steps and not self._should_stop():
+        steps, schedule, last = self.steps, self._schedule(), self._config.steps
+        self._run_due(schedule)
+        while steps.step < last and not self._should_stop():
             pauses = [*(entry.next_pause(steps.step) for entry in schedule), *self._rehearsal.pauses(steps.step)]
-            faults = self._rehearsal.take(steps.step + 1)
-            if steps.run_to(self._workers, min(self._config.steps, *pauses), faults, self._should_stop):
+            until = max(steps.step + 1, min(last, *(pause for pause in pauses if pause is not None)))
+            if steps.run_to(self._workers, until, self._rehearsal.take(steps.step + 1), self._should_stop):
                 self._compile_step(steps.step + 1)
-            for entry in schedule:
-                # Bad steps may yet turn out to be where the run diverged, so all waits for a good one.
-                if entry.is_due(steps.step) and not steps.bad_steps:
-                    entry.run()
+            self._run_due(schedule)
+        if self._config.eval_every and self.evaluator.step < steps.step == last:
+            self._evaluate()
+
+    def _run_due(self, schedule: list[Entry]) -> None:
+        for entry in schedule:
+            # Bad steps may yet turn out to be where the run diverged, so all waits for a good one.
+            if entry.is_due(self.steps.step) and not self.steps.bad_steps:
+                entry.run(self.steps.step)
 
     def _check(self) -> None:
         self.checker.check(self._workers, self.steps.step)
@@ -167,9 +191,19 @@ class TrainController:
         assert self.checkpoints is not None
         if self.steps.step != self._saved_step():
             self._check()
-            self.checkpoints.start_save(self.steps.step, self.checker.checksums)
+            position = self.steps.inputs.position(self.steps.step)
+            self.checkpoints.start_save(self.steps.step, self.checker.checksums, position)
             self._gang.observer.event("saving", step=self.steps.step)
             self._goodput.book("saving")
+
+    def _evaluate(self) -> None:
+        if self._should_stop():  # The save comes first, and a resume makes up for this.
+            return
+        step = self.steps.step
+        entry = {"step": step, "metrics": self.evaluator.run(self._workers, step), "time": time.time()}
+        self._gang.observer.event("evaluated", **entry)
+        if self.checkpoints:
+            self.checkpoints.record({**entry, "adds": True})
 
     def _saved_step(self) -> int:
         return (self.checkpoints and self.checkpoints.step) or 0
@@ -189,8 +223,15 @@ class TrainController:
             if self.checkpoints:
                 prove_shared(gang, self.checkpoints.location)
             self._placed = list(gang.hosts.handles), self._context.place_workload()
-        arguments = self._placed[1], self._config, self._programs.exported
+        layout = self._config.layout(gang.slices[0].shape, len(gang.slices))
+        arguments = self._placed[1], self._config, layout, self._programs.exported
         self._workers = WorkerGroup(gang, TrainWorker, *arguments, name="load the workload")
+        facts: list[WorkerFacts] = self._workers.run(TrainWorker.facts)
+        self.steps.inputs.open(self._workers, facts)
+        if self._facts is None:
+            self._refuse_early(facts[0])
+            self._show_layout(layout)
+            self._facts = facts[0]
         self._book_start()
         if self._programs.exported is None:
             self._compile_step(1)
@@ -209,13 +250,12 @@ class TrainController:
         self.steps.rewind(step)
         if step:
             self._gang.observer.event("restored", step=step)
-        elif not is_initialized:
-            workers.run(TrainWorker.initialize)
-            self._check()
-        if checkpoints:
-            if step > len(self.steps.losses):
-                self.steps.replay(checkpoints.history(step))
-            self._apply_changed_settings(checkpoints)
+        else:
+            if not is_initialized:
+                workers.run(TrainWorker.initialize)
+            if not self._existing.load(workers) and not is_initialized:
+                self._check()
+        self._catch_up(step)
         self._book_start()
         if step < self._config.steps:
             self._compile_step(step + 1)
@@ -228,6 +268,8 @@ class TrainController:
                 self._run_steps()
                 self.state = State.SAVING
                 self._save_last_step()
+                if self.profiler:
+                    self.profiler.finish(self.steps.step)
             except GangError as error:
                 if error.diagnosis.cause is Cause.DIVERGED and self._can_go_further_back():
                     return State.LOADING
@@ -244,6 +286,9 @@ class TrainController:
 
     def _after_failure(self, error: GangError) -> State:
         self._goodput.book("recovering")
+        if (found := error.diagnosis).bad_input:
+            is_some = 0 < len(found.hosts) < self._gang.spec.num_hosts
+            raise InputError(f"On {name_hosts(found.hosts)}: " * is_some + found.summary) from None
         if self._context.interrupts.received and self._gang.holds_slice:
             raise KeyboardInterrupt
         try:
@@ -256,8 +301,46 @@ class TrainController:
 
     # Their parts.
 
-    def _apply_changed_settings(self, checkpoints: CheckpointManager) -> None:
-        changes, step, observer = checkpoints.changes(), self.steps.step, self._gang.observer
+    @property
+    def _evaluates(self) -> bool:
+        return bool(self._facts and self._facts.can_evaluate)
+
+    def _refuse_early(self, facts: WorkerFacts) -> None:
+        """What would otherwise be found only after the compile."""
+        if self._config.eval_every and not facts.can_evaluate:
+            raise InputError(f"{setting('eval_every')} is set, but the workload has no `evaluate`.")
+        if facts.iterates or self._config.init_from:
+            if record := self.checkpoints and self.checkpoints.newest_record():
+                self.steps.inputs.require_resumable(record.get("input"))
+            else:
+                self._existing.find()
+
+    def _show_layout(self, layout: Layout) -> None:
+        observer, (arrays, constant_bytes) = self._gang.observer, self._workers.run(TrainWorker.placement)[0]
+        text, table = describe_layout(layout, arrays), describe_layout(layout, arrays, whole=True)
+        observer.event("layout", axes=dict(layout.axes), text=text, table=table)
+        constants = diagnose_constants(constant_bytes, sum(array.num_bytes for array in arrays))
+        for warning in filter(None, [*diagnose_layout(layout, arrays), constants]):
+            observer.warning(warning)
+
+    def _catch_up(self, step: int) -> None:
+        """Brings all that is not the state to the step that has been loaded."""
+        checkpoints, inputs = self.checkpoints, self.steps.inputs
+        history = checkpoints.history(step) if checkpoints and step > len(self.steps.losses) else None
+        if history is not None:
+            self.steps.replay(history)
+        self.evaluator.rewind(step, history or [])
+        changes, position = (checkpoints.changes(), checkpoints.input_position) if checkpoints else ({}, None)
+        if step:
+            inputs.require_resumable(position)
+        inputs.seek(step, position, same_data=not changes)
+        if checkpoints:
+            self._apply_changed_settings(checkpoints, changes)
+        if self.profiler:
+            self.profiler.attach(self._workers, step)
+
+    def _apply_changed_settings(self, checkpoints: CheckpointManager, changes: Changes) -> None:
+        step, observer = self.steps.step, self._gang.observer
         if step and checkpoints.claim.changes_workload(changes):
             self._workers.run(TrainWorker.reset_hyperparameters)
             self._check()
@@ -315,14 +398,3 @@ class TrainController:
 
     def _fetch_weights(self, prefix: str, path: Path) -> None:
         fetch_weights(self._workers, [name for name in self.checker.checksums if name.startswith(prefix)], path)
-
-    def _evaluate(self) -> dict[str, float]:
-        workers, values = self._workers, defaultdict[str, list[float]](list)
-        if workers.run(TrainWorker.can_evaluate)[0]:
-            for index in range(1, self._config.eval_batches + 1):
-                if self._programs.prepare(workers, "evaluate", index):
-                    self._goodput.book("compiling")
-                for name, value in workers.watched(TrainWorker.evaluate, index).result()[0].items():
-                    values[name].append(value)
-                self._goodput.book("evaluating")
-        return {name: fmean(series) for name, series in values.items()}

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterable
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import IO
@@ -25,7 +26,7 @@ def fetch_export(workers: WorkerGroup, folder: Path) -> bool:
     if not files:
         return False
     with replacing(folder) as draft:
-        download(files, draft, workers.gang.run_on_first_host)
+        download(files, draft, partial(workers.gang.run_on_host, 0))
     workers.run(TrainWorker.discard_export)
     return True
 

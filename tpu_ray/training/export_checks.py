@@ -1,7 +1,6 @@
 """Checks an export on the host that wrote it, as far as its form is known. Files of any other form pass."""
 
 import json
-import os
 import sys
 import zipfile
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
+from tpu_ray.frameworks.stored import safetensors_header
 
 # What transformers and peft write beside a model's weights.
 _MARKS_OF_A_MODEL = ("tokenizer_config.json", "adapter_config.json", "generation_config.json")
@@ -57,7 +57,7 @@ def _problems(folder: Path) -> Iterator[str]:
 
 def _check_file(path: Path) -> None:
     if path.suffix == ".safetensors":
-        _check_safetensors(path)
+        safetensors_header(str(path))
     elif fnmatch(path.name, "*model*.index.json"):
         shards = set(json.loads(path.read_bytes())["weight_map"].values())
         if missing := sorted(shard for shard in shards if not path.with_name(shard).is_file()):
@@ -77,19 +77,6 @@ def _holds_objects(path: Path) -> bool:
     """Those are pickled, so their length says nothing."""
     with path.open("rb") as file:
         return b"'|O'" in file.readline(2**16)
-
-
-def _check_safetensors(path: Path) -> None:
-    with path.open("rb") as file:
-        header_bytes, found = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
-        if not 0 < header_bytes <= found - 8:
-            raise ValueError("it has no safetensors header")
-        tensors = json.loads(file.read(header_bytes))
-    tensors.pop("__metadata__", None)
-    if not tensors:
-        raise ValueError("it holds no tensor")
-    if (expected := 8 + header_bytes + max(own["data_offsets"][1] for own in tensors.values())) != found:
-        raise ValueError(f"it has {found} bytes, not {expected}")
 
 
 def _model_config(path: Path) -> dict[str, Any] | None:

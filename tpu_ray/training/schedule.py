@@ -2,24 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from tpu_ray.gang.observer import Observer
 from tpu_ray.training.config import Fault
 
 
+class Entry(Protocol):
+    """Something that the loop does between steps. Each method takes the last step that has run."""
+
+    def next_pause(self, step: int) -> int | None: ...
+
+    def is_due(self, step: int) -> bool: ...
+
+    def run(self, step: int) -> None: ...
+
+
 @dataclass(frozen=True)
 class Periodic:
-    """An entry of the schedule. It is due once in every period of steps, and stays due until it has run."""
+    """An entry that is due once in every period of steps, and stays due until it has run."""
 
     every: int
     last_ran: Callable[[], int]
-    run: Callable[[], object]
+    action: Callable[[], object]
 
     def next_pause(self, step: int) -> int:
         return step + 1 if self.is_due(step) else (step // self.every + 1) * self.every
 
     def is_due(self, step: int) -> bool:
         return step // self.every > self.last_ran() // self.every
+
+    def run(self, step: int) -> None:
+        self.action()
 
 
 class Rehearsal:

@@ -13,12 +13,13 @@ from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.core.errors import Diagnosis, GangError, Severity
 from tpu_ray.diagnosis.agreement import diagnose_losses
 from tpu_ray.diagnosis.divergence import diverged_loss
-from tpu_ray.diagnosis.pace import STEPS_COMPARED, diagnose_slow_host
+from tpu_ray.diagnosis.pace import STEPS_COMPARED, diagnose_input_wait, diagnose_slow_host
 from tpu_ray.gang.calls import PendingCall
 from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.worker_group import WorkerGroup
 from tpu_ray.training.config import Fault, TrainConfig
 from tpu_ray.training.goodput import Goodput
+from tpu_ray.training.inputs import InputTracker
 from tpu_ray.training.memory_watch import MemoryWatch
 from tpu_ray.training.worker import FinishedStep, StepReport, TrainWorker
 
@@ -28,6 +29,8 @@ _CALL_S = 0.9
 _MAX_STEPS_PER_CALL = 100
 # One runs while the next waits on the hosts, so the devices never wait for the driver.
 _CALLS_IN_FLIGHT = 2
+# Taking a batch that is ready is quicker than this.
+_LEAST_WAIT_S = 0.001
 
 
 class StepRunner:
@@ -44,6 +47,7 @@ class StepRunner:
         self.losses = array("d")
         """Of steps 1 to `step`."""
         self.memory = MemoryWatch(gang.observer, config.memory_every_s)
+        self.inputs = InputTracker(gang, config.batch_size)
         self._gang, self._config, self._checkpoints, self._goodput = gang, config, checkpoints, goodput
         self._count = 0
         self._recent: deque[tuple[FinishedStep, ...]] = deque(maxlen=STEPS_COMPARED)
@@ -82,6 +86,8 @@ class StepRunner:
         self.losses = array("d", [math.nan]) * self.step
         for entry in history:
             self._gang.observer.event("step_replayed", **entry)
+            if "train/loss" not in entry["metrics"]:  # An evaluation before step 1.
+                continue
             loss = self.losses[entry["step"] - 1] = float(entry["metrics"]["train/loss"])
             if math.isfinite(loss):
                 self.last_finite = entry["step"]
@@ -107,11 +113,16 @@ class StepRunner:
         first, losses = by_host[0], [host.metrics["loss"] for host in by_host]
         if "state" not in self._gang.spec.skip_checks and (finding := diagnose_losses(first.step, losses)):
             raise GangError(finding)
+        self.inputs.record(first.step, [host.batch_digest for host in by_host])
         self._goodput.book("training" if first.step > self.furthest else "repeated")
         self.step, self.furthest = first.step, max(self.furthest, first.step)
         self.losses.append(losses[0])
         metrics = {f"train/{name}": value for name, value in first.metrics.items() if name != "tokens"}
         metrics["train/step_time_s"] = first.duration_s
+        waits_s = [host.input_wait_s for host in by_host]
+        metrics["train/input_wait_s"] = longest_s = max(waits_s)
+        if longest_s > _LEAST_WAIT_S:
+            metrics["train/input_wait_host"] = waits_s.index(longest_s)
         if "tokens" in first.metrics:
             metrics["train/tokens_per_s"] = first.metrics["tokens"] / first.duration_s
         entry = {"step": first.step, "metrics": metrics, "time": time.time()}
@@ -135,8 +146,9 @@ class StepRunner:
 
     def _warn_if_slow(self) -> None:
         if self.step % STEPS_COMPARED == 0 and len(self._recent) == STEPS_COMPARED:
-            own_work_s = [[finished.own_work_s for finished in host] for host in zip(*self._recent, strict=True)]
-            if slow := diagnose_slow_host(own_work_s, median(hosts[0].duration_s for hosts in self._recent)):
+            waits_s = [[finished.input_wait_s for finished in host] for host in zip(*self._recent, strict=True)]
+            steps_s = [hosts[0].duration_s for hosts in self._recent]
+            if slow := diagnose_slow_host(waits_s, median(steps_s)) or diagnose_input_wait(waits_s, fmean(steps_s)):
                 self._warn_once("slow", slow)
 
     def _warn_once(self, topic: str, warning: Diagnosis) -> None:

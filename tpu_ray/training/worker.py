@@ -4,22 +4,27 @@ import gc
 import hashlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tpu_ray.checkpoint.reading import SavedState
 from tpu_ray.checkpoint.writer import CheckpointWriter
+from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
 from tpu_ray.core.messages import DeviceMemory, NewInputs, Phase, StateCheck
 from tpu_ray.core.transfer import File, files_below
-from tpu_ray.frameworks.batches import describe_batch, load_batch
-from tpu_ray.frameworks.protocol import Pieces
+from tpu_ray.frameworks.batches import describe_batch
+from tpu_ray.frameworks.protocol import Pieces, TakenWeights
 from tpu_ray.runtime.context import this_runtime
+from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.training.blocks import Block, cut_block
 from tpu_ray.training.config import Fault, TrainConfig
 from tpu_ray.training.export_checks import broken_export, find_export_problem
-from tpu_ray.workload import Rows, Workload
+from tpu_ray.training.loader import BatchLoader, Position
+from tpu_ray.workload import Rows, Workload, optional_method
 
 # Progress has to fit in one datagram.
 _MAX_INPUTS = 10_000
@@ -32,8 +37,8 @@ class FinishedStep:
     step: int
     metrics: dict[str, float]
     duration_s: float
-    own_work_s: float
-    """Before the host joined the step."""
+    input_wait_s: float
+    batch_digest: int
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,30 @@ class StepReport:
     memory: list[DeviceMemory] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class WorkerFacts:
+    """What a host's workload is like."""
+
+    rows: tuple[int, ...]
+    iterates: bool
+    can_evaluate: bool
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Raised and not returned, since the other hosts may have gone on into a collective."""
+    try:
+        yield
+    except InputError as error:
+        raise GangError(Diagnosis(Cause.USER_ERROR, str(error), "", permanent=True, bad_input=True)) from error
+
+
 class TrainWorker:
     """Holds the workload and its state on one host, and does what the controller asks of them."""
 
-    def __init__(self, make_workload: Callable[[], Workload], config: TrainConfig, compiled: bytes | None) -> None:
+    def __init__(
+        self, make_workload: Callable[[], Workload], config: TrainConfig, layout: Layout, compiled: bytes | None
+    ) -> None:
         runtime = this_runtime()
         assert runtime.framework is not None
         self._framework, self._progress, self._config = runtime.framework, runtime.progress, config
@@ -58,21 +83,28 @@ class TrainWorker:
         runtime.announce_sigterm(True)
         with self._progress.phase(Phase.LOADING):
             self._workload = make_workload()
-            if missing := [name for name in ("init", "batch", "step") if not hasattr(self._workload, name)]:
+            self._iterates = optional_method(self._workload, "batch_iterator") is not None
+            needs_batch = not self._iterates or (self._can_evaluate() and config.eval_batches)
+            needed = ("init", "batch", "step") if needs_batch else ("init", "step")
+            if missing := [name for name in needed if not hasattr(self._workload, name)]:
                 raise TypeError(f"{type(self._workload).__name__} is not a Workload: it lacks {', '.join(missing)}.")
-            self._engine = self._framework.engine(
-                self._workload, seed=config.seed, batch_size=config.batch_size, sharded=config.sharding == "fsdp"
-            )
+            with _refusing():
+                self._engine = self._framework.engine(
+                    self._workload, seed=config.seed, batch_size=config.batch_size, layout=layout
+                )
             if compiled:
                 self._engine.import_compiled(compiled)
-        self._loaded: tuple[str, int, Any] | None = None
+        self._loader: BatchLoader
         self._program = self._inputs = ""
         self._held = False
-        self._in_flight: deque[tuple[int, Callable[[], dict[str, float]], float]] = deque()
-        self._last_finish = self._load_s = 0.0
+        self._in_flight: deque[tuple[int, Callable[[], dict[str, float]], float, int]] = deque()
+        self._last_finish = self._waited_s = 0.0
         self._writer = CheckpointWriter(self._engine, self._progress, self._is_first_host)
         self._pieces: Pieces | None = None
         self._export: TemporaryDirectory[str] | None = None
+        self._trace_folder: TemporaryDirectory[str] | None = None
+        self._tracing = ExitStack()
+        self._mark_step: Callable[[int], AbstractContextManager[object]] = nullcontext
 
     def checkpoint_writer(self) -> CheckpointWriter:
         return self._writer
@@ -81,13 +113,35 @@ class TrainWorker:
         """Frees the devices for whatever the gang does next."""
         this_runtime().announce_sigterm(False)
         self._writer.close()
+        self._tracing.close()
+        if hasattr(self, "_loader"):
+            self._loader.close()
+            del self._loader
         del self._engine, self._workload
         self._in_flight.clear()
         gc.collect()
 
-    def can_evaluate(self) -> bool:
-        return hasattr(self._workload, "evaluate")
+    def facts(self) -> WorkerFacts:
+        return WorkerFacts(self._engine.rows, self._iterates, self._can_evaluate())
 
+    @_refusing()
+    def placement(self) -> tuple[list[PlacedArray], int] | None:
+        """The arrays with their specs, and the bytes of `init`'s constants. Every host checks, and host 0 answers."""
+        arrays = self._engine.placed_arrays()
+        return (arrays, self._engine.constant_bytes()) if self._is_first_host else None
+
+    def open_input(self, shard_index: int, shard_count: int) -> None:
+        config = self._config
+        rows = Rows(config.seed, 1, "train", config.batch_size, self._engine.rows, shard_index, shard_count)
+        self._loader = BatchLoader(self._workload, rows, config, self._progress.warn)
+
+    def input_position(self) -> Position:
+        return self._loader.position
+
+    def seek(self, step: int, position: Position) -> int | None:
+        return self._loader.seek(step, position)
+
+    @_refusing()
     def fingerprint(self, kind: str, step: int) -> tuple[str, bool]:
         """Of what this step would run, and whether it has yet to be compiled."""
         batch = self._batch(kind, step)
@@ -120,6 +174,16 @@ class TrainWorker:
     def initialize(self) -> None:
         self._engine.initialize()
 
+    @_refusing()
+    def warm_start(self) -> bool:
+        with self._progress.phase(Phase.LOADING):
+            return self._engine.warm_start()
+
+    @_refusing()
+    def take_weights(self, source: SavedState) -> TakenWeights:
+        with self._progress.phase(Phase.LOADING):
+            return self._engine.take_weights(source.arrays())
+
     def reset_hyperparameters(self) -> None:
         with self._progress.phase(Phase.LOADING):
             self._engine.reset_hyperparameters()
@@ -135,12 +199,19 @@ class TrainWorker:
                     fault.strike()
             if not self._in_flight:
                 self._last_finish = time.monotonic()
-            batch = self._batch("step", step)
-            if (inputs := describe_batch(batch)) == self._inputs:
+            began = time.monotonic()
+            batch = self._loader.peek()
+            self._waited_s += time.monotonic() - began  # A step that is held comes here twice.
+            self._loader.load_ahead()
+            if (inputs := describe_batch(batch.arrays)) == self._inputs:
                 if read_memory and step == steps[0]:
                     memory = self._framework.device_memory()
                 self._progress.dispatched(step)
-                self._in_flight.append((step, self._engine.dispatch("step", batch), self._load_s))
+                with self._mark_step(step):
+                    wait = self._engine.dispatch("step", batch.arrays)
+                self._in_flight.append((step, wait, self._waited_s, batch.after.digest or 0))
+                self._waited_s = 0.0
+                self._loader.advance()
             else:
                 self._held = True
                 self._progress.hold(NewInputs(step, self._inputs[:_MAX_INPUTS], inputs[:_MAX_INPUTS]))
@@ -182,22 +253,43 @@ class TrainWorker:
         if self._export:
             self._export.cleanup()
 
-    def _batch(self, kind: str, step: int) -> Any:
-        if self._loaded is None or self._loaded[:2] != (kind, step):
-            config = self._config
-            rows = Rows(config.seed, step, "train" if kind == "step" else "eval", config.batch_size, self._engine.rows)
-            began = time.monotonic()
-            self._loaded = kind, step, load_batch(self._workload, rows)
-            self._load_s = time.monotonic() - began
-        return self._loaded[2]
+    def start_trace(self) -> str | None:
+        """Says what went wrong, if anything did."""
+        try:
+            self._trace_folder = TemporaryDirectory(prefix="trace-")
+            self._mark_step = self._tracing.enter_context(self._framework.trace(Path(self._trace_folder.name)))
+        except (OSError, RuntimeError) as error:  # As when the workload has started a trace of its own.
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def stop_trace(self) -> File | str:
+        self._mark_step = nullcontext
+        try:
+            with self._progress.phase(Phase.SAVING):
+                self._tracing.close()
+        except (OSError, RuntimeError) as error:
+            return f"{type(error).__name__}: {error}"
+        files = files_below(Path(self._trace_folder.name)) if self._trace_folder else []
+        return next((file for file in files if file.name.endswith(".xplane.pb")), "It has written no trace.")
+
+    def discard_trace(self) -> None:
+        if self._trace_folder:
+            self._trace_folder.cleanup()
+
+    def _can_evaluate(self) -> bool:
+        return hasattr(self._workload, "evaluate")
+
+    def _batch(self, kind: str, index: int) -> Any:
+        """For "step" it is the next one, whatever its number."""
+        return (self._loader.peek() if kind == "step" else self._loader.held_out(index)).arrays
 
     def _finish_steps(self, leave: int) -> list[FinishedStep]:
         finished = []
         while len(self._in_flight) > leave:
-            step, wait, own_work_s = self._in_flight.popleft()
+            step, wait, waited_s, digest = self._in_flight.popleft()
             metrics = wait()
             now = time.monotonic()
-            finished.append(FinishedStep(step, metrics, now - self._last_finish, own_work_s))
+            finished.append(FinishedStep(step, metrics, now - self._last_finish, waited_s, digest))
             self._last_finish = now
             self._progress.finished(step)
         return finished

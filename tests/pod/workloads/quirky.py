@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,10 +15,20 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 import tpu_ray
+from tpu_ray.runtime.context import this_runtime
 
 
 def _on(rank):
     return tpu_ray.current_host().rank == rank
+
+
+def _wait_until_needed(step):
+    """Batches are loaded ahead, and these quirks are to show at their own step."""
+    progress = this_runtime().progress
+    while (
+        threading.current_thread() is not threading.main_thread() and progress._fields.get("dispatched", 0) < step - 1
+    ):
+        time.sleep(0.002)
 
 
 def _say_if_compiling(event, seconds, **details):
@@ -56,6 +67,9 @@ class Quirky:
 
     def batch(self, rows):
         assert "ray" not in sys.modules, "The runtime's Python need not have Ray, and importing it delays each restart."
+        is_timed = any(name in self.quirk for name in ("slow_host", "stop", "leak"))
+        if rows.split == "train" and (is_timed or os.environ.get("GATE_STEP") == str(rows.step)):
+            _wait_until_needed(rows.step)
         if "slow_host" in self.quirk and _on(1):
             time.sleep(0.15)
         if "spin" in self.quirk and _on(1) and rows.step == 6:

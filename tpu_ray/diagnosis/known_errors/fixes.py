@@ -75,6 +75,7 @@ FIXES = {
         "Check the data, and go on from the last checkpoint with a lower learning rate: give `resume=True`, "
         "the new rate, and its name in `resume_allow`."
     ),
+    Cause.DATA_MISMATCH: "Make `batch` depend on `rows` alone. If the loader has a position, use `batch_iterator`.",
     Cause.HARDWARE_FAULT: (
         f"Run {_DOCTOR}. If the same host fails again, recreate the slice and report it to Google Cloud with "
         f"/tmp/tpu_logs. Then {_RESUME}."

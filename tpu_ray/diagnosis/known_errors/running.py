@@ -162,6 +162,12 @@ SIGNATURES = (
         ["FloatingPointError: invalid value ({nan|inf}) encountered in", "diverged: the {loss is|state after step}"],
     ),
     Signature(
+        Cause.DATA_MISMATCH,
+        Role.HINT,
+        "The loader gave other data than it should have.",
+        ["has got another batch than the first time", "but have loaded different data for them"],
+    ),
+    Signature(
         Cause.HARDWARE_FAULT,
         Role.CAUSE,
         "A chip, or a link between chips, reported a fault.",

@@ -163,11 +163,13 @@ def split_by_process(window: Window) -> tuple[list[ProcessLog], range]:
     for part in window:
         bounds.append(number)
         for raw in filter(None, part.split("\n")):
-            name, end = _process_of(raw)
-            stream = logs.get(name) or logs.setdefault(name, ProcessLog(name))
-            prefix = raw[:end]
-            for text in raw[end:].split(ESCAPED_NEWLINE):
-                stream.add_line(number, prefix, text)
+            name = prefix = ""
+            # The lines within a JSON string may have prefixes of their own.
+            for text in raw.split(ESCAPED_NEWLINE):
+                own, end = _process_of(text)
+                name, prefix = own or name, text[:end] or prefix
+                stream = logs.get(name) or logs.setdefault(name, ProcessLog(name))
+                stream.add_line(number, prefix, text[end:])
                 number += 1
     return list(logs.values()), range(bounds[1], bounds[2])
 

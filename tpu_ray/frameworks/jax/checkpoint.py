@@ -27,17 +27,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tpu_ray.core.errors import newer_format
 from tpu_ray.core.files import Folder, is_remote
 from tpu_ray.frameworks.checkpointer import (
+    JAX_MANIFEST,
     SAVE_TIMEOUT_S,
     BackgroundSave,
     array_kind,
     failure_for_others,
     require_same_arrays,
 )
+from tpu_ray.frameworks.jax.state import is_key
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
 
 FORMAT_VERSION = 1
-
-_MANIFEST = "arrays.json"
 
 _DONE = "done"
 
@@ -138,7 +138,7 @@ class JaxCheckpointer(BackgroundSave):
         restored = []
         for name, leaf in leaves.items():
             array = arrays[name] if leaf.size else _empty(stored[name])
-            restored.append(jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array)
+            restored.append(jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf) else array)
         return jax.tree.unflatten(jax.tree.structure(shapes), restored)
 
     def _finish(self, handler: Any, folder: Any, writes: list[Any], manifest: Any, barrier: SaveBarrier) -> None:
@@ -149,7 +149,7 @@ class JaxCheckpointer(BackgroundSave):
                 barrier.await_reports(range(1, jax.process_count()))
                 # Orbax globs for the hosts' files, and only pathlib leaves a '[' in the folder's name alone.
                 handler.finalize(folder if is_remote(str(folder)) else pathlib.Path(folder))
-                (folder / _MANIFEST).write_text(json.dumps(manifest))
+                (folder / JAX_MANIFEST).write_text(json.dumps(manifest))
                 barrier.report()
             else:
                 barrier.report()
@@ -208,7 +208,7 @@ def _describe(leaves: dict[str, Any]) -> dict[str, str]:
 
 
 def _check_manifest(folder: Any, wanted: dict[str, str]) -> None:
-    manifest = json.loads((folder / _MANIFEST).read_text())
+    manifest = json.loads((folder / JAX_MANIFEST).read_text())
     if manifest["version"] > FORMAT_VERSION:
         raise newer_format(folder, manifest["version"], FORMAT_VERSION)
     require_same_arrays(str(folder), manifest["arrays"], wanted)
@@ -220,16 +220,12 @@ def _as_array(leaf: Any) -> Any:
     return np.array(leaf, jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype))
 
 
-def _is_key(leaf: Any) -> bool:
-    return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-
-
 def _key_data(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _key_data_shape(leaf: Any) -> Any:
-    if not _is_key(leaf):
+    if not is_key(leaf):
         return leaf
     data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     spec = PartitionSpec(*leaf.sharding.spec, *[None] * (data.ndim - len(leaf.sharding.spec)))

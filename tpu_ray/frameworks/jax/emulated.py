@@ -22,6 +22,12 @@ def link_hosts_at(address: str) -> None:
     xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
+def devices_by_slice(config: RuntimeConfig) -> list[Any]:
+    """CPU devices have no `slice_index`. The emulator's process ids are the ranks, turned round by a fixed amount."""
+    turn = config.process_id - config.rank
+    return sorted(jax.devices(), key=lambda own: (own.process_index - turn) % config.num_hosts // config.shape.hosts)
+
+
 def device_memory(config: RuntimeConfig, peaks: dict[int, int]) -> list[DeviceMemory]:
     """The bytes of live arrays, against the generation's usable HBM. `peaks` keeps each device's highest reading."""
     buffers = {

@@ -1,7 +1,7 @@
 """Runs a JAX workload on the whole slice."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ from tpu_ray.frameworks.checkpointer import is_hyperparameter
 from tpu_ray.frameworks.jax.checkpoint import JaxCheckpointer
 from tpu_ray.frameworks.jax.checksums import checksum_program
 from tpu_ray.frameworks.jax.executables import Executables, Key, cache_key
-from tpu_ray.frameworks.jax.mesh import data_mesh
 from tpu_ray.frameworks.jax.programs import Programs
-from tpu_ray.frameworks.protocol import Pieces
-from tpu_ray.workload import Workload
+from tpu_ray.frameworks.jax.state import is_key, path_name
+from tpu_ray.frameworks.jax.weights import conform_state, take_weights
+from tpu_ray.frameworks.protocol import Pieces, TakenWeights
+from tpu_ray.frameworks.stored import StoredArrays
+from tpu_ray.slices.layout import Layout, PlacedArray
+from tpu_ray.workload import Workload, optional_method
 
 _INIT, _CHECKSUMS = ("init", ""), ("checksums", "")
 
@@ -29,15 +32,23 @@ def _key(kind: str, batch: Any) -> Key:
 class JaxEngine:
     """The `Engine` for JAX: the state, and compiled programs that act on it."""
 
-    def __init__(self, workload: Workload, *, seed: int, batch_size: int, sharded: bool) -> None:
-        self._programs = Programs(workload, data_mesh(jax.devices()), seed=seed, batch_size=batch_size, sharded=sharded)
+    def __init__(
+        self, workload: Workload, layout: Layout, devices: Sequence[Any], *, seed: int, batch_size: int
+    ) -> None:
+        self._programs = Programs(workload, layout, devices, seed=seed, batch_size=batch_size)
         self._workload, self._batch_size = workload, batch_size
         owned = self._programs.by_row.addressable_devices_indices_map((batch_size,)).values()
-        self.rows = tuple(sorted(row for index in owned if index for row in range(batch_size)[index[0]]))
+        self.rows = tuple(sorted({row for index in owned if index for row in range(batch_size)[index[0]]}))
         self._executables = Executables(list(self._programs.mesh.devices.flat))
         self._checkpointer = JaxCheckpointer()
         self._state: Any = None
         self._non_finite: list[str] = []
+
+    def placed_arrays(self) -> list[PlacedArray]:
+        return self._programs.placed
+
+    def constant_bytes(self) -> int:
+        return self._programs.constant_bytes()
 
     def program(self, kind: str, batch: Any) -> str:
         self._programs.trace_init()
@@ -71,6 +82,18 @@ class JaxEngine:
     def initialize(self) -> None:
         self._state = self._executables.ready[_INIT]()
 
+    def warm_start(self) -> bool:
+        if warm_start := optional_method(self._workload, "warm_start"):
+            self._programs.trace_init()
+            with jax.set_mesh(self._programs.mesh):
+                self._state = warm_start(self._state)
+            self._state = conform_state(self._state, self._programs.state)
+        return warm_start is not None
+
+    def take_weights(self, stored: StoredArrays) -> TakenWeights:
+        self._state, taken = take_weights(stored, self._state)
+        return taken
+
     def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
         compiled = self._executables.ready[_key(kind, batch)]
         if kind == "step":
@@ -100,14 +123,14 @@ class JaxEngine:
 
     def pieces(self, name: str) -> Pieces:
         array = self._named_leaves()[name]
-        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if is_key(array):
             array = jax.random.key_data(array)
         parts = [(shard.index, np.asarray(shard.data)) for shard in array.addressable_shards if shard.replica_id == 0]
         return Pieces(array.shape, parts)
 
     def export(self, folder: Path | None) -> None:
         def gathered(leaf: jax.Array) -> np.ndarray | None:
-            if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if is_key(leaf):
                 leaf = jax.random.key_data(leaf)
             is_here = leaf.is_fully_replicated or leaf.is_fully_addressable
             whole = leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True)
@@ -147,5 +170,4 @@ class JaxEngine:
         return jax.make_array_from_callback((self._batch_size, *rows.shape[1:]), self._programs.by_row, of_device)
 
     def _named_leaves(self) -> dict[str, jax.Array]:
-        leaves = jax.tree.leaves_with_path(self._state)
-        return {jax.tree_util.keystr(path, simple=True, separator="/") or "state": leaf for path, leaf in leaves}
+        return {path_name(path) or "state": leaf for path, leaf in jax.tree.leaves_with_path(self._state)}

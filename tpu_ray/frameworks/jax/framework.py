@@ -1,9 +1,10 @@
 """Starts JAX on one host of a slice."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,6 +14,7 @@ from tpu_ray.core.text import host_and_port
 from tpu_ray.diagnosis.agreement import diagnose_devices
 from tpu_ray.frameworks.protocol import Engine, ImportHook, Phases, RuntimeConfig
 from tpu_ray.frameworks.rendezvous import await_coordinator
+from tpu_ray.slices.layout import Layout
 
 if TYPE_CHECKING:
     from tpu_ray.workload import Workload
@@ -178,7 +180,20 @@ class Jax:
         with hold_pattern(num_bytes) as faulty:
             yield faulty
 
-    def engine(self, workload: "Workload", *, seed: int, batch_size: int, sharded: bool) -> Engine:
+    @contextmanager
+    def trace(self, folder: Path) -> Iterator[Callable[[int], AbstractContextManager[object]]]:
+        import jax
+
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # Recording every Python call would slow the very steps that are timed.
+        with jax.profiler.trace(folder, profiler_options=options):
+            yield lambda step: jax.profiler.StepTraceAnnotation("train", step_num=step)
+
+    def engine(self, workload: "Workload", *, seed: int, batch_size: int, layout: Layout) -> Engine:
+        import jax
+
+        from tpu_ray.frameworks.jax.emulated import devices_by_slice
         from tpu_ray.frameworks.jax.engine import JaxEngine
 
-        return JaxEngine(workload, seed=seed, batch_size=batch_size, sharded=sharded)
+        devices = devices_by_slice(self._config) if self._config.emulated else jax.devices()
+        return JaxEngine(workload, layout, devices, seed=seed, batch_size=batch_size)

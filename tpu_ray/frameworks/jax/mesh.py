@@ -1,31 +1,42 @@
-"""The mesh over a slice, and how an array is split over it."""
+"""The mesh over one or more slices."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.experimental.mesh_utils import create_device_mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
-DATA_AXIS = "data"
+from tpu_ray.slices.layout import DATA, Layout, Spec, plain_spec
+
+DATA_AXIS = DATA
 
 
-# Below this size, gathering an array costs more than its copies do.
-_MIN_SHARDED = 2**10
+def make_mesh(layout: Layout, devices: Sequence[Any]) -> Mesh:
+    """JAX orders each slice for its torus, and the slices follow each other along `data`.
+
+    That is what `create_hybrid_device_mesh` does, but it needs a `slice_index`, which only a TPU's devices have.
+    """
+    ordered = sorted(devices, key=lambda device: getattr(device, "slice_index", 0))
+    data, *others = layout.axes.values()
+    each, within = len(ordered) // layout.num_slices, (data // layout.num_slices, *others)
+    slices = [
+        create_device_mesh(within, ordered[first : first + each], allow_split_physical_axes=True)
+        for first in range(0, len(ordered), each)
+    ]
+    return Mesh(np.concatenate(slices), tuple(layout.axes), (AxisType.Auto,) * len(layout.axes))
 
 
 def data_mesh(devices: Sequence[Any]) -> Mesh:
-    """One axis over all devices, in an order that keeps neighbours on the torus next to each other."""
-    # JAX orders only one slice at a time.
-    slices: dict[int, list[Any]] = {}
-    for device in devices:
-        slices.setdefault(getattr(device, "slice_index", 0), []).append(device)
-    ordered = [jax.make_mesh((len(own),), (DATA_AXIS,), devices=own).devices for _, own in sorted(slices.items())]
-    return Mesh(np.concatenate(ordered), (DATA_AXIS,), (AxisType.Auto,))
+    """One axis over all devices."""
+    num_slices = len({getattr(device, "slice_index", 0) for device in devices})
+    return make_mesh(Layout.of(None, False, len(devices) // num_slices, num_slices), devices)
 
 
-def split_largest_axis(shape: tuple[int, ...], parts: int) -> PartitionSpec:
-    divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
-    if not divisible or np.prod(shape) < _MIN_SHARDED:
-        return PartitionSpec()
-    return PartitionSpec(*[None] * max(divisible, key=lambda axis: shape[axis]), DATA_AXIS)
+def abstract_mesh(layout: Layout) -> AbstractMesh:
+    return AbstractMesh(tuple(layout.axes.values()), tuple(layout.axes), (AxisType.Auto,) * len(layout.axes))
+
+
+def partition_spec(spec: Spec) -> PartitionSpec:
+    last = max((at for at, axes in enumerate(spec) if axes), default=-1)
+    return PartitionSpec(*plain_spec(spec[: last + 1]))

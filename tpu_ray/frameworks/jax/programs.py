@@ -1,13 +1,19 @@
 """A workload as sharded programs, lowered from shapes alone: nothing is allocated, and no device is needed."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_ray.frameworks.jax.mesh import DATA_AXIS, split_largest_axis
+from tpu_ray.frameworks.batches import flat_metrics
+from tpu_ray.frameworks.jax.mesh import abstract_mesh, make_mesh, partition_spec
+from tpu_ray.frameworks.jax.state import place_state, state_arrays
+from tpu_ray.frameworks.partitioning import checked_spec
+from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.workload import Workload
 
 
@@ -22,28 +28,68 @@ def _described(tree: Any) -> dict[str, str]:
     return {jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves}
 
 
+def _constants(traced: Any) -> Iterator[Any]:
+    if isinstance(traced, ClosedJaxpr):
+        yield from traced.consts
+        yield from _constants(traced.jaxpr)
+    elif isinstance(traced, Jaxpr):
+        for equation in traced.eqns:
+            yield from _constants((*equation.invars, *equation.params.values()))
+        yield from _constants(tuple(traced.outvars))
+    elif isinstance(traced, Literal):
+        yield traced.val
+    elif isinstance(traced, tuple):
+        for part in traced:
+            yield from _constants(part)
+
+
+def trace_state(init: Callable[[], Any], layout: Layout) -> Any:
+    """The state's shapes, where there are no devices."""
+    with jax.sharding.use_abstract_mesh(abstract_mesh(layout)):
+        return _traced(init, layout)
+
+
+def _traced(init: Callable[[], Any], layout: Layout) -> Any:
+    try:
+        return jax.eval_shape(init)
+    except ValueError:
+        # NNX applies an annotation as it makes the variable, and its error does not say which variable that is.
+        if nnx := sys.modules.get("flax.nnx"):
+            with nnx.use_eager_sharding(False):
+                for array in state_arrays(jax.eval_shape(lambda: getattr(init, "__wrapped__", init)())):
+                    checked_spec(array, array.declared or (), layout)
+        raise
+
+
 class Programs:
     """Lowers a workload's `init`, `step` and `evaluate` for a mesh."""
 
-    def __init__(self, workload: Workload, mesh: Mesh, *, seed: int, batch_size: int, sharded: bool) -> None:
-        self.mesh = mesh
+    def __init__(
+        self, workload: Workload, layout: Layout, devices: Sequence[Any], *, seed: int, batch_size: int
+    ) -> None:
+        self.mesh = mesh = make_mesh(layout, devices)
         self.replicated = NamedSharding(mesh, PartitionSpec())
-        self.by_row = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
-        self._workload = workload
+        self.by_row = NamedSharding(mesh, partition_spec((layout.row_axes,)))
+        self._workload, self._layout, self._batch_size = workload, layout, batch_size
         # Jitted, so that one trace serves for the shapes and for the program.
         self._init = jax.jit(lambda: workload.init(seed), inline=True)
-        self._batch_size = batch_size
-        self._sharded = sharded
+
+    @cached_property
+    def placed(self) -> list[PlacedArray]:
+        return place_state(self._workload, self.trace_init(), self._layout)
 
     @cached_property
     def state(self) -> Any:
         """The state's shapes, dtypes and shardings."""
+        leaves, structure = jax.tree.flatten(self.trace_init())
+        shardings = [NamedSharding(self.mesh, partition_spec(array.spec)) for array in self.placed]
+        pairs = zip(leaves, shardings, strict=True)
+        return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=own) for a, own in pairs])
 
-        def place(leaf: Any) -> jax.ShapeDtypeStruct:
-            spec = split_largest_axis(leaf.shape, self.mesh.size) if self._sharded else PartitionSpec()
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, spec))
-
-        return jax.tree.map(place, self.trace_init())
+    def constant_bytes(self) -> int:
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            constants = {id(value): value for value in _constants(self._init.trace().jaxpr)}
+        return sum(value.size * value.dtype.itemsize for value in constants.values() if hasattr(value, "size"))
 
     def global_batch(self, rows: Any) -> Any:
         """The global batch's shapes, from any number of its rows."""
@@ -75,7 +121,7 @@ class Programs:
     def trace_init(self) -> Any:
         """Due even where the state is loaded: `init` may set attributes that the workload's other methods need."""
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.eval_shape(self._init)
+            return _traced(self._init, self._layout)
 
     def lower_step(self, rows: Any) -> jax.stages.Lowered:
         return self.lower(
@@ -87,7 +133,9 @@ class Programs:
         )
 
     def lower_evaluate(self, rows: Any) -> jax.stages.Lowered:
-        evaluate = self._workload.evaluate  # type: ignore[attr-defined]
+        def evaluate(state: Any, batch: Any) -> dict[str, Any]:
+            return flat_metrics(self._workload.evaluate(state, batch))  # type: ignore[attr-defined]
+
         return self.lower(evaluate, self.state, self.global_batch(rows), out_shardings=self.replicated)
 
     def lower(self, function: Callable[..., Any], *shapes: Any, **options: Any) -> jax.stages.Lowered:
@@ -107,4 +155,4 @@ class Programs:
             raise TypeError(
                 f"A step must keep the state's shapes and dtypes: state{changed[0]} was {was}, and is {now}."
             )
-        return jax.tree.unflatten(jax.tree.structure(self.state), jax.tree.leaves(result[0])), result[1]
+        return jax.tree.unflatten(jax.tree.structure(self.state), jax.tree.leaves(result[0])), flat_metrics(result[1])

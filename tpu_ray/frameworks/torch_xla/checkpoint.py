@@ -5,8 +5,9 @@ The planners are our own: they work on copies that have left the devices, so tra
 
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.utils._pytree import tree_map_only
 
 from tpu_ray.core.errors import newer_format
 from tpu_ray.core.files import Folder, is_remote
@@ -29,11 +31,15 @@ from tpu_ray.frameworks.checkpointer import (
     require_same_arrays,
 )
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
-from tpu_ray.frameworks.torch_xla.shards import HostCopy
+from tpu_ray.frameworks.stored import Box, StoredArray
+from tpu_ray.frameworks.torch_xla.state import Contents, HostCopy, TensorAt, optimizers, prime
+from tpu_ray.frameworks.torch_xla.tensors import to_numpy
 
 FORMAT_VERSION = 1
 
 _VERSION, _VALUES = "/version", "/values"
+STEPS_TAKEN = "_steps_taken"
+"""The engine's own entry beside the workload's. It seeds each step."""
 
 # What torch.distributed.checkpoint says about itself on every save.
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage is deprecated")
@@ -59,15 +65,9 @@ class TorchCheckpointer(BackgroundSave):
     def restore(self, location: str, into: Mapping[str, HostCopy]) -> dict[str, Any]:
         """Fills `into` and returns the values. Each host reads what its devices need, and waits for no other."""
         location = Folder(location).location
-        saved: dict[str, Any] = _reader(location).read_metadata().state_dict_metadata
-        version = torch.tensor(0)
-        _load(location, {_VERSION: HostCopy.of_whole(version)})
-        if version > FORMAT_VERSION:
-            raise newer_format(location, int(version), FORMAT_VERSION)
+        saved = _contents(location)
         _require_same_tensors(location, saved, into)
-        pickled = torch.empty(saved[_VALUES].size, dtype=torch.uint8)
-        _load(location, {**into, _VALUES: HostCopy.of_whole(pickled)})
-        return dict(pickle.loads(pickled.numpy().tobytes()))
+        return _load_with_values(location, saved, into)
 
     def _save(self, location: str, tensors: dict[str, HostCopy]) -> None:
         try:
@@ -82,6 +82,39 @@ class TorchCheckpointer(BackgroundSave):
             self._error = errors.get(dist.get_rank() if self._group else 0, secondary)
         except Exception as error:
             self._error = error
+
+
+def stored_arrays(location: str) -> dict[str, StoredArray]:
+    def read(name: str, entry: Any, boxes: Sequence[Box]) -> list[Any]:
+        dtype, starts = entry.properties.dtype, [tuple(start for start, _ in box) for box in boxes]
+        parts = [torch.empty([stop - start for start, stop in box], dtype=dtype) for box in boxes]
+        _load(location, {name: HostCopy(tuple(entry.size), dtype, dict(zip(starts, parts, strict=True)))})
+        return list(map(to_numpy, parts))
+
+    saved = {name: entry for name, entry in _contents(location).items() if name not in (_VERSION, _VALUES)}
+    return {name: StoredArray(tuple(entry.size), partial(read, name, entry)) for name, entry in saved.items()}
+
+
+def read_state(location: str, like: Any = None) -> Any:
+    """A module becomes its `state_dict`, in NumPy. `like`, a state or some entries of one, is filled in place."""
+    saved = _contents(location)
+    if like is not None:
+        for optimizer in optimizers(like):
+            prime(optimizer)
+        contents = Contents(like)
+        into = {name: HostCopy.of_whole(tensor.detach()) for name, tensor in contents.tensors.items()}
+        _require_same_tensors(location, {name: saved[name] for name in into.keys() & saved.keys()}, into)
+        values = _load_with_values(location, saved, into)
+        contents.set_values({name: values[name] for name in contents.values})
+        return like
+    tensors = {name: torch.empty(own.size, dtype=own.properties.dtype) for name, own in saved.items() if name[0] != "/"}
+    values = _load_with_values(location, saved, {name: HostCopy.of_whole(own) for name, own in tensors.items()})
+    state = tree_map_only(TensorAt, lambda at: to_numpy(tensors[at.name]), values)
+    for name, tensor in tensors.items():
+        key, _, part = name.partition("/")
+        if key not in values:
+            state[key] = {**state.get(key, {}), part: to_numpy(tensor)} if part else to_numpy(tensor)
+    return {key: value for key, value in state.items() if key != STEPS_TAKEN}
 
 
 class _BucketWriter(FsspecWriter):
@@ -159,6 +192,20 @@ def _load(location: str, into: Mapping[str, HostCopy]) -> None:
         dcp.load({}, storage_reader=_reader(location), planner=_LoadPlanner(into), no_dist=True)
     except CheckpointException as failed:  # Which `except Exception` would miss.
         raise failed.failures[0][0] from None
+
+
+def _contents(location: str) -> dict[str, Any]:
+    version = torch.tensor(0)
+    _load(location, {_VERSION: HostCopy.of_whole(version)})
+    if version > FORMAT_VERSION:
+        raise newer_format(location, int(version), FORMAT_VERSION)
+    return dict(_reader(location).read_metadata().state_dict_metadata)
+
+
+def _load_with_values(location: str, saved: Mapping[str, Any], into: Mapping[str, HostCopy]) -> dict[str, Any]:
+    pickled = torch.empty(saved[_VALUES].size, dtype=torch.uint8)
+    _load(location, {**into, _VALUES: HostCopy.of_whole(pickled)})
+    return dict(pickle.loads(pickled.numpy().tobytes()))
 
 
 def _require_same_tensors(location: str, saved: Mapping[str, Any], wanted: Mapping[str, HostCopy]) -> None:

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tpu_ray.frameworks.torch_xla.shards import HostCopy
-from tpu_ray.frameworks.torch_xla.state import TensorAt
+from tpu_ray.frameworks.torch_xla.state import HostCopy, TensorAt
 
 MODULUS = 2**32
 

@@ -9,24 +9,37 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch_xla
+import torch_xla.distributed.spmd as xs
 from torch.optim import Optimizer
 
+from tpu_ray.core.errors import InputError
 from tpu_ray.core.messages import Phase
 from tpu_ray.frameworks.batches import describe_batch, map_arrays
 from tpu_ray.frameworks.checkpointer import is_hyperparameter
-from tpu_ray.frameworks.protocol import Phases, Pieces
+from tpu_ray.frameworks.partitioning import place_arrays
+from tpu_ray.frameworks.protocol import Phases, Pieces, TakenWeights
+from tpu_ray.frameworks.stored import StoredArrays
 from tpu_ray.frameworks.torch_xla import shards, stepping
-from tpu_ray.frameworks.torch_xla.checkpoint import TorchCheckpointer
+from tpu_ray.frameworks.torch_xla.checkpoint import STEPS_TAKEN, TorchCheckpointer
 from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum, is_finite
 from tpu_ray.frameworks.torch_xla.exporting import lent_on_cpu, without_process_group
 from tpu_ray.frameworks.torch_xla.hyperparameters import reset_hyperparameters
 from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
-from tpu_ray.frameworks.torch_xla.shards import HostCopy
-from tpu_ray.frameworks.torch_xla.state import Contents, State, optimizers, prime, require_state
-from tpu_ray.workload import Workload
+from tpu_ray.frameworks.torch_xla.state import (
+    Contents,
+    HostCopy,
+    State,
+    asked_specs,
+    optimizers,
+    prime,
+    replace_data,
+    require_state,
+)
+from tpu_ray.frameworks.torch_xla.training_mesh import TrainingMesh
+from tpu_ray.frameworks.torch_xla.weights import take_weights
+from tpu_ray.slices.layout import Layout, PlacedArray
+from tpu_ray.workload import Workload, optional_method
 
-# The engine's own entry beside the workload's. It seeds each step.
-_STEPS = "_steps_taken"
 _SOURCE_LINES = re.compile(r", metadata=\{[^}]*\}")
 
 
@@ -34,23 +47,29 @@ class TorchEngine:
     """The `Engine` for torch_xla: modules and optimizers on a mesh, stepped lazily."""
 
     def __init__(
-        self, workload: Workload, slice_mesh: SliceMesh, *, seed: int, batch_size: int, sharded: bool, phases: Phases
+        self, workload: Workload, slice_mesh: SliceMesh, layout: Layout, *, seed: int, batch_size: int, phases: Phases
     ) -> None:
-        self.rows = slice_mesh.rows(batch_size)
-        self._workload, self._slice_mesh, self._seed, self._sharded, self._phases = (
-            workload,
-            slice_mesh,
-            seed,
-            sharded,
-            phases,
-        )
+        self._workload, self._slice_mesh, self._seed, self._phases = workload, slice_mesh, seed, phases
+        self._mesh = TrainingMesh(slice_mesh, layout)
+        self.rows = self._mesh.rows(batch_size)
+        xs.set_global_mesh(self._mesh.mesh)
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         self._compiled: set[tuple[str, str]] = set()
         self._checkpointer = TorchCheckpointer()
         self._state: State = {}
         self._is_fresh = False
         self._non_finite: list[str] = []
+        self._placed: dict[str, PlacedArray] = {}
+        self._unfilled: set[str] = set()
+        """The tensors that `init` left on the meta device."""
         self._build()
+
+    def placed_arrays(self) -> list[PlacedArray]:
+        return list(self._placed.values())
+
+    def constant_bytes(self) -> int:
+        """`init` is not traced."""
+        return 0
 
     def program(self, kind: str, batch: Any) -> str:
         with self._undone(kind):
@@ -88,6 +107,30 @@ class TorchEngine:
             with self._phases.phase(Phase.LOADING):
                 self._build()
 
+    def warm_start(self) -> bool:
+        if warm_start := optional_method(self._workload, "warm_start"):
+            self._is_fresh, state = False, dict(self._state)
+            steps, before = state.pop(STEPS_TAKEN), self._contents().tensors
+            shardings = {name: shards.sharding_of(tensor) for name, tensor in before.items()}
+            with torch.no_grad():
+                self._state = require_state(warm_start(state), "warm_start") | {STEPS_TAKEN: steps}
+            shards.settle()
+            after = self._contents().tensors
+            for name in sorted({*before, *after}):
+                old, new = before.get(name), after.get(name)
+                if old is None or new is None or old.shape != new.shape or (old.requires_grad and old is not new):
+                    raise InputError(f"warm_start must fill the state in place, but has replaced or dropped {name}.")
+                if name in self._placed and (shards.sharding_of(new), new.dtype) != (shardings[name], old.dtype):
+                    replace_data(new, new.detach().cpu().to(old.dtype))
+                    self._mesh.place(new, self._placed[name].spec)
+        self._require_filled()
+        return warm_start is not None
+
+    def take_weights(self, stored: StoredArrays) -> TakenWeights:
+        self._is_fresh, taken = False, take_weights(stored, self._state)
+        self._require_filled()
+        return taken
+
     def dispatch(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
         self._is_fresh &= kind != "step"
         return self._run(kind, batch)
@@ -98,9 +141,9 @@ class TorchEngine:
         tensors = self._contents().tensors
         for name, tensor in self._arrays().items():
             copy = shards.copy_to_host(tensor)
-            sums[name] = checksum(copy)
+            sums[name] = checksum(copy.first_copies())
             split += [name] * copy.is_split
-            if name in tensors and not is_finite(copy):
+            if name in tensors and name not in self._unfilled and not is_finite(copy):
                 self._non_finite.append(name)
         if split and self._slice_mesh.hosts_in_mesh > 1:
             totals = torch.tensor([sums[name] for name in split])
@@ -114,12 +157,12 @@ class TorchEngine:
     def reset_hyperparameters(self) -> None:
         tensors = self._contents().tensors
         for name, copy in self._initial_scalars.items():
-            shards.fill(tensors[name], copy, self._slice_mesh.mesh)
+            shards.fill(tensors[name], copy)
         reset_hyperparameters(self._state, self._initial_values)
 
     def pieces(self, name: str) -> Pieces:
         shards.settle()
-        copy = shards.copy_to_host(self._arrays()[name])
+        copy = shards.copy_to_host(self._arrays()[name]).first_copies()
         if self._rank and not self._is_shared_out(copy):
             return Pieces(copy.shape, [])
         # NumPy has no bfloat16 or float8, and float32 holds them exactly.
@@ -129,7 +172,7 @@ class TorchEngine:
     def export(self, folder: Path | None) -> None:
         shards.settle()
         state = {name: item for name, item in self._state.items() if not isinstance(item, Optimizer)}
-        del state[_STEPS]
+        del state[STEPS_TAKEN]
         contents = Contents(state)
         copies = {name: shards.copy_to_host(tensor) for name, tensor in contents.tensors.items()}
         wholes = {name: self._gather(copy) for name, copy in copies.items()}
@@ -151,23 +194,21 @@ class TorchEngine:
         shards.settle()
         copies = {name: shards.room_for(tensor) for name, tensor in self._contents().tensors.items()}
         values = self._checkpointer.restore(location, copies)
-        self._is_fresh = False
+        self._is_fresh, self._unfilled = False, set()
         self._fill(copies, values)
 
     def _build(self) -> None:
-        self._state = {}
+        self._state, self._placed = {}, {}
         torch.manual_seed(self._seed)
-        self._state = require_state(self._workload.init(self._seed), "init") | {_STEPS: 0}
+        state = require_state(self._workload.init(self._seed), "init")
+        asked, self._state = asked_specs(self._workload, state), state | {STEPS_TAKEN: 0}
         contents = self._contents()
-        given = contents.on_devices()
-        for tensor in given.values():
-            shards.place(tensor, self._slice_mesh.mesh, self._sharded)
+        self._unfilled = {name for name, tensor in contents.tensors.items() if tensor.is_meta}
+        self._place(asked, complete=False)
         contents.set_values(contents.values)
         for optimizer in optimizers(self._state):
             prime(optimizer)
-        for name, tensor in self._contents().on_devices().items():
-            if name not in given:
-                shards.place(tensor, self._slice_mesh.mesh, self._sharded)
+        self._place(asked, complete=True)
         shards.settle()
         contents = self._contents()
         self._initial_values = contents.values
@@ -177,6 +218,19 @@ class TorchEngine:
             if is_hyperparameter(name) and not tensor.ndim and not tensor.requires_grad
         }
         self._is_fresh = True
+
+    def _place(self, asked: dict[str, Any], *, complete: bool) -> None:
+        contents = self._contents()
+        for array in place_arrays(contents.arrays(), asked, self._mesh.layout, complete=complete):
+            if array.name not in self._placed:
+                self._placed[array.name] = array
+                self._mesh.place(contents.tensors[array.name], array.spec)
+
+    def _require_filled(self) -> None:
+        shards.settle()
+        tensors, unfilled, self._unfilled = self._contents().tensors, self._unfilled, set()
+        if missing := [name for name in sorted(unfilled) if not is_finite(shards.copy_to_host(tensors[name]))]:
+            raise InputError(f"`init` left {missing[0]} on the meta device, and no warm_start has given it values.")
 
     def _run(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
         slice_mesh = self._slice_mesh
@@ -192,9 +246,9 @@ class TorchEngine:
     def _trace(self, kind: str, batch: Any, *, joined: bool) -> stepping.Metrics:
         """Unless `joined`, no other host is waited for, and nothing runs but what the workload itself reads."""
         slice_mesh, state = self._slice_mesh, dict(self._state)
-        steps = state.pop(_STEPS)
+        steps = state.pop(STEPS_TAKEN)
         stepping.seed_step(slice_mesh, self._seed, steps, stream=int(kind != "step"))
-        tensors = map_arrays(slice_mesh.shard_batch, batch)
+        tensors = map_arrays(self._mesh.shard_batch, batch)
         if kind != "step":
             with stepping.evaluating(state):
                 return stepping.Metrics(self._workload.evaluate(state, tensors))  # type: ignore[attr-defined]
@@ -212,9 +266,13 @@ class TorchEngine:
         is_pair = isinstance(result, tuple) and len(result) == 2
         if not is_pair or not isinstance(result[1], Mapping) or "loss" not in result[1]:
             raise TypeError("A workload's step must return (state, metrics), with 'loss' among the metrics.")
-        self._state = require_state(result[0], "step") | {_STEPS: steps + 1}
-        for tensor in self._contents().tensors.values():
-            shards.pin(tensor, slice_mesh.mesh, self._sharded)
+        self._state = require_state(result[0], "step") | {STEPS_TAKEN: steps + 1}
+        # Left to choose, the compiler may shard a new tensor unlike the one that it replaces.
+        for name, tensor in self._contents().tensors.items():
+            if tensor.device.type == "xla" and not shards.sharding_of(tensor):
+                placed, shape = self._placed.get(name), tuple(tensor.shape)
+                is_alike = placed and placed.shape == shape
+                self._mesh.place(tensor, placed.spec if placed and is_alike else self._mesh.layout.default_spec(shape))
         return stepping.Metrics(result[1])
 
     @contextmanager
@@ -245,7 +303,7 @@ class TorchEngine:
     def _fill(self, copies: dict[str, HostCopy], values: dict[str, Any]) -> None:
         contents = self._contents()
         for name, tensor in contents.tensors.items():
-            shards.fill(tensor, copies.pop(name), self._slice_mesh.mesh)
+            shards.fill(tensor, copies.pop(name))
         contents.set_values(values)
 
     def _is_shared_out(self, copy: HostCopy) -> bool:
@@ -253,6 +311,7 @@ class TorchEngine:
 
     def _gather(self, copy: HostCopy) -> torch.Tensor:
         """The whole tensor, on every host."""
+        copy = copy.first_copies()
         copies = [copy] * (self._slice_mesh.hosts if self._is_shared_out(copy) else 1)
         if len(copies) > 1:
             dist.all_gather_object(copies, copy)

@@ -1,6 +1,8 @@
 """Starts torch_xla on one host of a slice."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase
@@ -8,6 +10,7 @@ from tpu_ray.frameworks.protocol import Engine, ImportHook, Phases, RuntimeConfi
 from tpu_ray.frameworks.torch_xla.scripts import ScriptWatch, devices_started
 from tpu_ray.frameworks.torch_xla.tensors import without_torch
 from tpu_ray.frameworks.torch_xla.topology import Inherited
+from tpu_ray.slices.layout import Layout
 
 if TYPE_CHECKING:
     from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
@@ -104,9 +107,19 @@ class TorchXla:
 
         return hold_pattern(self._slice_mesh, num_bytes)
 
-    def engine(self, workload: "Workload", *, seed: int, batch_size: int, sharded: bool) -> Engine:
+    @contextmanager
+    def trace(self, folder: Path) -> Iterator[Callable[[int], AbstractContextManager[object]]]:
+        import torch_xla
+        from torch_xla.debug import profiler
+
+        profiler.start_trace(folder)
+        try:
+            # Its own StepTrace would also cut the program there.
+            yield lambda step: torch_xla._XLAC.profiler.TraceMe("train", step_num=step, _r=1)
+        finally:
+            profiler.stop_trace()
+
+    def engine(self, workload: "Workload", *, seed: int, batch_size: int, layout: Layout) -> Engine:
         from tpu_ray.frameworks.torch_xla.engine import TorchEngine
 
-        return TorchEngine(
-            workload, self._slice_mesh, seed=seed, batch_size=batch_size, sharded=sharded, phases=self._phases
-        )
+        return TorchEngine(workload, self._slice_mesh, layout, seed=seed, batch_size=batch_size, phases=self._phases)

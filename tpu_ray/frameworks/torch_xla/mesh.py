@@ -15,7 +15,6 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from tpu_ray.core.errors import InputError
 from tpu_ray.frameworks.torch_xla.without_jax import leave_jax_alone
 
 
@@ -33,18 +32,9 @@ class SliceMesh:
         # On a TPU, gloo must never stand in for a mesh that came up too small: the device check reports that.
         self.spans_slice: bool = not emulated or self.hosts == 1
         self.num_devices: int = count if self.spans_slice else count * self.hosts
-        self._first_device = 0 if self.spans_slice else count * dist.get_rank()
-
-    def rows(self, batch_size: int) -> tuple[int, ...]:
-        """This host's rows of the global batch. On a TPU, a host's devices need not be neighbours in the mesh."""
-        each, left_over = divmod(batch_size, self.num_devices)
-        if left_over or each < 1:
-            raise InputError(f"A batch of {batch_size} can't be split evenly over {self.num_devices} devices.")
-        places = [self._first_device + ordinal for ordinal in local_ordinals()]
-        return tuple(row for place in places for row in range(place * each, (place + 1) * each))
 
     def shard_batch(self, rows: np.ndarray[Any, Any]) -> torch.Tensor:
-        """This host's rows, as its part of a tensor that is sharded by row over the mesh."""
+        """This host's rows, as its part of a tensor that is sharded by row over all devices."""
         by_row = xs.ShardingSpec(self.mesh, ("data",) + (None,) * (rows.ndim - 1), minibatch=True)
         sharded: torch.Tensor = xm.send_cpu_data_to_device(torch.tensor(rows), torch_xla.device(), by_row)[0]
         return sharded

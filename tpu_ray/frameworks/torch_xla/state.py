@@ -3,18 +3,18 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-State = dict[str, Any]
+from tpu_ray.frameworks.partitioning import Role, StateArray
+from tpu_ray.workload import Workload, optional_method
 
-# Below this size, gathering a tensor costs more than its copies do.
-_MIN_SHARDED = 2**10
+State = dict[str, Any]
+Offsets = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,35 @@ class TensorAt:
     name: str
 
 
+@dataclass(frozen=True)
+class HostCopy:
+    """This host's part of a tensor. A replicated tensor has one part, the whole."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parts: dict[Offsets, torch.Tensor]
+    by_device: tuple[tuple[int, Offsets], ...] = ()
+    """For each local device of a split tensor, which copy of which part it holds."""
+    sharding: Any = field(default=None, repr=False)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.by_device)
+
+    def indexed(self) -> Iterator[tuple[tuple[slice, ...], torch.Tensor]]:
+        for offsets, part in self.parts.items():
+            yield tuple(slice(start, start + length) for start, length in zip(offsets, part.shape, strict=True)), part
+
+    def first_copies(self) -> "HostCopy":
+        """Together, the hosts of a mesh have each part of a split tensor once."""
+        first = {offsets: self.parts[offsets] for replica, offsets in self.by_device if replica == 0}
+        return HostCopy(self.shape, self.dtype, first if self.is_split else self.parts, self.by_device)
+
+    @classmethod
+    def of_whole(cls, tensor: torch.Tensor) -> "HostCopy":
+        return cls(tuple(tensor.shape), tensor.dtype, {(0,) * tensor.ndim: tensor})
+
+
 def require_state(state: Any, source: str) -> State:
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise TypeError(
@@ -31,12 +60,6 @@ def require_state(state: Any, source: str) -> State:
             f"not a {type(state).__name__}."
         )
     return dict(state)
-
-
-def split_axis(shape: tuple[int, ...], parts: int) -> int | None:
-    """The axis along which a tensor of a sharded state is split, if it is."""
-    divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
-    return max(divisible, key=shape.__getitem__) if divisible and prod(shape) >= _MIN_SHARDED else None
 
 
 class Contents:
@@ -58,6 +81,30 @@ class Contents:
 
     def held_by_optimizer(self, name: str) -> bool:
         return any(isinstance(item, Optimizer) and name.startswith(f"{key}/") for key, item in self._state.items())
+
+    def is_weight(self, name: str) -> bool:
+        """What a model needs to predict: a module's tensors, and the state's own that are not counters."""
+        item, tensor = self._state.get(name.partition("/")[0]), self.tensors[name]
+        is_plain = not hasattr(item, "load_state_dict") and tensor.is_floating_point() and tensor.ndim > 0
+        return isinstance(item, torch.nn.Module) or tensor.requires_grad or is_plain
+
+    def arrays(self) -> list[StateArray]:
+        """Those that lie on the devices."""
+        follows = {
+            id(value): self._names.get(id(parameter))
+            for optimizer in optimizers(self._state)
+            for parameter, own in optimizer.state.items()
+            for value in pytree.tree_leaves(dict(own))
+            if isinstance(value, torch.Tensor) and value.shape == parameter.shape
+        }
+        arrays = []
+        for name, tensor in self.on_devices().items():
+            role: Role = (
+                "parameter" if isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad else "other_state"
+            )
+            role = "optimizer" if self.held_by_optimizer(name) else role
+            arrays.append(StateArray(name, tuple(tensor.shape), tensor.element_size(), role, follows.get(id(tensor))))
+        return arrays
 
     def on_devices(self) -> dict[str, torch.Tensor]:
         """All but the optimizers' counters, which they read as Python numbers."""
@@ -108,6 +155,20 @@ def _exposed(item: Any) -> Any:
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def asked_specs(workload: Workload, state: State) -> dict[str, Any]:
+    """What the workload's `partition_specs` gives, by path."""
+
+    def by_path(specs: Any, path: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(specs, Mapping):
+            for key, own in specs.items():
+                yield from by_path(own, f"{path}/{key}")
+        else:
+            yield path, specs
+
+    partition_specs = optional_method(workload, "partition_specs")
+    return dict(by_path(partition_specs(state), "")) if partition_specs else {}
 
 
 def optimizers(state: State) -> Iterator[Optimizer]:

@@ -9,6 +9,7 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
+from tpu_ray.frameworks.batches import flat_metrics
 from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
 from tpu_ray.frameworks.torch_xla.state import State, optimizers, submodules
 
@@ -96,6 +97,7 @@ class Metrics:
     """Those on the devices come back in one transfer."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
+        given = flat_metrics(given)
         for name, value in given.items():
             if (shape := tuple(np.shape(value) if not torch.is_tensor(value) else value.shape)) and set(shape) != {1}:
                 raise TypeError(f"The metric {name!r} must be one number, but has shape {shape}.")

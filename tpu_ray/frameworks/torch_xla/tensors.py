@@ -35,3 +35,15 @@ def without_torch(value: Any) -> Any:
         bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
         return _Bits(bits.numpy(), str(tensor.dtype).removeprefix("torch."))
     return tensor.numpy(force=True)
+
+
+def to_numpy(tensor: Any) -> Any:
+    converted = without_torch(tensor)
+    return _reinterpret(converted.array, converted.dtype) if isinstance(converted, _Bits) else converted
+
+
+def from_numpy(array: Any) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.type.__module__ == "numpy":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))

@@ -75,8 +75,20 @@ def _ask_runtime(pid: int, file: Path) -> list[Frame]:
         before, dump = dump, file.read_text(errors="replace")
         if dump and dump == before:
             break
-    main_thread = dump.rstrip().rpartition("\n\n")[2]
-    return [(name, int(line), function) for name, line, function in reversed(_FRAME.findall(main_thread))]
+    threads = [
+        [(name, int(line), function) for name, line, function in reversed(_FRAME.findall(thread))]
+        for thread in dump.rstrip().split("\n\n")
+    ]
+    return _busy_loader(threads) or threads[-1]
+
+
+def _busy_loader(threads: list[list[Frame]]) -> list[Frame]:
+    """During a stall, a healthy loader has filled its queue and is idle. So a busy one is what the host waits for."""
+    for frames in threads:
+        for depth, (file, _, function) in enumerate(frames):
+            if function == "_load" and file.endswith("tpu_ray/training/loader.py"):
+                return frames[depth:]
+    return []
 
 
 def _ask_py_spy(pid: int) -> list[Frame]:
@@ -85,6 +97,7 @@ def _ask_py_spy(pid: int) -> list[Frame]:
     with suppress(OSError, ValueError, LookupError, subprocess.SubprocessError):
         command = [program or "py-spy", "dump", "--nonblocking", "--json", "--pid", str(pid)]
         threads = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=_DUMP_TIMEOUT_S).stdout)
-        main = next((thread for thread in threads if thread["thread_name"] == "MainThread"), threads[-1])
-        return [(frame["filename"], frame["line"], frame["name"]) for frame in reversed(main["frames"])]
+        threads.sort(key=lambda thread: thread["thread_name"] == "MainThread")
+        stacks = [[(own["filename"], own["line"], own["name"]) for own in thread["frames"][::-1]] for thread in threads]
+        return _busy_loader(stacks) or stacks[-1]
     return []

@@ -20,6 +20,7 @@ from tpu_ray.tracking.run_folder import is_inside
 
 DIGEST_TAG = "tpu_ray.state_digest"
 _MLMODEL = "MLmodel"
+_SLOWEST_REQUEST_S = 0.5
 
 
 def upload(
@@ -31,7 +32,7 @@ def upload(
     """
     if not is_inside(name):
         return False
-    kept = launch.kept_copy(name).is_file()
+    kept = launch.kept_copy(name).exists()
     source = launch.kept_copy(name) if kept else launch.folder / name
     if not source.exists():
         return False
@@ -43,7 +44,8 @@ def upload(
         if name == LOG:
             source = _own_part_of_log(launch, Path(aside))
         files = [path for path in source.rglob("*") if path.is_file()] if source.is_dir() else [source]
-        allow(len(places) * sum(path.stat().st_size for path in files) / SLOWEST_UPLOAD_BYTES_PER_S)
+        each_s = [_SLOWEST_REQUEST_S + path.stat().st_size / SLOWEST_UPLOAD_BYTES_PER_S for path in files]
+        allow(len(places) * (sum(each_s) - _SLOWEST_REQUEST_S))
         for place in places:
             if source.is_dir():
                 writer.client.log_artifacts(writer.run_id, str(source), str(place / name))
