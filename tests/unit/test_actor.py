@@ -4,11 +4,13 @@ import os
 import pickle
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from ray.experimental.tqdm_ray import safe_print
 
+from tests.waiting import wait_until
 from tpu_ray.core.messages import Call, Exited, Reply
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.actor import MAX_CALLS, HostActor
@@ -46,6 +48,13 @@ def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
     replied = [Reply(*message).number for each in status for message in each.messages if isinstance(message, tuple)]
     assert replied == list(range(MAX_CALLS))
     assert "".join(each.output for each in status).split() == [str(number) for number in replied]
+
+
+def test_a_closed_actor_no_longer_looks_for_a_notice(actor):
+    watchers = [thread for thread in threading.enumerate() if "_watch_for_notice" in thread.name]
+    assert watchers
+    actor.close()
+    wait_until(lambda: not any(thread.is_alive() for thread in watchers))
 
 
 def test_a_print_that_ray_has_replaced_on_the_driver_is_the_plain_one_on_the_host(actor, monkeypatch):

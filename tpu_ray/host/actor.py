@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,6 +66,7 @@ class HostActor:
         self._server: ForkServer | None = None
         self._runtime: RuntimeProcess | None = None
         self._listeners: Listeners | None = None
+        self._closed = threading.Event()
         self._output = OutputBuffer()
         self._buffer = StatusBuffer()
         # A request that was meant for an earlier runtime finds nothing here, and gets an empty answer.
@@ -154,6 +155,7 @@ class HostActor:
         return self._take_output(), self._buffer.exited if had_died else None
 
     def close(self) -> None:
+        self._closed.set()
         self._end_runtime()
         if self._server:
             self._server.end()
@@ -171,10 +173,10 @@ class HostActor:
         return output
 
     def _watch_for_notice(self) -> None:
-        while True:
+        while not self._closed.is_set():
             if reason := preemption_notice():
                 self._buffer.post(PreemptionNotice(reason, takes_host=True))
-            time.sleep(_NOTICE_POLL_S)
+            self._closed.wait(_NOTICE_POLL_S)
 
 
 def unmap(stored: np.ndarray) -> None:
