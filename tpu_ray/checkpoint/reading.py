@@ -17,7 +17,7 @@ import numpy as np
 from tpu_ray.checkpoint.store import CheckpointStore, DamagedCheckpoint
 from tpu_ray.core.errors import InputError, newer_format
 from tpu_ray.core.files import Folder, as_os_error, is_remote, locate, reason
-from tpu_ray.frameworks.checkpointer import JAX_MANIFEST
+from tpu_ray.frameworks.checkpointer import JAX_MANIFEST, manifest_arrays
 from tpu_ray.frameworks.stored import (
     ORBAX_METADATA,
     StoredArray,
@@ -31,7 +31,7 @@ Location = str | os.PathLike[str]
 
 _RUN = "run.json"
 _NEWEST_VERSION = 1
-"""Of a run folder's run.json, and of the manifest of JAX's arrays."""
+"""Of a run folder's run.json."""
 
 
 @dataclass(frozen=True)
@@ -170,13 +170,10 @@ def _orbax_item(folder: Folder) -> Folder:
 def _jax_arrays(location: str) -> list[tuple[tuple[str, ...], StoredArray]]:
     """Each by its path in the state."""
     folder = Folder(location)
-    manifest = json.loads(folder.read(JAX_MANIFEST))
-    if manifest["version"] > _NEWEST_VERSION:
-        raise newer_format(location, manifest["version"], _NEWEST_VERSION)
+    kinds = manifest_arrays(location, folder.read(JAX_MANIFEST))
     stored = orbax_arrays(folder) if folder.exists(ORBAX_METADATA) else {}
     return [
-        (tuple(map(unquote, name.split(".")[1:])), stored.get(name) or _empty(kind))
-        for name, kind in manifest["arrays"].items()
+        (tuple(map(unquote, name.split(".")[1:])), stored.get(name) or _empty(kind)) for name, kind in kinds.items()
     ]
 
 

@@ -1,14 +1,16 @@
 """What the frameworks' checkpointers share: a save in the background, and checks of what a checkpoint holds."""
 
+import json
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tpu_ray.core.errors import InputError
+from tpu_ray.core.errors import InputError, newer_format
 
 SAVE_TIMEOUT_S = 3600.0
 JAX_MANIFEST = "arrays.json"
 """Only JAX's checkpoints have this file."""
+JAX_FORMAT_VERSION = 1
 
 _MAX_DIFFERENCES = 3
 
@@ -63,3 +65,11 @@ def is_hyperparameter(name: str) -> bool:
     """By a scalar's path in the state. `optax.inject_hyperparams` keeps its own under `hyperparams`."""
     *parents, last = name.split("/")
     return last in ("lr", "learning_rate") or "hyperparams" in parents
+
+
+def manifest_arrays(location: object, manifest: bytes) -> dict[str, str]:
+    """Each array's type and shape, by its name in a JAX checkpoint."""
+    content = json.loads(manifest)
+    if content["version"] > JAX_FORMAT_VERSION:
+        raise newer_format(location, content["version"], JAX_FORMAT_VERSION)
+    return dict(content["arrays"])

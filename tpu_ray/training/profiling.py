@@ -18,8 +18,6 @@ class Profiler:
     """An entry of the schedule, which is due before the window's first step and after its last."""
 
     def __init__(self, window: range, output_dir: Path) -> None:
-        self.folder: Path | None = None
-        """Set once it holds the traces."""
         self._window, self._output_dir = window, output_dir
         self._workers: WorkerGroup
         self._first: int | None = None
@@ -69,7 +67,7 @@ class Profiler:
             self._give_up(f"it could not be written to {folder}", reason(error))
             return
         self._workers.run(TrainWorker.discard_trace)
-        self.folder, self._is_over = folder, True
+        self._is_over = True
         command = shlex.join(["xprof", "--logdir", str(folder.absolute())])
         gang.observer.event("profiled", first=first, step=step, command=command, artifacts=[FOLDER])
         gang.observer.status(f"Traced steps {first} to {step}. To open them, after `pip install xprof`: {command}")

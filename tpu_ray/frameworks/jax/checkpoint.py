@@ -24,20 +24,19 @@ import orbax.checkpoint as ocp
 from etils import epath  # type: ignore[import-untyped]
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_ray.core.errors import newer_format
 from tpu_ray.core.files import Folder, is_remote
 from tpu_ray.frameworks.checkpointer import (
+    JAX_FORMAT_VERSION,
     JAX_MANIFEST,
     SAVE_TIMEOUT_S,
     BackgroundSave,
     array_kind,
     failure_for_others,
+    manifest_arrays,
     require_same_arrays,
 )
 from tpu_ray.frameworks.jax.state import is_key
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
-
-FORMAT_VERSION = 1
 
 _DONE = "done"
 
@@ -109,7 +108,7 @@ class JaxCheckpointer(BackgroundSave):
         self.wait()
         folder = _folder(location)
         leaves = {name: _as_array(leaf) for name, leaf in _named_leaves(state).items()}
-        manifest = {"version": FORMAT_VERSION, "arrays": _describe(leaves)}
+        manifest = {"version": JAX_FORMAT_VERSION, "arrays": _describe(leaves)}
         # Orbax refuses arrays of size zero, and their shapes say all there is.
         arrays = {name: _key_data(leaf) for name, leaf in leaves.items() if leaf.size}
         barrier = SaveBarrier(self._timeout_s)
@@ -208,10 +207,8 @@ def _describe(leaves: dict[str, Any]) -> dict[str, str]:
 
 
 def _check_manifest(folder: Any, wanted: dict[str, str]) -> None:
-    manifest = json.loads((folder / JAX_MANIFEST).read_text())
-    if manifest["version"] > FORMAT_VERSION:
-        raise newer_format(folder, manifest["version"], FORMAT_VERSION)
-    require_same_arrays(str(folder), manifest["arrays"], wanted)
+    saved = manifest_arrays(folder, (folder / JAX_MANIFEST).read_bytes())
+    require_same_arrays(str(folder), saved, wanted)
 
 
 def _as_array(leaf: Any) -> Any:
