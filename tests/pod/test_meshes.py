@@ -67,8 +67,15 @@ def test_every_layout_gives_the_same_losses_and_memory_follows_it(runs):
     assert "(None, fsdp, tensor)" in events["layout"][0]["text"]
 
 
-@pytest.mark.parametrize(("saved_by", "name"), list(zip(MESHES, [*list(MESHES)[1:], "replicated"], strict=True)))
-def test_a_checkpoint_of_one_layout_goes_on_in_the_next(train, runs, tmp_path, saved_by, name):
+@pytest.mark.parametrize(
+    ("saved_by", "name"),
+    [
+        *zip(MESHES, [*list(MESHES)[1:], "replicated"], strict=True),
+        ("fsdp", "replicated"),
+        ("fsdp", "tensor across hosts"),
+    ],
+)
+def test_a_checkpoint_of_one_layout_goes_on_in_another(train, runs, tmp_path, saved_by, name):
     folder, expected, _ = runs[saved_by]
     shutil.copytree(folder, tmp_path / "saved", ignore=shutil.ignore_patterns(f"*{STEPS:08d}*"))
     result, events = train(name, tmp_path / "saved")
