@@ -15,20 +15,32 @@ class PipelineSection:
 
 @dataclass
 class DataSection:
-    """The `data` keys: the text to train on."""
+    """The `data` keys: what to train on."""
 
     path: str | None = None
-    """A text or JSON Lines file, a folder or a glob; local or gs://. Null is Python's own standard library."""
+    """A file, a folder or a glob; local or gs://. Null is Python's own standard library."""
+    eval_path: str | None = None
+    """The same, for the held-out data. Null is the folder's validation or test split, or else a part of `path`."""
     text_field: str = "text"
+    format: str | None = None
+    """text, json, csv, tsv or legacy. Null goes by each file's name and content."""
+    encoding: str | None = None
+    """Of text that is not Unicode, as in windows-1252."""
+    token_dtype: str | None = None
+    """uint16, int32 or uint32, for raw token files."""
+    pack: bool = True
+    """Lets examples share a row."""
     cache_dir: str | None = None
     """Where token files go. Null is ~/.cache/tpu-ray, or beside a gs:// source."""
 
 
 @dataclass
 class TrainSection:
-    """The `train` keys. Each sets the field of that name in `tpu_ray.TrainConfig`."""
+    """The `train` keys. Each but `epochs` sets the field of that name in `tpu_ray.TrainConfig`."""
 
     steps: int = 40
+    epochs: float | None = None
+    """Passes over data.path, in place of `steps`."""
     seed: int = 0
     batch_size: int = MISSING
     """Rows in the global batch. It must divide by the devices that split the rows."""
@@ -110,7 +122,7 @@ class RegisterSection:
     name: str | None = None
     """Of the registered model. Null is the workload's class, as in jax_lm for JaxLm."""
     max_gib: float = 8
-    """A larger model is not registered: it passes through the driver's disk, and the slice waits for that."""
+    """A larger model is not uploaded to MLflow. It is written to shared storage, and registered by its location."""
 
 
 @dataclass

@@ -8,11 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.config import Config
-from tpu_ray.app import FORMAT_VERSION, CheckpointStore, Claim, RunFolder, check_version, examine, storable
+from tpu_ray.app import (
+    FORMAT_VERSION,
+    CheckpointStore,
+    Claim,
+    RunFolder,
+    check_version,
+    examine,
+    saved_settings,
+    storable,
+)
 from tpu_ray.core import InputError
 from tpu_ray.core.files import is_remote, write_file
 
-CORPUS_SETTING = "the corpus's hash"
+CORPUS_SETTING, ORDER_SETTING = "the corpus's hash", "the order of the corpus's windows"
 
 _FILE = "run.json"
 
@@ -51,8 +60,15 @@ class Lineage:
         return cls(location, True, True, earlier, stored["run_key"], may_change=may_change)
 
     def claim(self, settings: dict[str, Any], steps: int) -> Claim:
-        claim = Claim(self.run_key, storable(settings), steps, "never", self.may_change, {CORPUS_SETTING: "data.path"})
+        of_data = {CORPUS_SETTING: "data.path", ORDER_SETTING: "train.epochs"}
+        claim = Claim(self.run_key, storable(settings), steps, "never", self.may_change, of_data)
         return replace(claim, resume="this run" if self.earlier else "if possible") if self.resuming else claim
+
+    def earlier_corpus(self) -> str | None:
+        """The hash of the corpus that a resume has to go on with, if the driver can see the folder."""
+        if not self.resuming or {"data", "data.path"} & set(self.may_change):
+            return None
+        return saved_settings(self.checkpoint_dir).get(CORPUS_SETTING)
 
     def look_ahead(self, settings: dict[str, Any], steps: int) -> None:
         """Refuses now what the hosts would refuse later, if the driver can see the folder."""

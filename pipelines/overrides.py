@@ -3,7 +3,7 @@
 import re
 
 _TEXT_KEYS = re.compile(
-    r"\+{0,2}(data\.(path|cache_dir|text_field)|checkpoint\.dir|train\.init_from|resume|mlflow\.\w+"
+    r"\+{0,2}(data\.(path|eval_path|cache_dir|text_field)|checkpoint\.dir|train\.init_from|resume|mlflow\.\w+"
     r"|runtime\.python|hydra\.run\.dir|cluster)"
 )
 _OPEN_KEYS = re.compile(r"\+{0,2}((?:runtime\.env|timeouts|extra)\.[\w.]+)")

@@ -13,7 +13,7 @@ from tpu_ray.core import InputError
 from tpu_ray.core.transfer import folder_on_this_host
 
 BUILT_IN = "pipelines.workloads."
-_RESERVED = ("_target_", "_framework_", "_corpus_", "_pretrained_", "_check_")
+_RESERVED = ("_target_", "_framework_", "_corpus_", "_pretrained_", "_check_", "_train_")
 
 
 def _has_targets(value: Any) -> bool:

@@ -42,9 +42,8 @@ def run_pipeline(
                 CheckpointFolders.separate(raw, sweep_job)
             config = validation.typed(raw)
             remember_all(secrets_in_config(asdict(config)))
-            run_dir_was_given = any(text.lstrip("+").startswith("hydra.run.dir=") for text in overrides)
             stages = [(name, find_stage(name)) for name in config.pipeline.stages]
-            prepared = prepare(config, run_dir, run_dir_was_given, terminal)
+            prepared = prepare(config, run_dir, overrides, terminal)
             folder = RunFolder(run_dir)
             store = sqlite_file(resolve_tracking_uri(config.mlflow.tracking_uri))
             for warning in ray_job_warnings(folder.path, store, saves=prepared.trains):
@@ -68,11 +67,19 @@ def run_pipeline(
         session.observer.listeners["code"] = ShippedCode(folder, prepared.recipe.folder).keep
         job = Job(prepared, session)
         with session.running(partial(_conclude, job)) as outcome:
+            _record_data(job)
             if prepared.lineage.settled or not prepared.trains:
                 job.track()
             for name, stage in stages:
                 _run_stage(job, name, stage)
         return outcome.exit_code
+
+
+def _record_data(job: Job) -> None:
+    """The terminal has had it before there was a cluster."""
+    if lines := job.prepared.data_report:
+        job.record.summary["data"] = list(lines)
+        logging.getLogger("pipelines").info("%s", "\n".join(lines))
 
 
 def _run_stage(job: Job, name: str, stage: Stage) -> None:

@@ -10,13 +10,15 @@ from typing import Annotated, Any
 
 import typer
 
-from pipelines.serving.endpoint import serve
+from pipelines.serving.endpoint import build_app, serve
 from pipelines.serving.hosted import SLICE_BUSY_S
 from pipelines.serving.lease import Lease
-from tpu_ray.app import SliceOptions, Terminal, caught
+from pipelines.serving.source import ModelSource
+from pipelines.serving.vllm_config import vllm_config as config_for_vllm
+from tpu_ray.app import SliceOptions, Terminal, caught, model_name
 from tpu_ray.core import OPTION_SPELLINGS, use_spellings
 
-__all__ = ["serve"]
+__all__ = ["build_app", "serve"]
 
 _POLL_S = 1
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -26,7 +28,7 @@ _app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_ma
 
 @_app.command()
 def _main(
-    model: Annotated[str, typer.Argument(help="models:/NAME/VERSION, models:/NAME@ALIAS, or a run's model/ folder.")],
+    model: Annotated[str, typer.Argument(help="models:/NAME/VERSION, models:/NAME@ALIAS, or a model's folder.")],
     tracking_uri: Annotated[str | None, typer.Option(help="Default: MLFLOW_TRACKING_URI, else ./mlflow.db.")] = None,
     slice: Annotated[str | None, typer.Option(help="Shards the model over a slice. Default: the CPU.")] = None,
     cluster: Annotated[str, typer.Option(help="auto, emulate, or a Ray cluster's address.")] = "auto",
@@ -36,6 +38,10 @@ def _main(
     env: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, for the slice's runtimes.")] = None,
     skip_check: Annotated[list[str] | None, typer.Option(help="A check of the slice to leave out.")] = None,
     timeout: Annotated[list[str] | None, typer.Option(help="NAME=SECONDS, a deadline of the slice's gang.")] = None,
+    vllm_config: Annotated[
+        bool,
+        typer.Option("--vllm-config", help="Prints the config that would serve it with vLLM on --slice, and ends."),
+    ] = False,
 ) -> None:
     """Serves a model with Ray Serve until Ctrl-C."""
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -43,6 +49,10 @@ def _main(
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _stop)
     terminal = Terminal()
+    if vllm_config:
+        with caught(terminal) as outcome:
+            print(config_for_vllm(ModelSource(model, tracking_uri, slice)), end="")
+        raise typer.Exit(outcome.exit_code)
     with (
         caught(terminal) as outcome,
         serve(
@@ -58,6 +68,12 @@ def _main(
     ):
         terminal.say(f"Serving {model} at {endpoint.url} until Ctrl-C. Try:", "bold")
         terminal.say("  " + shlex.join(["curl", endpoint.url, "-d", json.dumps({"prompt": "import "})]))
+        base_url = f"{endpoint.url.rstrip('/')}/v1"
+        terminal.say(f'  openai.OpenAI(base_url="{base_url}", api_key="none"), with model="{model_name(model)}"')
+        if slice:
+            terminal.say(
+                "With --vllm-config, this command prints a config for vLLM on that slice, which has not been run."
+            )
         _follow(endpoint.name, endpoint._lease, terminal)
     raise typer.Exit(outcome.exit_code)
 

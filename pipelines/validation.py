@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import math
 import re
 from dataclasses import fields, is_dataclass
 from operator import attrgetter
@@ -19,7 +20,7 @@ from tpu_ray.core import InputError, Timeouts
 
 _MINIMUMS = {"stall_timeout_s": 1, "register.max_gib": 0}
 _TRAIN_KEYS = {
-    **{field.name: f"train.{field.name}" for field in fields(TrainSection)},
+    **{field.name: f"train.{field.name}" for field in fields(TrainSection) if field.name != "epochs"},
     **{field.name: f"recovery.{field.name}" for field in fields(RecoverySection)},
     "checkpoint_every": "checkpoint.every",
     "checkpoint_keep": "checkpoint.keep",
@@ -80,6 +81,8 @@ def typed(raw: DictConfig) -> Config:
             raise InputError(f"{key} must be at least {least}, but is {value}.")
     if config.fit.search not in (None, "batch", "slice"):
         raise InputError(f"fit.search must be batch or slice, not {config.fit.search!r}.")
+    if (epochs := config.train.epochs) is not None and not 0 < epochs < math.inf:
+        raise InputError(f"train.epochs must be above 0, but is {epochs}.")
     _check_registration(config)
     config.resume_allow = _listed(config.resume_allow)
     for key in config.resume_allow:
@@ -93,6 +96,9 @@ def typed(raw: DictConfig) -> Config:
 def _resolved(raw: DictConfig) -> Any:
     """A preset's mesh is the default for the built-in workloads with fsdp, and is no part of the model."""
     config = copy.deepcopy(raw)
+    for key, value in (OmegaConf.select(config, "workload._train_", default=None) or {}).items():
+        if OmegaConf.is_interpolation(config.train, key):  # The user has not set it.
+            config.train[key] = None if key == "mesh" and config.train.sharding != "fsdp" else value
     if isinstance(config.get("model"), DictConfig) and "_mesh_" in config.model:
         suits = config.train.sharding == "fsdp" and str(config.workload.get("_target_")).startswith(BUILT_IN)
         with open_dict(config):
@@ -131,10 +137,9 @@ def gang_spec(config: Config, framework: str) -> GangSpec:
     )
 
 
-def train_config(config: Config, spec: GangSpec) -> TrainConfig:
+def train_config(config: Config, spec: GangSpec, steps: int) -> TrainConfig:
     """Without its folders: whether there can be checkpoints is known only once there are hosts."""
-    made = TrainConfig(
-        **{name: attrgetter(key)(config) for name, key in _TRAIN_KEYS.items()}, fault=_listed(config.fault)
-    )
+    given = {name: attrgetter(key)(config) for name, key in _TRAIN_KEYS.items() if name != "steps"}
+    made = TrainConfig(**given, steps=steps, fault=_listed(config.fault))
     made.faults(spec.num_hosts)
     return made

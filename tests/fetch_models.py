@@ -1,8 +1,9 @@
-"""Fills the Hugging Face cache with the model that the tests use. They themselves never call out."""
+"""Fills the Hugging Face cache with the models that the tests use. They themselves never call out."""
 
 from pipelines.data.pretrained import Pretrained
 
-MODEL = "distilbert/distilgpt2"
+MODEL, CHAT_MODEL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if __name__ == "__main__":
-    print(Pretrained.find(MODEL).folder)
+    for name in (MODEL, CHAT_MODEL):
+        print(Pretrained.find(name).folder)

@@ -27,10 +27,9 @@ def greedy(losses, prompt, count, length):
 def jax_losses(config, params):
     import jax
 
-    from pipelines.workloads.jax_transformer import Transformer
+    from pipelines.workloads.jax_transformer import token_losses
 
-    model = Transformer(config, config.vocab_size_for(256))
-    return partial(jax.jit(model.apply), {"params": params})
+    return partial(jax.jit(partial(token_losses, config.transformer(256))), {"params": params})
 
 
 def checkpoints_own(run, prompts, count):

@@ -4,7 +4,7 @@ from tpu_ray.assumptions.judgements import JUDGEMENTS
 from tpu_ray.assumptions.seen import Seen
 from tpu_ray.assumptions.trials import look_at_hosts, try_runtimes
 from tpu_ray.assumptions.verdict import Verdict, judge
-from tpu_ray.checkpoint.identity import Claim, examine, loop_settings, storable
+from tpu_ray.checkpoint.identity import Claim, examine, loop_settings, saved_settings, storable
 from tpu_ray.checkpoint.reading import checkpoint_folder
 from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder, prove_shared
 from tpu_ray.checkpoint.store import CheckpointStore
@@ -26,7 +26,7 @@ from tpu_ray.slices.shape import SliceShape, resolve_slice
 from tpu_ray.tracking.code import ShippedCode, git_tags
 from tpu_ray.tracking.files import FORMAT_VERSION, check_version
 from tpu_ray.tracking.memory_chart import draw_memory
-from tpu_ray.tracking.mlflow.download import fetch_model
+from tpu_ray.tracking.mlflow.download import fetch_model, model_name
 from tpu_ray.tracking.mlflow.uri import check_tracking_uri, resolve_tracking_uri, sqlite_file
 from tpu_ray.tracking.outcome import INTERRUPTED, Outcome, caught, warnings_shown
 from tpu_ray.tracking.ray_job import ray_job_warnings, records_folder
@@ -81,6 +81,7 @@ __all__ = [
     "loop_settings",
     "measure",
     "memory_metrics",
+    "model_name",
     "parse_probe",
     "predict",
     "prove_collective",
@@ -91,6 +92,7 @@ __all__ = [
     "resolve_slice",
     "resolve_tracking_uri",
     "resource_of_this_node",
+    "saved_settings",
     "serve_http_options",
     "serve_only_listens_at",
     "smallest_slices",

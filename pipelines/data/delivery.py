@@ -3,12 +3,15 @@
 import hashlib
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from pipelines.data.corpus import Corpus
+from pipelines.data.corpus import TokenData
 from tpu_ray import GangError
 from tpu_ray.core import InputError, files, size, transfer
 from tpu_ray.core.files import Progress
 from tpu_ray.diagnosis.storage import diagnose_storage
+
+Data = TypeVar("Data", bound=TokenData)
 
 # Every host gets the whole file, in its temporary folder, and again after each move to other hosts.
 MAX_SHIPPED_BYTES = 2 * 2**30
@@ -17,7 +20,7 @@ _SAMPLES = 16
 _SAMPLE_BYTES = 4096
 
 
-def check_deliverable(corpus: Corpus, *, ship: bool = False) -> None:
+def check_deliverable(corpus: TokenData, *, ship: bool = False) -> None:
     """Refuses, before there is a cluster, what `deliver` is sure to refuse.
 
     Without `ship` nothing is sure: only the hosts can say whether they mount the token file's folder.
@@ -26,7 +29,7 @@ def check_deliverable(corpus: Corpus, *, ship: bool = False) -> None:
         raise InputError(f"{_over_limit(corpus)} Set data.cache_dir to a gs:// URL, or use less data.")
 
 
-def deliver(corpus: Corpus, run: transfer.Run, progress: Progress | None = None, *, ship: bool = False) -> Corpus:
+def deliver(corpus: Data, run: transfer.Run, progress: Progress | None = None, *, ship: bool = False) -> Data:
     """The corpus in a form that works on every host. Call this again after a move to other hosts.
 
     The token file is used in place if every host can read it, and shipped otherwise. `ship` ships a local file even
@@ -55,7 +58,7 @@ def deliver(corpus: Corpus, run: transfer.Run, progress: Progress | None = None,
     return _ship(corpus, run, progress)
 
 
-def _ship(corpus: Corpus, run: transfer.Run, progress: Progress | None) -> Corpus:
+def _ship(corpus: Data, run: transfer.Run, progress: Progress | None) -> Data:
     file = transfer.File(Path(corpus.location), Path(corpus.location).name, corpus.num_bytes, corpus.digest)
     copy = f"corpus-{corpus.digest}"
     try:
@@ -73,15 +76,15 @@ def _raise_if_outage(problem: str) -> None:
         raise GangError(found)
 
 
-def _over_limit(corpus: Corpus) -> str:
+def _over_limit(corpus: TokenData) -> str:
     return f"The token file has {size(corpus.num_bytes)}, and at most {size(MAX_SHIPPED_BYTES)} is shipped to hosts."
 
 
-def _lost(corpus: Corpus, problem: str) -> InputError:
+def _lost(corpus: TokenData, problem: str) -> InputError:
     return InputError(f"Can't deliver {files.shown(corpus.location)}: {problem}. Run again to rebuild it.")
 
 
-def _fingerprint(corpus: Corpus) -> str:
+def _fingerprint(corpus: TokenData) -> str:
     """The size and samples from all through the file. Its name holds the full hash, which is too slow to check here."""
     with files.as_os_error(corpus.location):
         num_bytes, _ = files.size_and_stamp(corpus.location)
@@ -92,7 +95,7 @@ def _fingerprint(corpus: Corpus) -> str:
     return hashlib.sha256(b"".join(files.read_ranges(corpus.location, starts, length))).hexdigest()
 
 
-def _why_unreadable(corpus: Corpus, fingerprint: str) -> str | None:
+def _why_unreadable(corpus: TokenData, fingerprint: str) -> str | None:
     """Runs on the hosts."""
     try:
         return None if _fingerprint(corpus) == fingerprint else "the file there has other content"

@@ -33,6 +33,10 @@ class SourceFile:
     stamp: str
 
 
+class _NotFound(OSError):
+    """The path names nothing."""
+
+
 def standard_library() -> list[SourceFile]:
     root = sysconfig.get_path("stdlib")
     sources = _local_sources([path for path in _walk(root, _NOT_LIBRARY.fullmatch, set()) if path.endswith(".py")])
@@ -41,26 +45,24 @@ def standard_library() -> list[SourceFile]:
     return sources
 
 
-def find_sources(location: str) -> list[SourceFile]:
+def find_sources(location: str, key: str = "data.path") -> list[SourceFile]:
     """A name that exists is taken literally; only otherwise is it a pattern."""
     try:
         with files.as_os_error(location):
             sources = _find_remote(location) if files.is_remote(location) else _find_local(location)
+    except _NotFound:
+        problem = "matches no file" if _WILDCARD.search(location) else "does not exist"
+        raise InputError(f"{key} {problem}: {shown(location)}") from None
     except OSError as error:
         raise InputError(f"Can't read {shown(error.filename or location)}: {files.reason(error)}.") from error
     if not sources:
-        raise InputError(f"data.path is empty: there are no files in {shown(location)}, hidden ones aside.")
+        raise InputError(f"{key} is empty: there are no files in {shown(location)}, hidden ones aside.")
     return sources
 
 
 def _fixed_folder(location: str) -> str:
     """The part of a pattern before the first name with a wildcard."""
     return _WILDCARD.split(location)[0].rpartition("/")[0]
-
-
-def _not_found(location: str) -> InputError:
-    problem = "matches no file" if _WILDCARD.search(location) else "does not exist"
-    return InputError(f"data.path {problem}: {shown(location)}")
 
 
 def _has_junk(relative_path: str) -> bool:
@@ -75,14 +77,14 @@ def _find_local(location: str) -> list[SourceFile]:
     if os.path.lexists(location) or not _WILDCARD.search(location):
         matches = [location]
         if not os.path.lexists(location) and os.access(_existing_parent(location), os.X_OK):
-            raise _not_found(location)
+            raise _NotFound
     else:
         # Brackets in the folders that lead to the pattern are literal too.
         root = _existing_parent(location)
         found = glob.glob(os.path.relpath(location, root), root_dir=root, recursive=True)
         matches = [os.path.join(root, match) for match in sorted(found) if not _has_junk(match)]
         if not matches:
-            raise _not_found(location)
+            raise _NotFound
     seen: set[str] = set()
     paths: list[str] = []
     for match in matches:
@@ -124,7 +126,7 @@ def _find_remote(location: str) -> list[SourceFile]:
         root = _fixed_folder(location)
         matches = cloud.glob(location, detail=True) if _WILDCARD.search(location) else {}
         if not matches:
-            raise _not_found(location) from None
+            raise _NotFound from None
     else:
         root, matches = location, {info["name"]: info}
     objects: dict[str, dict[str, Any]] = {}

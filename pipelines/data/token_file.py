@@ -1,14 +1,11 @@
-"""Writes documents as one flat array of tokens, in constant memory."""
+"""Writes tokens to a file in constant memory, and keeps count of what it has written."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import IO
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import IO, Any
 
 import numpy as np
-
-from pipelines.data.corpus import token_dtype
-from pipelines.data.tokenizer import Tokenizer
 
 _BLOCK_TOKENS = 2**16
 
@@ -21,40 +18,46 @@ class TokenFile:
     num_bytes: int
     num_tokens: int
     unigram_entropy: float
+    details: dict[str, Any] = field(default_factory=dict)
+    """How it is laid out, and what the user is told about it."""
 
 
-def write_tokens(documents: Iterable[Iterable[str]], tokenizer: Tokenizer, file: IO[bytes]) -> TokenFile:
-    dtype = token_dtype(tokenizer.vocab_size)
-    digest = hashlib.sha256()
-    counts = np.zeros(tokenizer.vocab_size, np.int64)
-    for block in _blocks(documents, tokenizer):
-        if block.min() < 0 or block.max() >= tokenizer.vocab_size:
-            raise ValueError(f"Tokenizer {tokenizer.name} gave a token outside its vocabulary of {len(counts)}.")
-        counts += np.bincount(block, minlength=len(counts))
-        stored = block.astype(dtype).tobytes()
-        digest.update(stored)
-        file.write(stored)
-    num_tokens = int(counts.sum())
-    shares = counts[counts > 0] / num_tokens
-    return TokenFile(digest.hexdigest(), num_tokens * dtype.itemsize, num_tokens, float(-shares @ np.log(shares)))
+class TokenWriter:
+    """Hashes what it writes, and tallies the tokens."""
 
+    def __init__(self, file: IO[bytes], vocab_size: int) -> None:
+        self._file, self._digest = file, hashlib.sha256()
+        self._counts = np.zeros(vocab_size, np.int64)
+        self._untallied: list[np.ndarray] = []
+        self._num_untallied = 0
+        self.num_tokens = 0
 
-def _blocks(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Gathers short documents, since counting costs as much as the vocabulary is large, however few the tokens."""
-    gathered, length = [], 0
-    for tokens in _encode(documents, tokenizer):
-        if len(tokens):
-            gathered.append(tokens)
-            length += len(tokens)
-        if length >= _BLOCK_TOKENS:
-            yield np.concatenate(gathered, dtype=np.int64)
-            gathered, length = [], 0
-    if gathered:
-        yield np.concatenate(gathered, dtype=np.int64)
+    def write(self, data: bytes) -> None:
+        self._digest.update(data)
+        self._file.write(data)
 
+    def tally(self, tokens: np.ndarray) -> None:
+        """Gathers short documents, since counting costs as much as the vocabulary is large, however few the tokens."""
+        self._untallied.append(tokens)
+        self._num_untallied += len(tokens)
+        self.num_tokens += len(tokens)
+        if self._num_untallied >= _BLOCK_TOKENS:
+            self._catch_up()
 
-def _encode(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    end = np.array([tokenizer.end_of_document])
-    for document in documents:
-        yield from map(tokenizer.encode, document)
-        yield end
+    def write_all(self, blocks: Iterable[np.ndarray], dtype: np.dtype[Any]) -> None:
+        for tokens in blocks:
+            self.tally(tokens)
+            self.write(tokens.astype(dtype).tobytes())
+
+    def finish(self, details: dict[str, Any]) -> TokenFile:
+        self._catch_up()
+        shares = self._counts[self._counts > 0] / self.num_tokens
+        entropy = float(-shares @ np.log(shares))
+        return TokenFile(self._digest.hexdigest(), self._file.tell(), self.num_tokens, entropy, details)
+
+    def _catch_up(self) -> None:
+        block = np.concatenate([np.zeros(0, np.int64), *self._untallied], dtype=np.int64)
+        if len(block) and not 0 <= block.min() <= block.max() < len(self._counts):
+            raise ValueError(f"The tokenizer gave a token outside its vocabulary of {len(self._counts)}.")
+        self._counts += np.bincount(block, minlength=len(self._counts))
+        self._untallied, self._num_untallied = [], 0

@@ -1,5 +1,6 @@
 """What turns text into tokens."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,8 @@ class Tokenizer(Protocol):
     def encode(self, text: str) -> np.ndarray:
         """The tokens of one piece of a document, with no special tokens added."""
 
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
 
 class ByteTokenizer:
     """UTF-8 bytes. NUL ends a document, as no text file contains it."""
@@ -32,3 +35,6 @@ class ByteTokenizer:
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")

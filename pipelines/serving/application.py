@@ -3,7 +3,7 @@
 import inspect
 import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,38 +11,42 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
-from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.instance import afterwards
 from pipelines.serving.lease import NOT_SHARED, Lease
-from pipelines.serving.replica import Replica
+from pipelines.serving.replica import MakeModel, Replica
 from tpu_ray.app import resource_of_this_node
 from tpu_ray.core import InputError
 
-_MAX_AT_THE_MODEL = 8
+# More than there are slots, so that one that comes free is filled at once.
+_MAX_AT_THE_MODEL = 32
 _MAX_WAITING = 256
 _HEALTH_CHECK_PERIOD_S = 1
 
 
+def deployment(resources: dict[str, float], **options: Any) -> Any:
+    return serve.deployment(
+        name="model",
+        ray_actor_options={"num_cpus": 0, "resources": resources},
+        max_ongoing_requests=_MAX_AT_THE_MODEL,
+        max_queued_requests=_MAX_WAITING,
+        health_check_period_s=_HEALTH_CHECK_PERIOD_S,
+        graceful_shutdown_wait_loop_s=0.2,
+        **options,
+    )(Replica)
+
+
 @contextmanager
-def application(make_model: Callable[[], OnCpu | OnSlice], lease: Lease, route: str) -> Iterator[str]:
+def application(make_model: MakeModel, names: list[str], lease: Lease, route: str) -> Iterator[str]:
     """Gives its name, once it answers."""
     # Serve replaces an application of the same name, but refuses one on the same route.
     name = f"{route.strip('/').replace('/', '-') or 'model'}-{uuid.uuid4().hex[:6]}"
     # Older releases of Serve lack this option, and try three times.
     option = "max_constructor_retry_count"
     one_try: dict[str, Any] = {option: 1} if option in inspect.signature(serve.deployment).parameters else {}
-    deployment = serve.deployment(
-        name="model",
-        ray_actor_options={"num_cpus": 0, "resources": resource_of_this_node()},
-        max_ongoing_requests=_MAX_AT_THE_MODEL,
-        max_queued_requests=_MAX_WAITING,
-        health_check_period_s=_HEALTH_CHECK_PERIOD_S,
-        graceful_shutdown_wait_loop_s=0.2,
-        **one_try,
-    )(Replica)
+    bound = deployment(resource_of_this_node(), **one_try).bind(make_model, names, lease, name)
     with afterwards(lambda: serve.delete(name)):
         try:
-            serve.run(deployment.bind(make_model, lease, name), name=name, route_prefix=route)
+            serve.run(bound, name=name, route_prefix=route)
         except RayServeException as error:
             reason = getattr(error, "cause", error)
             raise InputError(f"Ray Serve refused the model: {reason} Choose another --route.") from None
@@ -57,7 +61,7 @@ def _why_not_started(name: str, lease: Lease) -> Exception | None:
         return failure
     # A replica that can't reach the lease has only the text of its traceback to say so.
     found = serve.status().applications.get(name)
-    if found and any(NOT_SHARED in deployment.message for deployment in found.deployments.values()):
+    if found and any(NOT_SHARED in own.message for own in found.deployments.values()):
         return lease.not_shared()
     return None
 

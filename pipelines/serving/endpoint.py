@@ -1,25 +1,23 @@
 """From a model's URI to an HTTP endpoint."""
 
 import atexit
-import importlib.util
 import json
 import re
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import ray
 
-from pipelines.data.pretrained import INSTALL
-from pipelines.serving.hosted import OnCpu, OnSlice
 from pipelines.serving.lease import Lease
-from pipelines.serving.stored import HUGGING_FACE, Manifest
-from tpu_ray.app import GangSpec, SliceShape, cluster_for, fetch_model, find_cluster, joined, resolve_slice
-from tpu_ray.core import InputError, Timeouts
+from pipelines.serving.source import ModelSource
+from tpu_ray.app import SliceShape, cluster_for, find_cluster, joined, resolve_slice
+from tpu_ray.core import InputError
 
 _ROUTE = re.compile(r"/|(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")
 _ANSWER_TIMEOUT_S = 600
@@ -76,11 +74,8 @@ def serve(
 ) -> Endpoint:
     """Returns once the model answers. The arguments are the command's options, and docs/serving.md explains them."""
     say = partial(print, flush=True)
-    shape = None if slice is None else resolve_slice(slice)
-    if shape:  # Bad options are refused here, before there is a cluster.
-        GangSpec(shape, env=env or {}, skip_checks=skip_checks or (), timeouts=Timeouts.of(timeouts))
-    elif env or skip_checks or timeouts:
-        raise InputError("--env, --skip-check and --timeout are for a slice's runtimes, so they need --slice.")
+    source = ModelSource(str(model), tracking_uri, slice, env, skip_checks, timeouts)
+    shape = source.shape
     if port is not None and port not in range(2**16):
         raise InputError(f"The port must be from 0 to 65535, not {port}.")
     if route is not None and not _ROUTE.fullmatch(route):
@@ -88,8 +83,7 @@ def serve(
 
     with ExitStack() as resources:
         lease = resources.enter_context(Lease.held())
-        model_name, folder = fetch_model(str(model), tracking_uri, lease.folder)
-        _require_servable(Manifest.read(folder), shape)
+        fetched = source.fetch(lease.folder)
         try:
             from pipelines.serving.application import application, serve_kept_quiet
             from pipelines.serving.instance import serve_instance
@@ -99,19 +93,10 @@ def serve(
         _connect(resources, cluster, shape, say)
         resources.enter_context(serve_kept_quiet())
         url = resources.enter_context(serve_instance(host, port))
-        route = route or "/" + re.sub(r"[^A-Za-z0-9_.-]", "-", model_name)
-        options = {"env": env, "skip_checks": skip_checks or (), "timeouts": timeouts}
-        make_model = partial(OnSlice, folder, slice, options) if slice else partial(OnCpu, folder)
+        route = route or "/" + re.sub(r"[^A-Za-z0-9_.-]", "-", source.names[0])
         say(f"Loading the model {f'onto a {shape.name}' if shape else 'on the CPU'}")
-        name = resources.enter_context(application(make_model, lease, route))
+        name = resources.enter_context(application(fetched.load, source.names, lease, route))
         return Endpoint(url + route, name, lease, resources.pop_all())
-
-
-def _require_servable(manifest: Manifest, shape: SliceShape | None) -> None:
-    if manifest.kind == HUGGING_FACE and shape:
-        raise InputError("A Hugging Face model is served on the CPU. Leave out --slice, or deploy a gang of your own.")
-    if manifest.kind == HUGGING_FACE and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise InputError(f"A Hugging Face model needs torch and transformers: {INSTALL}")
 
 
 def _connect(resources: ExitStack, cluster: str, shape: SliceShape | None, say: Callable[[str], Any]) -> None:
@@ -126,3 +111,14 @@ def _connect(resources: ExitStack, cluster: str, shape: SliceShape | None, say: 
         # An emulated pod is a Ray that stays on loopback and leaves this machine's chips alone.
         say("Starting a Ray of its own, on this machine's CPU")
         resources.enter_context(cluster_for("emulate", resolve_slice(_MIN_POD), lambda _: None))
+
+
+def build_app(args: dict[str, Any]) -> Any:
+    """For `import_path` in a Serve config file. `args` has `model`, and any of `serve`'s arguments for the model."""
+    from pipelines.serving.application import deployment
+
+    known = [field.name for field in fields(ModelSource)]
+    if "model" not in args or args.keys() - set(known):
+        raise InputError(f"args takes {', '.join(known)}, and needs model. It has: {', '.join(args) or 'nothing'}.")
+    source = ModelSource(**args)
+    return deployment({}).bind(source.load, source.names)

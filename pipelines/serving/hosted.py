@@ -3,77 +3,71 @@
 import asyncio
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tpu_ray
-from pipelines.serving.pyfunc import LanguageModel, load
-from pipelines.serving.request import Completion, Request
-from pipelines.serving.stored import MANIFEST, WEIGHTS, Manifest
+from pipelines.data.pretrained import Pretrained
+from pipelines.serving.batching import Decoder, Step, first_step
+from pipelines.serving.loading import StoredModel
+from pipelines.serving.stored import WEIGHTS
 from tpu_ray.core import Timeouts
-from tpu_ray.core.transfer import File, folder_on_this_host, upload
+from tpu_ray.core.transfer import File, Run, folder_on_this_host, upload
 
 # Long enough for a failed replica to let go of the slice, and short enough for someone who is waiting at a prompt.
 SLICE_BUSY_S = 30
-_MAX_CALLS = 2  # One runs, and the next is ready on the hosts.
 
 
 class OnCpu:
-    """Runs requests one at a time in the replica's own process."""
+    """Runs each step in the replica's own process."""
 
-    def __init__(self, folder: Path) -> None:
-        self._model = load(folder)
-        self._one_at_a_time = ThreadPoolExecutor(1)
+    def __init__(self, model: StoredModel) -> None:
+        self.context = model.manifest.context
+        self.vocabulary, self._decoder = model.in_this_process()
+        self._decoder.advance(first_step(self.context))
 
-    async def generate(self, request: Request) -> Completion:
-        return await asyncio.wrap_future(self._one_at_a_time.submit(self._model.generate, request))
+    async def advance(self, step: Step) -> list[int]:
+        return await asyncio.to_thread(self._decoder.advance, step)
 
     def check_health(self) -> None:
         """It lives as long as the replica's process does."""
 
     def close(self) -> None:
-        self._one_at_a_time.shutdown(wait=False, cancel_futures=True)
+        """It holds nothing else."""
 
 
 class OnSlice:
-    """Runs each request as a gang call on a slice that it has reserved."""
+    """Runs each step as a gang call on a slice that it has reserved."""
 
-    def __init__(self, folder: Path, slice_name: str, options: dict[str, Any]) -> None:
+    def __init__(self, model: StoredModel, slice_name: str, options: dict[str, Any], *, ship: bool) -> None:
+        """Unless `ship`, hosts that all see a Hugging Face model's folder read their parts of it there."""
         timeouts = {"slice_busy_s": SLICE_BUSY_S, **(options.get("timeouts") or {})}
-        self._timeouts, self._context = Timeouts.of(timeouts), Manifest.read(folder).context
-        options = {**options, "timeouts": timeouts}
-        self._room = asyncio.Semaphore(_MAX_CALLS)
-        self._calls: set[asyncio.Task[Completion]] = set()  # The loop holds its tasks only weakly.
-        self._gang = tpu_ray.reserve(slice_name, **options)
+        self._timeouts, self.context, self.vocabulary = (
+            Timeouts.of(timeouts),
+            model.manifest.context,
+            model.vocabulary(),
+        )
+        first = first_step(self.context)
+        self._compiled = {_programs(first)}
+        self._gang = tpu_ray.reserve(slice_name, **{**options, "timeouts": timeouts})
         try:
-            files = [File.at(folder / name, folder) for name in (MANIFEST, WEIGHTS)]
-            copy = f"model-{uuid.uuid4().hex}"
-            upload("The model", files, copy, partial(self._gang.run, timeout_s=self._timeouts.slow_phase_s))
-            self._model = self._gang.spawn(_load_shards, copy, timeout_s=self._timeouts.slow_phase_s)
-            # The first collective connects the hosts, and no client should wait for that.
-            self._gang.run(_generate, self._model, Request(" ", 1), timeout_s=self._timeouts.slow_phase_s)
+            run = partial(self._gang.run, timeout_s=self._timeouts.slow_phase_s)
+            copy = _deliver(model, run, ship=ship)
+            self._decoder = self._gang.spawn(_load_shards, model, copy, timeout_s=self._timeouts.slow_phase_s)
+            run(_advance, self._decoder, first)  # This also connects the hosts.
         except BaseException:
             self._gang.close()
             raise
 
-    async def generate(self, request: Request) -> Completion:
-        request.new_tokens(len(request.prompt.encode()), self._context)  # A bad request never reaches the hosts.
-        # A gang call can't be cancelled, so it keeps its room until it ends, even if its client hangs up.
-        await self._room.acquire()
-        call = asyncio.create_task(self._call(request))
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
-        call.add_done_callback(lambda _: self._room.release())
-        return await asyncio.shield(call)
-
-    async def _call(self, request: Request) -> Completion:
-        pending = await asyncio.to_thread(
-            self._gang.submit, _generate, self._model, request, timeout_s=self._timeouts.stall_s
-        )
-        completion: Completion = (await pending)[0]
-        return completion
+    async def advance(self, step: Step) -> list[int]:
+        is_compiled = any(_programs(step) <= known for known in self._compiled)
+        timeout_s = self._timeouts.stall_s if is_compiled else self._timeouts.slow_phase_s
+        self._compiled.add(_programs(step))
+        pending = await asyncio.to_thread(self._gang.submit, _advance, self._decoder, step, timeout_s=timeout_s)
+        tokens: list[int] = (await pending)[0]
+        return tokens
 
     def check_health(self) -> None:
         self._gang.check_health()
@@ -82,20 +76,31 @@ class OnSlice:
         self._gang.close()
 
 
+def _programs(step: Step) -> frozenset[tuple[int, int, bool]]:
+    return frozenset((step.slots, step.length, len(feed.tokens) > 1) for feed in step.feeds)
+
+
+def _deliver(model: StoredModel, run: Run, *, ship: bool) -> str:
+    if model.is_hugging_face:
+        return Pretrained.find(model.location).deliver(run, ship=ship)
+    folder, copy = Path(model.location), f"model-{uuid.uuid4().hex}"
+    upload("The model", [File.at(folder / WEIGHTS, folder)], copy, run)
+    return copy
+
+
 # The rest runs on the hosts.
 
 
-def _load_shards(copy: str) -> LanguageModel:
+def _load_shards(model: StoredModel, copy: str) -> Decoder:
     import jax
 
-    from pipelines.serving.reference_model import ReferenceModel
-
-    folder = Path(folder_on_this_host(copy))
+    folder = folder_on_this_host(copy)
     try:
-        return ReferenceModel(folder, jax.devices())
+        return replace(model, location=folder).on_devices(jax.devices())
     finally:
-        shutil.rmtree(folder)
+        if folder != copy:  # It was shipped, and is not the model's own folder.
+            shutil.rmtree(folder)
 
 
-def _generate(model: LanguageModel, request: Request) -> Completion:
-    return model.generate(request)
+def _advance(decoder: Decoder, step: Step) -> list[int]:
+    return decoder.advance(step)

@@ -1,30 +1,35 @@
 """Loads a stored model into this process. `mlflow.pyfunc.load_model` comes here."""
 
+import threading
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from pipelines.serving.batching import Batcher, first_step
+from pipelines.serving.loading import StoredModel
 from pipelines.serving.request import Completion, Request
-from pipelines.serving.stored import HUGGING_FACE, Manifest
 
 
-class LanguageModel(Protocol):
-    """What serving needs from a loaded model."""
+class LanguageModel:
+    """Answers one request at a time, with no server."""
 
-    def generate(self, request: Request) -> Completion: ...
+    def __init__(self, model: StoredModel) -> None:
+        self._context, self._lock = model.manifest.context, threading.Lock()
+        self._vocabulary, self._decoder = model.in_this_process()
+        self._decoder.advance(first_step(self._context))
+
+    def generate(self, request: Request) -> Completion:
+        batcher, generation = Batcher(self._context), request.generation(self._vocabulary, self._context)
+        batcher.add(generation)
+        with self._lock:  # MLflow's server calls from several threads, and there is one cache.
+            while step := batcher.next_step():
+                batcher.take(step, self._decoder.advance(step))
+        return Completion.of(generation)
 
 
 def load(folder: Path) -> LanguageModel:
-    if Manifest.read(folder).kind == HUGGING_FACE:
-        from pipelines.serving.hf_model import HuggingFaceModel
-
-        return HuggingFaceModel(folder)
-    import jax
-
-    from pipelines.serving.reference_model import ReferenceModel
-
-    return ReferenceModel(folder, jax.local_devices()[:1])
+    return LanguageModel(StoredModel.open(str(folder.absolute())))
 
 
 class _Predictor:

@@ -1,12 +1,14 @@
-"""What a client may ask of a model, and what it gets."""
+"""What a client may ask on the plain route, and what it gets."""
 
 import json
 from dataclasses import dataclass
 
+from pipelines.serving.batching import Generation, Sampling
+from pipelines.serving.vocabulary import Vocabulary
 from tpu_ray.core import InputError
 
 DEFAULT_NEW_TOKENS = 32
-MAX_NEW_TOKENS = 2048  # Whatever the context: every other client waits meanwhile.
+MAX_NEW_TOKENS = 2048
 MAX_BODY_BYTES = 2**20
 
 _EXAMPLE = 'Send a JSON object such as {"prompt": "import ", "max_new_tokens": 20}.'
@@ -25,6 +27,10 @@ class Completion:
     tokens: int
     finish_reason: str
     """stop: the model ended the text. length: it was cut off."""
+
+    @classmethod
+    def of(cls, generation: Generation) -> "Completion":
+        return cls(generation.text, len(generation.new) - generation.ended_itself, str(generation.finish_reason))
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,12 @@ class Request:
         if unknown := [name for name in fields if name not in ("prompt", "max_new_tokens")]:
             raise InputError(f"There is no field {unknown[0][:80]!r}. {_EXAMPLE}")
         return cls(fields.get("prompt", ""), fields.get("max_new_tokens"))
+
+    def generation(self, vocabulary: Vocabulary, context: int) -> Generation:
+        """It is greedy."""
+        if not (prompt := vocabulary.encode(self.prompt)):
+            raise InputError("The model's tokenizer finds no token in the prompt.")
+        return Generation(vocabulary, prompt, self.new_tokens(len(prompt), context), Sampling())
 
     def new_tokens(self, prompt_tokens: int, context: int) -> int:
         """How many tokens to generate at most."""

@@ -1,15 +1,17 @@
 """The stage that makes the trained model a version in MLflow's registry."""
 
+import os
 import re
 import shlex
-from pathlib import Path
+from contextlib import suppress
 
+from pipelines.data.corpus import Corpus
 from pipelines.job import Job
-from pipelines.serving.stored import MLMODEL, WEIGHTS, Architecture, Manifest
+from pipelines.serving.stored import WEIGHTS, Architecture, Manifest, describe_export
 from pipelines.workloads.lm_config import ModelConfig
 from tpu_ray import GangError
-from tpu_ray.core import Cause, Diagnosis, size
-from tpu_ray.core.files import link_or_copy, replacing, tree_bytes
+from tpu_ray.core import Cause, Diagnosis
+from tpu_ray.core.files import is_remote, link_or_copy, remove, replacing, tree_bytes
 
 # Their weights are fetched a block at a time. An `export` would gather the optimizer's state too, on one host.
 _REFERENCE = {
@@ -20,38 +22,41 @@ _REFERENCE = {
 
 def register(job: Job) -> str:
     summary, folder, target = job.record.summary, job.folder / "model", job.prepared.recipe.target
-    if target in _REFERENCE:
-        assert job.prepared.corpus
-        config = ModelConfig.from_dict(job.prepared.recipe.arguments["model"])
-        num_bytes = 4 * config.num_weights(job.prepared.corpus.vocab_size)
-    elif "model" in summary:
-        num_bytes = tree_bytes(folder)
-    else:
+    if target not in _REFERENCE and "model" not in summary:
         return "skipped: nothing to register, as the workload has no `export` that writes files"
-    if num_bytes > job.config.register.max_gib * 2**30:
-        return (
-            f"skipped: the model takes {size(num_bytes)}, and register.max_gib is {job.config.register.max_gib:g}. "
-            f"It is in {summary.get('model') or summary['checkpoint_dir'] or summary['weights']}"
-        )
-
-    assert job.training
-    assert job.record.tracker
+    training, tracker = job.training, job.record.tracker
+    assert training
+    assert tracker
     name = job.config.register.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", target.rpartition(".")[2]).lower()
     try:
-        manifest = _store_reference(job, config, folder) if target in _REFERENCE else _describe_export(folder)
-        job.record.tracker.register(folder, name, job.training.steps.step, summary["state_digest"])
+        can_serve = _store_reference(job) if target in _REFERENCE else _describe_export(job)
+        location: str = summary["model"]
+        is_own = location == str(folder)
+        is_uploaded = is_own and tree_bytes(folder) <= job.config.register.max_gib * 2**30
+        step, digest = training.steps.step, summary["state_digest"]
+        tracker.register(folder if is_own else location, name, step, digest, by_location=not is_uploaded)
     except OSError as error:
         fix = f"Make room there, and run the same command with resume={job.folder}."
-        raise GangError(
-            Diagnosis(Cause.STORAGE_ERROR, f"the model could not be written to {folder}: {error}", fix)
-        ) from None
-    summary |= {"model": str(folder), "model_uri": None}
-    if manifest:
-        summary["serve_command"] = _serve_command(str(folder))
+        raise GangError(Diagnosis(Cause.STORAGE_ERROR, f"the model could not be written: {error}", fix)) from None
+    summary["model_uri"] = None
+    if can_serve:
+        summary["serve_command"] = _serve_command(location)
+    if not is_uploaded:
+        job.say(f"The model is larger than register.max_gib, so it is registered by its location. Keep {location}")
     if job.config.pipeline.stages.index("register") == len(job.config.pipeline.stages) - 1:
         job.session.release()  # The slice is paid by the hour, and the rest needs only MLflow.
-    job.record.tracker.wait_for_registration(num_bytes)
-    return note_registration(job) or f"{name} is not in MLflow yet. It is safe in {folder}"
+    tracker.wait_for_registration(tree_bytes(folder) if is_uploaded else 0)
+    return note_registration(job) or f"{name} is not in MLflow yet. It is safe in {location}"
+
+
+def note_model(job: Job, location: str) -> None:
+    """The run folder's model/ leads to it, wherever on this machine it is, and never to an earlier launch's."""
+    job.record.summary["model"], folder = location, job.folder / "model"
+    if location != str(folder):
+        with suppress(OSError):
+            remove(folder)
+            if os.path.isdir(location):
+                folder.symlink_to(location)
 
 
 def note_registration(job: Job) -> str | None:
@@ -69,27 +74,39 @@ def _serve_command(*arguments: str) -> str:
     return shlex.join(["python", "-m", "pipelines.serve", *arguments])
 
 
-def _store_reference(job: Job, config: ModelConfig, folder: Path) -> Manifest:
-    """The folder appears whole or not at all."""
-    (kind, prefix), training = _REFERENCE[job.prepared.recipe.target], job.training
+def _store_reference(job: Job) -> bool:
+    """True if it can be served, which takes knowing what its tokens stand for."""
+    (kind, prefix), training, corpus = _REFERENCE[job.prepared.recipe.target], job.training, job.prepared.corpus
     assert training
+    assert isinstance(corpus, Corpus)
+    config = ModelConfig.from_dict(job.prepared.recipe.arguments["model"])
     architecture = Architecture(
         config.num_layers, config.num_heads, config.num_kv_heads, config.rope_base, config.compute_dtype
     )
-    manifest = Manifest(kind, config.seq_len, architecture)
-    with replacing(folder) as draft:
-        draft.mkdir()
+
+    def write(location: str) -> None:
         if fetched := job.record.summary.get("weights"):
-            link_or_copy(fetched, str(draft / WEIGHTS))
+            link_or_copy(fetched, f"{location}/{WEIGHTS}")
         else:
-            training.fetch_weights(prefix, draft / WEIGHTS)
-        manifest.write(draft)
-    return manifest
+            training.fetch_weights(prefix, f"{location}/{WEIGHTS}")
+        if not corpus.is_tokenized_elsewhere:
+            Manifest(kind, config.seq_len, architecture).write(location)
+
+    shared, saved = training.shared_model_location, job.record.summary["checkpoint_dir"]
+    is_large = 4 * config.num_weights(corpus.vocab_size) > job.config.register.max_gib * 2**30
+    if is_large and shared and (is_remote(shared) or os.path.isdir(saved)):
+        write(shared)
+        note_model(job, shared)
+    else:
+        with replacing(job.folder / "model") as draft:  # It appears whole or not at all.
+            draft.mkdir()
+            write(str(draft))
+        note_model(job, str(job.folder / "model"))
+    return not corpus.is_tokenized_elsewhere
 
 
-def _describe_export(folder: Path) -> Manifest | None:
-    """An export that is an MLflow model already is registered as it is."""
-    manifest = None if (folder / MLMODEL).exists() else Manifest.of_hugging_face(folder)
-    if manifest:
-        manifest.write(folder)
-    return manifest
+def _describe_export(job: Job) -> bool:
+    """Only the hosts are sure to see shared storage."""
+    if (location := job.record.summary["model"]) == str(job.folder / "model"):
+        return describe_export(location)
+    return bool(job.controller.run_on_host(0, describe_export, location))

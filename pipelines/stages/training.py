@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from pipelines.data.corpus import Corpus
 from pipelines.data.delivery import deliver
 from pipelines.job import Job
-from pipelines.preparation import bytes_progress
+from pipelines.preparation import FINETUNE, HF_CAUSAL_LM, bytes_progress
 from pipelines.recipe import Recipe
 from pipelines.serving.stored import mlflow_model_problem
+from pipelines.stages.register import note_model
+from pipelines.workloads.hf_architecture import transformer_config
+from pipelines.workloads.hf_config import FineTuning
 from tpu_ray import GangError
 from tpu_ray.app import (
     TrainContext,
@@ -39,9 +44,9 @@ def train(job: Job) -> str:
     training, summary = _training(job), job.record.summary
     with _recorded(job, training):
         if exported := training.train():
-            if problem := mlflow_model_problem(exported):
+            if problem := mlflow_model_problem(Path(exported)):
                 raise broken_export(problem)
-            summary["model"] = str(exported)
+            note_model(job, exported)
             job.say(f"The trained model is in {exported}")
     summary["state_digest"] = training.checker.digest
     if readings := training.steps.memory.history:
@@ -60,7 +65,7 @@ def evaluate(job: Job) -> str:
         return "skipped: the workload has no `evaluate`, or train.eval_batches is 0"
     logged = {f"eval/{name}": value for name, value in metrics.items()}
     line = "held-out " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-    if corpus := job.prepared.corpus:
+    if isinstance(corpus := job.prepared.corpus, Corpus):
         logged["eval/unigram_entropy"] = job.record.summary["unigram_entropy"] = corpus.unigram_entropy
         line += f"; the corpus's unigram entropy is {corpus.unigram_entropy:.4f}"
     job.log_metrics(logged, training.steps.step)
@@ -92,6 +97,9 @@ def _fix_for_divergence(job: Job) -> str:
         for key, value in storable(job.prepared.settings).items()
         if key.endswith((".lr", "_lr", "learning_rate")) and isinstance(value, int | float)
     }
+    if job.prepared.recipe.target == FINETUNE and job.prepared.pretrained:
+        settings = FineTuning(**{key: own for key, own in job.prepared.recipe.arguments.items() if key != "model"})
+        rates = {"workload.learning_rate": settings.peak_rate(transformer_config(job.prepared.pretrained).width)}
     overrides = [f"{key}={value / 10:g}" for key, value in rates.items()] or ["KEY=VALUE"]
     if job.record.summary["checkpoint_dir"]:
         keys = dict.fromkeys([*job.config.resume_allow, *(rates or ["KEY"])])
@@ -115,6 +123,8 @@ def _training(job: Job) -> TrainController:
     )
     claim = lineage.claim(prepared.settings, config.steps)
     context = TrainContext(claim, partial(_place_workload, job), session.lose_host, session.interrupts, job.goodput)
+    if prepared.recipe.target in (FINETUNE, HF_CAUSAL_LM):
+        context.max_fetched_bytes = job.config.register.max_gib * 2**30
     training = job.training = TrainController(gang, config, context)
     session.save_without_head = partial(training.halt, timeout_s=_SAVE_WITHOUT_HEAD_S)
     if training.checkpoints:
@@ -140,7 +150,8 @@ def _place_workload(job: Job) -> Recipe:
         job.observer.terminal.end_progress()
     model_copy = None
     if model := job.prepared.pretrained:
-        model_copy = model.deliver(controller.run, bytes_progress(job.observer.terminal, "Shipping the model"))
+        progress = bytes_progress(job.observer.terminal, "Shipping the model")
+        model_copy = model.deliver(controller.run, progress, ship=controller.emulated)
         job.observer.terminal.end_progress()
     return job.prepared.recipe_with(corpus, model_copy)
 

@@ -1,6 +1,6 @@
 """Causal attention whose memory grows with the sequence's length, not with its square."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -24,24 +24,33 @@ def in_blocks(function: Callable[..., jax.Array], block: int, *arrays: jax.Array
     return results.swapaxes(0, 1).reshape(results.shape[1], length, *results.shape[3:])
 
 
-def rotate(heads: jax.Array, base: float) -> jax.Array:
-    """Rotary position embedding, on [row, position, head, feature]."""
-    half = heads.shape[-1] // 2
-    frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
-    angles = jnp.arange(heads.shape[1], dtype=jnp.float32)[:, None, None] * frequencies
+def rotate(heads: jax.Array, frequencies: Sequence[float], positions: jax.Array | None = None) -> jax.Array:
+    """Rotary position embedding, on [row, position, head, feature]. Without `positions`, each row counts from 0."""
+    places = jnp.arange(heads.shape[1], dtype=jnp.float32) if positions is None else positions.astype(jnp.float32)
+    angles = places[..., None, None] * np.array(frequencies, np.float32)
     sin, cos = jnp.sin(angles), jnp.cos(angles)
     first, second = jnp.split(heads, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
 
 
-def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, block: int) -> jax.Array:
-    """All are [row, position, head, feature]. Neighbouring heads of queries share a head of keys and values."""
+def causal_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, block: int, *bounds: jax.Array
+) -> jax.Array:
+    """All are [row, position, head, feature]. Neighbouring heads of queries share a head of keys and values.
+
+    `bounds`, if given, are the first and the last key that each query sees, both [row, position].
+    """
     rows, length, kv_heads, features = keys.shape
 
-    def attend(start: int | jax.Array, grouped: jax.Array) -> jax.Array:
+    def attend(start: int | jax.Array, grouped: jax.Array, *own_bounds: jax.Array) -> jax.Array:
         scores = jnp.einsum("bqhgf,bkhf->bhgqk", grouped, keys, preferred_element_type=jnp.float32)
-        visible = jnp.arange(length) <= start + jnp.arange(grouped.shape[1])[:, None]
+        if own_bounds:
+            first, last = (own[:, None, None, :, None] for own in own_bounds)
+            visible = (first <= jnp.arange(length)) & (jnp.arange(length) <= last)
+        else:
+            visible = jnp.arange(length) <= start + jnp.arange(grouped.shape[1])[:, None]
         weights = jax.nn.softmax(jnp.where(visible, scores * features**-0.5, -jnp.inf))
         return jnp.einsum("bhgqk,bkhf->bqhgf", weights.astype(values.dtype), values)
 
-    return in_blocks(attend, block, queries.reshape(rows, length, kv_heads, -1, features)).reshape(queries.shape)
+    grouped = queries.reshape(rows, queries.shape[1], kv_heads, -1, features)
+    return in_blocks(attend, block, grouped, *bounds).reshape(queries.shape)

@@ -10,7 +10,7 @@ import optax
 from numpy.typing import NDArray
 
 from pipelines.data.corpus import Corpus
-from pipelines.workloads.jax_transformer import Transformer
+from pipelines.workloads.jax_transformer import Transformer, token_losses
 from pipelines.workloads.lm_config import ModelConfig
 from pipelines.workloads.tensor_specs import table_spec, tensor_specs
 from tpu_ray import Rows
@@ -40,7 +40,7 @@ class JaxLm:
     def __init__(self, model: Mapping[str, Any], corpus: Corpus) -> None:
         self.config = config = ModelConfig.from_dict(model)
         self._corpus = corpus
-        self._model = Transformer(config, config.vocab_size_for(corpus.vocab_size))
+        self._transformer = config.transformer(corpus.vocab_size)
         self._optimizer = optax.chain(
             optax.clip_by_global_norm(config.max_grad_norm),
             optax.adamw(learning_rate(config), b2=0.95, weight_decay=config.weight_decay, mask=_decayed),
@@ -50,7 +50,7 @@ class JaxLm:
         # No weight's shape depends on the batch's, and one row can't be split over the mesh.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             token = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-            params = self._model.lazy_init(jax.random.key(seed), token, token)["params"]
+            params = Transformer(self._transformer).lazy_init(jax.random.key(seed), token)["params"]
         return {"params": params, "opt_state": self._optimizer.init(params)}
 
     def partition_specs(self, state: State) -> Any:
@@ -60,7 +60,7 @@ class JaxLm:
             {
                 "/(qkv|gate_up)/": (*layers, "fsdp", "tensor"),
                 "/(attention|mlp)_out/": (*layers, "tensor", "fsdp"),
-                "/(embedding|output)$": table_spec(self._model.vocab_size),
+                "/(embedding|output)$": table_spec(self._transformer.vocab_size),
             }
         )
 
@@ -77,5 +77,4 @@ class JaxLm:
         return {"loss": self._loss(state["params"], batch)}
 
     def _loss(self, params: Any, batch: jax.Array) -> jax.Array:
-        losses: Any = self._model.apply({"params": params}, batch[:, :-1], batch[:, 1:])
-        return jnp.mean(losses)
+        return jnp.mean(token_losses(self._transformer, {"params": params}, batch[:, :-1], batch[:, 1:]))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
+from pipelines.workloads.transformer_config import TransformerConfig, rotary_frequencies
 from tpu_ray.core import InputError
 
 _DTYPES = ("float32", "bfloat16")
@@ -108,6 +109,18 @@ class ModelConfig:
         vocab_size = self.vocab_size or corpus_vocab_size
         self._require("vocab_size", vocab_size >= corpus_vocab_size, f"at least the corpus's ({corpus_vocab_size})")
         return vocab_size
+
+    def transformer(self, corpus_vocab_size: int) -> TransformerConfig:
+        shared = {field.name for field in fields(self)} & {field.name for field in fields(TransformerConfig)}
+        same: dict[str, Any] = {name: getattr(self, name) for name in shared - {"vocab_size"}}
+        return TransformerConfig(
+            **same,
+            vocab_size=self.vocab_size_for(corpus_vocab_size),
+            head_width=self.head_width,
+            frequencies=rotary_frequencies(self.rope_base, self.head_width),
+            embedding_scale=self.width**0.5,
+            is_fused=True,
+        )
 
     def num_weights(self, corpus_vocab_size: int) -> int:
         tables = (1 if self.tie_embeddings else 2) * self.vocab_size_for(corpus_vocab_size)

@@ -1,7 +1,7 @@
 """The reference workload in plain PyTorch: a transformer that learns to predict a corpus's next token."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,19 +27,24 @@ def rate_fraction(config: ModelConfig, update: int) -> float:
 
 def decay_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
     """Matrices decay; scales and biases don't."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     return [
-        {"params": [weight for weight in model.parameters() if weight.ndim > 1]},
-        {"params": [weight for weight in model.parameters() if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": [weight for weight in trained if weight.ndim > 1]},
+        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
     ]
 
 
-def update(state: State, loss: torch.Tensor, max_grad_norm: float) -> dict[str, Any]:
+def update(state: State, losses: Iterable[torch.Tensor], max_grad_norm: float) -> dict[str, Any]:
+    """On the sum of the losses. Each is taken back through the model before the next is computed."""
     state["optimizer"].zero_grad()
-    loss.backward()
+    parts = []
+    for part in losses:
+        part.backward()
+        parts.append(part.detach())
     grad_norm = torch.nn.utils.clip_grad_norm_(state["model"].parameters(), max_grad_norm)
     state["optimizer"].step()
     state["schedule"].step()
-    return {"loss": loss, "grad_norm": grad_norm}
+    return {"loss": sum(parts[1:], parts[0]), "grad_norm": grad_norm}
 
 
 class TorchLm:
@@ -74,7 +79,7 @@ class TorchLm:
         return self._corpus.windows(rows, self.config.seq_len + 1)
 
     def step(self, state: State, batch: torch.Tensor) -> tuple[State, dict[str, Any]]:
-        metrics = update(state, self.evaluate(state, batch)["loss"], self.config.max_grad_norm)
+        metrics = update(state, [self.evaluate(state, batch)["loss"]], self.config.max_grad_norm)
         return state, metrics | {"tokens": len(batch) * self.config.seq_len}
 
     def evaluate(self, state: State, batch: torch.Tensor) -> dict[str, Any]:

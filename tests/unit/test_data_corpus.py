@@ -39,6 +39,9 @@ class NumberTokenizer:
         self.pieces.append(text)
         return np.array(text.split(), np.int64)
 
+    def decode(self, tokens):
+        return " ".join(map(str, tokens))
+
 
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path, monkeypatch):

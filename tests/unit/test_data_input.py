@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipelines.data import decoding, documents
+from pipelines.data import decoding, json_files, records
 from pipelines.data.prepare import prepare_corpus
 from tpu_ray.core.errors import InputError
 
@@ -89,7 +89,7 @@ def test_utf_32_with_no_mark_needs_no_ascii_at_all(encoding):
 @pytest.mark.parametrize("form", ["crlf", "utf-16-le with bom", "gzipped notepad"])
 def test_characters_and_line_ends_may_straddle_chunks(form, monkeypatch):
     monkeypatch.setattr(decoding, "CHUNK_BYTES", 7)
-    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 11)
+    monkeypatch.setattr(records, "PIECE_CHARACTERS", 11)
     assert tokens_of(write("a.txt", SAVED_AS[form](TEXT))) == as_documents(TEXT)
     assert tokens_of(write("a.jsonl", SAVED_AS[form](JSONL))) == as_documents(*LINES)
 
@@ -99,8 +99,17 @@ def test_json_lines_goes_by_many_names(name):
     assert tokens_of(write(name, JSONL)) == as_documents(*LINES)
 
 
-def test_a_txt_file_is_text_whatever_it_holds():
-    assert tokens_of(write("a.txt", JSONL)) == as_documents(JSONL)
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.txt"])
+def test_records_in_a_txt_file_are_records_unless_the_format_is_given(name):
+    assert tokens_of(write(name, JSONL)) == as_documents(*LINES)
+    assert tokens_of(name, format="text") == tokens_of(name, format="legacy") == as_documents(JSONL)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"quoted": it is not JSON\nmore\n', "Some words, text, more\nand a line\n", "[1] x\n"]
+)
+def test_prose_that_starts_like_records_is_text(text):
+    assert tokens_of(write("a.txt", text)) == as_documents(text)
 
 
 def test_blank_lines_blank_documents_and_joined_files_add_nothing():
@@ -167,8 +176,9 @@ BAD_FILES = {
     "missing field": ("a.jsonl", b'{"id": 1, "body": "a"}', "line 1: no field 'text'. Fields present: 'id', 'body'"),
     "shard with another field": ("part-00000", b'{"body": "a"}', "line 1: no field 'text'"),
     "null": ("a.jsonl", b'{"text": "a"}\n{"text": null}', "line 2: field 'text' must be a string, not null"),
-    "array": ("a.json", b'[{"text": "a"}]', "line 1: expected a JSON object, found a list. .*`jq -c"),
-    "indented": ("a.json", b'{\n  "text": "a"\n}', "line 1: not valid JSON .*indented JSON"),
+    "array of strings": ("a.json", b'["a"]', "line 1: expected a JSON object, found a string"),
+    "unfinished array": ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: .*ends inside the array"),
+    "broken array": ("a.json", b'[{"text": "a"},\n{\n"text" "b"}\n]', "line 3: not valid JSON"),
     "deep": ("a.jsonl", b"[" * 100000, "line 1: can't be parsed"),
     "surrogate": ("a.jsonl", rb'{"text": "\ud83d"}', "line 1: .*half of a Unicode character"),
 }
@@ -216,17 +226,17 @@ def test_a_json_line_may_reach_the_limit_but_not_pass_it():
     def file_with_line_of(length):
         return write("a.jsonl", '{"text": "a"}\n{"text": "b"' + " " * (length - 13) + "}\n")
 
-    assert tokens_of(file_with_line_of(documents.MAX_LINE_CHARACTERS)) == as_documents("a", "b")
+    assert tokens_of(file_with_line_of(json_files.MAX_RECORD_CHARACTERS)) == as_documents("a", "b")
     with pytest.raises(InputError, match="line 2: longer than the limit of 16,777,216"):
-        tokens_of(file_with_line_of(documents.MAX_LINE_CHARACTERS + 1))
+        tokens_of(file_with_line_of(json_files.MAX_RECORD_CHARACTERS + 1))
 
 
 @given(st.lists(st.text("ab \n", max_size=30), max_size=8))
 def test_pieces_depend_on_the_text_and_not_on_how_it_arrived(chunks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(documents, "PIECE_CHARACTERS", 8)
-        pieces = list(documents.cut_at_line_ends(chunks))
-        assert pieces == list(documents.cut_at_line_ends(["".join(chunks)]))
+        patch.setattr(records, "PIECE_CHARACTERS", 8)
+        pieces = list(records.cut_at_line_ends(chunks))
+        assert pieces == list(records.cut_at_line_ends(["".join(chunks)]))
     assert "".join(pieces) == "".join(chunks)
     assert all(0 < len(piece) <= 8 for piece in pieces)
     assert all(piece.endswith("\n") or "\n" not in piece for piece in pieces[:-1])

@@ -11,6 +11,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from pipelines.workloads.lm_config import ModelConfig
+from pipelines.workloads.transformer_config import rotary_frequencies
+from tests.greedy import jax_losses
 from tpu_ray.core.errors import InputError
 from tpu_ray.slices.layout import Layout
 from tpu_ray.workload import Rows, Workload
@@ -111,15 +113,11 @@ def random_params(lm):
 
 @pytest.mark.slow
 def test_a_position_sees_only_the_tokens_before_it():
-    import jax
-
-    from pipelines.workloads.jax_transformer import Transformer
-
     lm = workload(attention_block=16)
     batch = lm.batch(rows(1, count=1)).repeat(2, axis=0)
     tokens, targets = batch[:, :-1].copy(), batch[:, 1:]
     tokens[1, 40] += 1
-    before, after = jax.jit(Transformer(lm.config, 256).apply)({"params": random_params(lm)}, tokens, targets)
+    before, after = jax_losses(lm.config, random_params(lm))(tokens, targets)
     np.testing.assert_array_equal(before[:40], after[:40])
     assert before[40] != after[40]
     assert before[63] != after[63]
@@ -160,7 +158,9 @@ def test_rotated_heads_score_by_distance_alone():
     from pipelines.workloads.jax_attention import rotate
 
     same_everywhere = np.random.default_rng(0).normal(size=(2, 1, 1, 8)).astype(np.float32).repeat(6, axis=1)
-    queries, keys = np.asarray(jax.jit(rotate, static_argnums=1)(same_everywhere, 100.0))[:, :, 0]
+    queries, keys = np.asarray(jax.jit(rotate, static_argnums=1)(same_everywhere, rotary_frequencies(100.0, 8)))[
+        :, :, 0
+    ]
     scores = queries @ keys.T
     np.testing.assert_allclose(scores[1:, 1:], scores[:-1, :-1], atol=1e-5)
     assert np.ptp(scores[0]) > 0.1

@@ -3,18 +3,13 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import yaml
 
-from pipelines.config import Config
-from pipelines.recipe import Recipe
 from pipelines.serve import serve
 from pipelines.serving.stored import Manifest
-from pipelines.stages.register import register
-from tests.pod.commands import REPOSITORY
 from tests.standins.mlflow_server import OutageProxy
 from tests.unit.test_stored_model import write_version_1
 from tests.unit.test_tracking_mlflow import connect, end
@@ -76,8 +71,8 @@ def test_an_outage_loses_no_model_and_a_state_is_registered_once(server, server_
         assert len(stored.outputs.model_outputs) == len(client.search_logged_models([stored.info.experiment_id])) == 2
 
         with patch.dict(os.environ, MLFLOW_TRACKING_URI=uri):
-            name, fetched = fetch_model("models:/mine/1", first.store, tmp_path / "first")
-        assert (name, Manifest.read(fetched).kind) == ("mine", "jax_lm")
+            fetched = Path(fetch_model("models:/mine/1", first.store, tmp_path / "first").location)
+        assert Manifest.read(fetched).kind == "jax_lm"
         assert (fetched / "weights.npz").read_bytes() == (run / "before-two-2/weights.npz").read_bytes()
         with pytest.raises(InputError, match="not a language model"):
             serve("models:/mine/latest", tracking_uri=uri)
@@ -89,16 +84,29 @@ def test_an_outage_loses_no_model_and_a_state_is_registered_once(server, server_
     assert not [path for path in written if b"s3cret" in path.read_bytes()]
 
 
-def test_a_model_over_the_limit_is_skipped_before_any_of_it_is_fetched(tmp_path):
-    model = yaml.safe_load((REPOSITORY / "conf/model/8b.yaml").read_text())
-    recipe = Recipe("pipelines.workloads.jax_lm.JaxLm", {"model": model})
-    job = SimpleNamespace(
-        config=Config(),
-        folder=tmp_path,
-        record=SimpleNamespace(summary={"checkpoint_dir": "gs://bucket/run"}),
-        prepared=SimpleNamespace(recipe=recipe, corpus=SimpleNamespace(vocab_size=256)),
-    )
-    assert register(job) == "skipped: the model takes 29.92 GiB, and register.max_gib is 8. It is in gs://bucket/run"
+@pytest.mark.slow
+@pytest.mark.parametrize("on_server", [False, True])
+def test_a_model_that_is_registered_by_its_location_is_found_there_and_never_uploaded(server, tmp_path, on_server):
+    uri, shared = server if on_server else f"sqlite:///{tmp_path}/mlflow.db", tmp_path / "shared model"
+    shared.mkdir()
+    language_model(shared)
+    folder = RunFolder(tmp_path / "run")
+    own = tracker.Tracker(folder, tracking_uri=uri, experiment="by location", run_name="r")
+    own.start()
+    own.register(str(shared), "large", 7, "digest", by_location=True)
+    own.wait_for_registration(0)
+    end(folder)
+    assert (own.close(), own.model_uri) == (True, "models:/large/1")
+    client = connect(uri)
+    try:
+        assert fetch_model("models:/large/latest", uri, tmp_path / "scratch").location == str(shared)
+        assert on_server or client.get_model_version("large", "1").source == str(shared)
+        assert list(tmp_path.rglob("weights.npz")) == [shared / "weights.npz"]
+        shared.rename(tmp_path / "moved")
+        with pytest.raises(InputError, match=r"registered by its location, .*shared model"):
+            fetch_model("models:/large/1", uri, tmp_path / "scratch")
+    finally:
+        client.delete_registered_model("large")
 
 
 @pytest.mark.parametrize(

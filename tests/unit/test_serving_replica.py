@@ -15,9 +15,12 @@ from starlette.requests import Request as HttpRequest
 
 import tpu_ray
 from pipelines import serve as command
-from pipelines.serving import application, hosted, instance, replica
+from pipelines.serving import application, hosted, instance, replica, routes
+from pipelines.serving.engine import Engine
 from pipelines.serving.lease import Lease
+from pipelines.serving.loading import StoredModel
 from pipelines.serving.request import Request
+from pipelines.serving.vocabulary import Bytes
 from tests.unit.test_stored_model import write_version_1
 from tpu_ray.core.errors import InputError
 from tpu_ray.gang.calls import PendingCall
@@ -26,47 +29,47 @@ from tpu_ray.tracking.terminal import Terminal
 HEAD = "192.0.2.1"
 
 
-def test_clients_that_hang_up_leave_few_calls_behind_and_the_loop_stays_free(tmp_path, monkeypatch):
-    futures, threads = [], set()
+def test_clients_that_hang_up_leave_no_call_behind_and_the_loop_stays_free(tmp_path, monkeypatch):
+    calls, threads = [], set()
 
-    def submit(*_, **__):
+    def submit(function, decoder, step, **__):
         threads.add(threading.current_thread())
         future = Future()
         future.set_running_or_notify_cancel()
-        futures.append(future)
+        calls.append((step, future))
         return PendingCall(future, lambda: None)
 
     write_version_1(tmp_path)
     monkeypatch.setattr(tpu_ray, "reserve", lambda *_, **__: Mock(submit=submit))
     monkeypatch.setattr(hosted, "upload", Mock())
-    model = hosted.OnSlice(tmp_path, "v4-8", {})
+    engine = Engine(hosted.OnSlice(StoredModel.open(str(tmp_path)), "v4-8", {}, ship=True))
 
     async def submitted(count):
-        while len(futures) < count:
+        while len(calls) < count:
             await asyncio.sleep(0.001)
 
     async def clients():
-        for number in range(10):
-            impatient = asyncio.create_task(model.generate(Request("a")))
-            await submitted(min(number + 1, 2))
+        for _ in range(10):
+            impatient = asyncio.create_task(engine.finish([Request("a").generation(Bytes(), 40)]))
+            await submitted(1)
             await asyncio.sleep(0)
             impatient.cancel()
-        patient = asyncio.create_task(model.generate(Request("a")))
-        futures[0].set_result([dumps("unheard")])
-        await submitted(3)
-        futures[2].set_result([dumps("answer")])
-        assert await patient == "answer"
-        assert len(futures) == 3
-        futures[1].set_result([dumps("unheard")])
+        generation = Request("b", 1).generation(Bytes(), 40)
+        patient = asyncio.create_task(engine.finish([generation]))
+        calls[0][1].set_result([dumps(list(b"x"))])
+        await submitted(2)
+        calls[1][1].set_result([dumps(list(b"y"))])
+        await patient
+        assert (generation.text, [[feed.tokens for feed in step.feeds] for step, _ in calls]) == ("y", [[[97]], [[98]]])
 
     asyncio.run(asyncio.wait_for(clients(), 20))
     assert threading.current_thread() not in threads
 
 
 def test_a_body_that_never_ends_gets_408(monkeypatch):
-    monkeypatch.setattr(replica, "_BODY_TIMEOUT_S", 0.01)
-    http = HttpRequest({"type": "http", "method": "POST"}, asyncio.Event().wait)
-    answer = asyncio.run(asyncio.wait_for(replica.Replica.__call__(Mock(), http), 20))
+    monkeypatch.setattr(routes, "_BODY_TIMEOUT_S", 0.01)
+    http = HttpRequest({"type": "http", "method": "POST", "path": "/"}, asyncio.Event().wait)
+    answer = asyncio.run(asyncio.wait_for(routes.Routes(Mock(), ["model"]).answer(http), 20))
     assert (answer.status_code, b"had not all arrived" in answer.body) == (408, True)
 
 
@@ -91,7 +94,7 @@ def test_a_replica_that_cannot_see_the_lease_deletes_nothing_and_the_command_say
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(replica, "_end_with_owner", watcher := Mock())
     with pytest.raises(InputError) as refusal:
-        asyncio.run(replica.Replica.__init__(Mock(), Mock(), Lease(tmp_path / "elsewhere"), "model"))
+        asyncio.run(replica.Replica.__init__(Mock(), Mock(), ["model"], Lease(tmp_path / "elsewhere"), "model"))
     watcher.assert_not_called()
 
     monkeypatch.setattr(application, "serve", serve := Mock())

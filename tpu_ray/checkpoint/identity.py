@@ -70,14 +70,18 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def changes_since(location: str, steps: list[int], now: Mapping[str, Any]) -> Changes:
-    """Against the settings of the first of these checkpoints that can be read, or else those that the run began with.
-
-    So a change takes hold with the first save after it, and one that fails to train leaves the run as it was.
-    """
+def saved_settings(location: str, steps: list[int] | None = None) -> dict[str, Any]:
+    """Those of the first of these checkpoints that can be read, or else those that the run began with."""
     store = CheckpointStore(location)
-    record = next(filter(None, map(store.record, steps)), {})
-    then = record.get("settings") or (store.identity() or {}).get("settings", now)
+    if (identity := store.identity()) is None:
+        return {}
+    record = next(filter(None, map(store.record, store.steps() if steps is None else steps)), {})
+    return dict(record.get("settings") or identity.get("settings", {}))
+
+
+def changes_since(location: str, steps: list[int], now: Mapping[str, Any]) -> Changes:
+    """A change takes hold with the first save after it, and one that fails to train leaves the run as it was."""
+    then = saved_settings(location, steps) or now
     return {
         key: (then.get(key, "unset"), now.get(key, "unset"))
         for key in sorted({*then, *now})

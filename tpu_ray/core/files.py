@@ -281,6 +281,28 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def copy_file(source: Path, location: str) -> None:
+    """A part at a time. It appears whole or not at all."""
+    if is_remote(location):
+        cloud().put_file(str(source), location, consistency="md5")
+    else:
+        with replacing(Path(location)) as draft:
+            shutil.copyfile(source, draft)
+
+
+@contextmanager
+def writing(location: str) -> Iterator[IO[bytes]]:
+    """A stream to a file that appears whole or not at all."""
+    if not is_remote(location):
+        with replacing(Path(location)) as draft, draft.open("wb") as file:
+            yield file
+        return
+    with as_os_error(location):
+        with cloud().open(location, "wb", block_size=_DOWNLOAD_BYTES, autocommit=False) as upload:
+            yield upload
+        upload.commit()
+
+
 def link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)

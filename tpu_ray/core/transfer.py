@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_ray.core.errors import InputError
-from tpu_ray.core.files import Progress, partial_of, publish, reason, remove, sha256
+from tpu_ray.core.files import Progress, is_remote, partial_of, publish, reason, remove, sha256
 from tpu_ray.core.text import name_hosts, size
 
 Run = Callable[..., list[Any]]
@@ -146,8 +146,8 @@ def first_problem(by_rank: Sequence[str | None]) -> str | None:
 
 
 def folder_on_this_host(copy: str) -> str:
-    """In the host's temporary folder, unless `copy` is absolute or starts with ~."""
-    return os.path.join(tempfile.gettempdir(), os.path.expanduser(copy))
+    """In the host's temporary folder, unless `copy` is absolute, a gs:// URL, or starts with ~."""
+    return copy if is_remote(copy) else os.path.join(tempfile.gettempdir(), os.path.expanduser(copy))
 
 
 def _partial(copy: str) -> Path:

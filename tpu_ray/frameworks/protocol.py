@@ -92,6 +92,10 @@ class Engine(Protocol):
     rows: tuple[int, ...]
     """The positions in the global batch that this host's devices own."""
 
+    @property
+    def state(self) -> Any:
+        """As it lies on the devices."""
+
     def placed_arrays(self) -> list[PlacedArray]:
         """Raises an InputError if a spec can't work."""
 

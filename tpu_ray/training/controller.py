@@ -1,5 +1,6 @@
 """A training run as the driver sees it. It numbers the steps, so all hosts agree on where to pause, save or stop."""
 
+import math
 import os
 import threading
 import time
@@ -70,6 +71,8 @@ class TrainContext:
     """For a rehearsed `node_loss`."""
     interrupts: Interrupts = field(default_factory=Interrupts)
     goodput: Goodput = field(default_factory=Goodput)
+    max_fetched_bytes: float = math.inf
+    """An export that is larger goes beside the checkpoints, and not to the driver."""
 
 
 class TrainController:
@@ -104,8 +107,14 @@ class TrainController:
         self._halt: Diagnosis | None = None
         self._stepping = threading.Lock()
 
-    def train(self) -> Path | None:
-        """Runs to the last step, and fills `output_dir`. Gives the folder that the workload exported, if it did."""
+    @property
+    def shared_model_location(self) -> str | None:
+        """Named by the state, so that a later launch never overwrites a model that has been registered there."""
+        name = f"models/step-{self.steps.step:08}-{self.checker.digest[:8]}"
+        return f"{self.checkpoints.location}/{name}" if self.checkpoints else None
+
+    def train(self) -> str | None:
+        """Runs to the last step, and fills `output_dir`. Says where the workload's export is, if it has one."""
         return self._when_trained(self._deliver)
 
     def evaluate(self) -> dict[str, float]:
@@ -114,7 +123,7 @@ class TrainController:
             lambda: self.evaluator.means(self._workers, self.steps.step) if self._evaluates else {}
         )
 
-    def fetch_weights(self, prefix: str, path: Path) -> None:
+    def fetch_weights(self, prefix: str, path: Path | str) -> None:
         """The final arrays whose names start so, as an .npz."""
         self._when_trained(partial(self._fetch_weights, prefix, path))
 
@@ -383,12 +392,12 @@ class TrainController:
     def _book_start(self) -> None:
         self._goodput.book("recovering" if self.recovery.restarts else "startup")
 
-    def _deliver(self) -> Path | None:
+    def _deliver(self) -> str | None:
         if self._config.output_dir is None:
             return None
         self._keep_weights()
         folder = Path(self._config.output_dir, "model").expanduser()
-        return folder if fetch_export(self._workers, folder) else None
+        return fetch_export(self._workers, folder, self.shared_model_location, self._context.max_fetched_bytes)
 
     def _keep_weights(self) -> None:
         if self._config.output_dir is not None and not self.checkpoints and self.steps.step:
@@ -396,5 +405,5 @@ class TrainController:
             self._fetch_weights("", path)
             self.weights = path
 
-    def _fetch_weights(self, prefix: str, path: Path) -> None:
+    def _fetch_weights(self, prefix: str, path: Path | str) -> None:
         fetch_weights(self._workers, [name for name in self.checker.checksums if name.startswith(prefix)], path)

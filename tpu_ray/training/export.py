@@ -9,10 +9,11 @@ from typing import IO
 
 import numpy as np
 
-from tpu_ray.core.files import replacing
+from tpu_ray.core.files import replacing, writing
 from tpu_ray.core.transfer import File, download
 from tpu_ray.gang.worker_group import WorkerGroup
 from tpu_ray.training.blocks import Block, join_block
+from tpu_ray.training.exporter import Exporter
 from tpu_ray.training.worker import TrainWorker
 
 MAX_BLOCK_BYTES = 32 * 2**20
@@ -20,20 +21,32 @@ MAX_BLOCK_BYTES = 32 * 2**20
 _OPTIMIZER = ("opt_state", "optimizer", "optimizer_state", "opt")
 
 
-def fetch_export(workers: WorkerGroup, folder: Path) -> bool:
-    """The folder appears whole or not at all. False if the workload exports nothing."""
-    files: list[File] = workers.run(TrainWorker.export)[0]
+def fetch_export(workers: WorkerGroup, folder: Path, shared: str | None, max_bytes: float) -> str | None:
+    """Where the model now is, or None if the workload exports nothing. The driver's folder appears whole or not at all.
+
+    A model of over `max_bytes` goes from the hosts to the `shared` location instead, if there is one.
+    """
+    exporters = WorkerGroup(workers.gang, TrainWorker.exporter, workers, name="export")
+    if shared and exporters.run(Exporter.sharded_bytes)[0] > max_bytes:
+        exporters.run(Exporter.write_weights, shared)
+        exporters.run(Exporter.write_rest, shared)
+        return shared
+    files: list[File] = exporters.run(Exporter.export)[0]
     if not files:
-        return False
-    with replacing(folder) as draft:
-        download(files, draft, partial(workers.gang.run_on_host, 0))
-    workers.run(TrainWorker.discard_export)
-    return True
+        return None
+    if not shared or sum(file.num_bytes for file in files) <= max_bytes:
+        with replacing(folder) as draft:
+            download(files, draft, partial(workers.gang.run_on_host, 0))
+        shared = None
+    else:
+        exporters.run(Exporter.copy_to, shared)
+    exporters.run(Exporter.discard)
+    return shared or str(folder)
 
 
-def fetch_weights(workers: WorkerGroup, names: Iterable[str], path: Path) -> None:
+def fetch_weights(workers: WorkerGroup, names: Iterable[str], path: Path | str) -> None:
     """Writes an .npz, whole or not at all, a block at a time. It takes all of the state but the optimizer's."""
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with writing(str(path)) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name in (name for name in names if name.partition("/")[0] not in _OPTIMIZER):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 _fetch_array(workers, name, file)

@@ -22,7 +22,7 @@ from tpu_ray.runtime.context import this_runtime
 from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.training.blocks import Block, cut_block
 from tpu_ray.training.config import Fault, TrainConfig
-from tpu_ray.training.export_checks import broken_export, find_export_problem
+from tpu_ray.training.exporter import Exporter
 from tpu_ray.training.loader import BatchLoader, Position
 from tpu_ray.workload import Rows, Workload, optional_method
 
@@ -101,7 +101,6 @@ class TrainWorker:
         self._last_finish = self._waited_s = 0.0
         self._writer = CheckpointWriter(self._engine, self._progress, self._is_first_host)
         self._pieces: Pieces | None = None
-        self._export: TemporaryDirectory[str] | None = None
         self._trace_folder: TemporaryDirectory[str] | None = None
         self._tracing = ExitStack()
         self._mark_step: Callable[[int], AbstractContextManager[object]] = nullcontext
@@ -234,24 +233,9 @@ class TrainWorker:
         self._pieces = None if block.is_last else pieces
         return block
 
-    def export(self) -> list[File]:
-        """What the workload has exported here. Only host 0 has anything."""
-        if not hasattr(self._workload, "export"):
-            return []
-        self._export = TemporaryDirectory(prefix="export-") if self._is_first_host else None
-        folder = Path(self._export.name) if self._export else None
-        with self._progress.phase(Phase.SAVING):
-            self._engine.export(folder)
-            if folder is None:
-                return []
-            files = files_below(folder)
-            if problem := find_export_problem(folder):
-                raise broken_export(problem, "\n".join(f"{file.name}: {file.num_bytes} bytes" for file in files))
-        return files
-
-    def discard_export(self) -> None:
-        if self._export:
-            self._export.cleanup()
+    def exporter(self) -> Exporter:
+        config = this_runtime().config
+        return Exporter(self._workload, self._engine, self._progress, config.rank, config.num_hosts)
 
     def start_trace(self) -> str | None:
         """Says what went wrong, if anything did."""

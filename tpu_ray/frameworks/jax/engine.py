@@ -44,6 +44,10 @@ class JaxEngine:
         self._state: Any = None
         self._non_finite: list[str] = []
 
+    @property
+    def state(self) -> Any:
+        return self._state
+
     def placed_arrays(self) -> list[PlacedArray]:
         return self._programs.placed
 

@@ -64,6 +64,10 @@ class TorchEngine:
         """The tensors that `init` left on the meta device."""
         self._build()
 
+    @property
+    def state(self) -> Any:
+        return self._state
+
     def placed_arrays(self) -> list[PlacedArray]:
         return list(self._placed.values())
 

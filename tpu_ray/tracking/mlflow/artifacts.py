@@ -19,6 +19,7 @@ from tpu_ray.tracking.mlflow.run_writer import RunWriter
 from tpu_ray.tracking.run_folder import is_inside
 
 DIGEST_TAG = "tpu_ray.state_digest"
+LOCATION_TAG = "tpu_ray.location"
 _MLMODEL = "MLmodel"
 _SLOWEST_REQUEST_S = 0.5
 
@@ -74,20 +75,41 @@ def register(writer: RunWriter, folder: Path, order: dict[str, Any], allow: Call
         if version.name == name and client.get_model_version(name, version.version).tags.items() >= tags.items():
             return f"models:/{name}/{version.version}"
 
-    model = _logged_model(client, run, tags)
-    if model.status != LoggedModelStatus.READY:
-        allow(tree_bytes(folder) / SLOWEST_UPLOAD_BYTES_PER_S)
-        _upload(client, model, folder)
-        if model.model_id not in [output.model_id for output in (run.outputs.model_outputs if run.outputs else [])]:
-            client.log_outputs(writer.run_id, [LoggedModelOutput(model.model_id, order["step"])])
-        client.finalize_logged_model(model.model_id, "READY")
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
-    source = f"models:/{model.model_id}"
-    version = client.create_model_version(name, source, writer.run_id, tags, model_id=model.model_id)
+    if not (location := order.get("location")):
+        return _register_upload(client, run, folder, order, tags, allow)
+    tags[LOCATION_TAG] = location
+    try:
+        return f"models:/{name}/{client.create_model_version(name, location, writer.run_id, tags).version}"
+    except MlflowException as error:
+        if error.error_code != "INVALID_PARAMETER_VALUE":
+            raise
+    # A server takes no local path as a source. It gets a note instead, and the tag says where the model is.
+    with tempfile.TemporaryDirectory() as note:
+        Path(note, "location.txt").write_text(f"{location}\n")
+        return _register_upload(client, run, Path(note), order, tags, allow)
+
+
+def _register_upload(
+    client: MlflowClient,
+    run: Run,
+    folder: Path,
+    order: dict[str, Any],
+    tags: dict[str, str],
+    allow: Callable[[float], None],
+) -> str:
+    model, name, run_id = _logged_model(client, run, tags), order["name"], run.info.run_id
+    if model.status != LoggedModelStatus.READY:
+        allow(tree_bytes(folder) / SLOWEST_UPLOAD_BYTES_PER_S)
+        _upload(client, model, folder)
+        if model.model_id not in [output.model_id for output in (run.outputs.model_outputs if run.outputs else [])]:
+            client.log_outputs(run_id, [LoggedModelOutput(model.model_id, order["step"])])
+        client.finalize_logged_model(model.model_id, "READY")
+    version = client.create_model_version(name, f"models:/{model.model_id}", run_id, tags, model_id=model.model_id)
     return f"models:/{name}/{version.version}"
 
 

@@ -54,7 +54,7 @@ class Batch:
         if isinstance(names := event.get("artifacts"), list):
             self.artifacts.extend(map(str, names))
         if event["event"] == "model_stored":
-            self.model = {key: event[key] for key in ("name", "step", "digest")}
+            self.model = {key: event[key] for key in ("name", "step", "digest", "location") if key in event}
         if event["event"] == "settings_changed":
             self.superseded = step or 0, time_ms
             self.points = {key: point for key, point in self.points.items() if point.step <= self.superseded[0]}

@@ -5,11 +5,12 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import is_remote, locate
 from tpu_ray.core.redaction import redact
 from tpu_ray.tracking.mlflow.uploader_process import mlflow_environment
 from tpu_ray.tracking.mlflow.uri import hide_password, resolve_tracking_uri, sqlite_file, with_password
@@ -23,11 +24,26 @@ _ARGUMENTS = "TPU_RAY_DOWNLOAD_ARGUMENTS"  # Not arguments, which anyone can rea
 _MAX_LISTED = 10
 
 
-def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> tuple[str, Path]:
-    """The model's name and folder. A model that is a folder already stays where it is."""
+@dataclass(frozen=True)
+class FetchedModel:
+    """Where a model's files are."""
+
+    location: str
+    """For this machine: a folder, or a gs:// URL."""
+    kept_at: str
+    """For good: the same, or the place in MLflow's artifact store from which they were copied."""
+
+
+def model_name(model: str) -> str:
+    return match["name"] if (match := _URI.fullmatch(model)) else "model"
+
+
+def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> FetchedModel:
+    """A folder, and a model that was registered by its location, stay where they are."""
     if not (match := _URI.fullmatch(model)):
-        if model and os.path.isdir(folder := os.path.expanduser(model)):
-            return "model", Path(folder).resolve()
+        if is_remote(model) or (model and os.path.isdir(os.path.expanduser(model))):
+            folder = locate(model, "The model") if is_remote(model) else os.path.realpath(os.path.expanduser(model))
+            return FetchedModel(folder, folder)
         raise InputError(
             f"{redact(model)!r} is neither a registered model nor a folder. "
             "Write models:/NAME/VERSION, models:/NAME/latest or models:/NAME@ALIAS."
@@ -52,23 +68,24 @@ def fetch_model(model: str, tracking_uri: str | None, scratch: Path) -> tuple[st
     if child.returncode:
         reason = child.stderr.strip().rpartition("\n")[2] or f"the download ended with status {child.returncode}"
         raise InputError(redact(f"{model} can't be fetched from {hide_password(uri)}: {reason}"))
-    return match["name"], scratch / "model"
+    return FetchedModel(*json.loads(child.stdout.splitlines()[-1]))
 
 
 def _child() -> None:
     arguments = json.loads(os.environ.pop(_ARGUMENTS))
     try:
-        _download(**arguments)
+        print("\n" + json.dumps(_download(**arguments)), flush=True)
     except Exception as error:  # Stores and their drivers share no base class.
         print(" ".join(str(error).split())[:1000] or type(error).__name__, file=sys.stderr, flush=True)
         os._exit(1)
     os._exit(0)
 
 
-def _download(uri: str, folder: str, name: str, version: str | None, alias: str | None) -> None:
+def _download(uri: str, folder: str, name: str, version: str | None, alias: str | None) -> tuple[str, str]:
     from mlflow.artifacts import download_artifacts
     from mlflow.exceptions import MlflowException
 
+    from tpu_ray.tracking.mlflow.artifacts import LOCATION_TAG
     from tpu_ray.tracking.mlflow.store import connect
 
     client = connect(uri)
@@ -79,9 +96,17 @@ def _download(uri: str, folder: str, name: str, version: str | None, alias: str 
             raise
         names = [model.name for model in client.search_registered_models(max_results=_MAX_LISTED)]
         raise InputError(f"it has no model called {name!r}. Its models: {', '.join(names) or 'none'}.") from None
-    if version and version != "latest":
-        with suppress(MlflowException):
-            newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
-            if newest and int(newest[0].version) < int(version):
-                raise InputError(f"the newest version of {name} is {newest[0].version}.")
-    download_artifacts(f"models:/{name}@{alias}" if alias else f"models:/{name}/{version}", dst_path=folder)
+    newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
+    if newest and version not in (None, "latest") and int(newest[0].version) < int(version or 0):
+        raise InputError(f"the newest version of {name} is {newest[0].version}.")
+    if alias:
+        found = client.get_model_version_by_alias(name, alias)
+    else:
+        found = client.get_model_version(name, newest[0].version if newest and version == "latest" else str(version))
+    if location := found.tags.get(LOCATION_TAG):
+        if not (is_remote(location) or os.path.isdir(location)):
+            raise InputError(f"it was registered by its location, {location}, and this machine has no such folder.")
+        return location, location
+    download_artifacts(f"models:/{name}/{found.version}", dst_path=folder)
+    kept_at = client.get_model_version_download_uri(name, found.version)
+    return folder, unquote(urlsplit(kept_at).path) if kept_at.startswith("file:") else kept_at

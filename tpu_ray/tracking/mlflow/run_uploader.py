@@ -112,7 +112,7 @@ class RunUploader:
     def _send_model(self, writer: RunWriter, launch: Launch, cursor: Cursor) -> None:
         if not cursor.model:
             return
-        if (folder := launch.kept_copy(MODEL)).is_dir():
+        if (folder := launch.kept_copy(MODEL)).is_dir() or cursor.model.get("location"):
             with self._watchdog.allowance() as allow:
                 cursor.model_uri = artifacts.register(writer, folder, cursor.model, allow)
             self._note(f"Registered {cursor.model_uri}")

@@ -95,13 +95,18 @@ class Tracker:
         """The tracking URI, its password hidden."""
         return self._cursor.store
 
-    def register(self, model: Path, name: str, step: int, digest: str) -> None:
-        """Has the folder logged as a model of this run, and registered. `digest` tells the run's models apart."""
-        # A later launch may replace the folder before MLflow has it.
-        kept = self._folder.launch.kept_copy(MODEL)
-        shutil.rmtree(kept, ignore_errors=True)
-        shutil.copytree(model, kept, copy_function=link_or_copy)
-        self._folder.emit("model_stored", name=name, step=step, digest=digest)
+    def register(self, model: Path | str, name: str, step: int, digest: str, *, by_location: bool = False) -> None:
+        """Has the run folder's model logged and registered. `digest` tells the run's models apart.
+
+        With `by_location` nothing is uploaded, and `model` may also be a string: a location in shared storage.
+        """
+        if isinstance(model, Path):
+            # A later launch may replace the folder before MLflow has it.
+            kept = self._folder.launch.kept_copy(MODEL)
+            shutil.rmtree(kept, ignore_errors=True)
+            model = shutil.copytree(model, kept, copy_function=link_or_copy).absolute()
+        where = {"location": str(model)} if by_location else {}
+        self._folder.emit("model_stored", name=name, step=step, digest=digest, **where)
 
     @property
     def model_uri(self) -> str | None:
