@@ -11,7 +11,7 @@ GANG_TESTS := tests/unit/test_boundaries.py tests/unit/test_releases.py \
 # Dozens of processes import the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run setup lint test test-quick test-compiler test-oldest-ray soak bench fit-presets constraints
+.PHONY: run setup lint test test-quick test-compiler test-oldest-ray soak bench bench-finetune fit-presets constraints
 
 run: .venv/.plain
 	$(BIN)/python -m pipelines.run +slice=v4-32 $(ARGS)
@@ -45,6 +45,10 @@ soak: setup
 
 bench: setup
 	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)
+
+bench-finetune: setup
+	$(BIN)/python tests/fetch_models.py
+	$(OFFLINE) $(BIN)/python -m benchmarks.finetune
 
 fit-presets: .venv/.fit
 	$(OFFLINE) $(BIN)/python -m benchmarks.compile_presets $(ARGS)

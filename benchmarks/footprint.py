@@ -16,9 +16,10 @@ MAX_GROWTH = 1.05
 MAX_ACTOR_MB = 150
 
 
-def _peak_mb(process: psutil.Process) -> float:
+def peak_mb(process: psutil.Process) -> float:
+    """0 for one that has ended."""
     status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 10**6
+    return int((status.partition("VmHWM:")[2] or "0").split()[0]) * 1024 / 10**6
 
 
 def _resident_mb(run: Run, step: int) -> dict[str, float]:
@@ -30,7 +31,7 @@ def _resident_mb(run: Run, step: int) -> dict[str, float]:
     actors = [psutil.Process(event["pid"]).parents()[1] for event in run.events.named("runtime_started")]
     driver = psutil.Process(run.process.pid)
     processes = {"the driver": [driver], "its uploader": driver.children(), "an actor": actors}
-    return {who: max(map(_peak_mb, own)) for who, own in processes.items()}
+    return {who: max(map(peak_mb, own)) for who, own in processes.items()}
 
 
 def _write_corpus(path: Path, num_bytes: int) -> Path:

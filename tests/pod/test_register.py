@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tpu_ray
 from pipelines.serving.pyfunc import load
 from pipelines.serving.request import Request
+from pipelines.serving.source import ModelSource
 from tests.pod.pods import live_placement_groups
+from tests.standins.gcs import fake_gcs
 from tests.unit.test_tracking_mlflow import uploaders
 from tpu_ray.deploy.connect import joined
 
@@ -62,3 +65,17 @@ def test_an_export_without_weights_is_no_model(user, two_v4_16):
     assert "model" not in run.summary
     assert run.saved_steps == [2]
     assert not user.mlflow().search_model_versions("name = 'exporting_no_weights'")
+
+
+def test_a_reference_model_over_the_limit_is_streamed_to_shared_storage_and_served_from_there(user, v4_8, tmp_path):
+    job = ("slice=v4-8", f"cluster={v4_8}", "train.steps=1", "pipeline.stages=[train,register]", "register.name=large")
+    with fake_gcs() as gcs:
+        cloud = ("checkpoint.dir=gs://bucket/run", *(f"runtime.env.{name}={own}" for name, own in gcs.env.items()))
+        run = user.pipeline(*job, *cloud, "register.max_gib=0.0001").finish()
+        fetched = ModelSource(run.summary["model_uri"], user.tracking_uri).fetch(tmp_path)
+        saved = tpu_ray.read_checkpoint("gs://bucket/run")["params"]["embedding"]
+    assert user.mlflow().get_model_version("large", "1").source == run.summary["model"]
+    assert run.summary["model"].startswith("gs://bucket/run/models/step-00000001-")
+    assert not list(run.folder.rglob("*.npz"))
+    assert (np.load(f"{fetched.model.location}/weights.npz")["params/embedding"] == saved).all()
+    assert load(Path(fetched.model.location)).generate(Request("a", 1)).finish_reason == "length"
