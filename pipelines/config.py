@@ -27,7 +27,7 @@ class DataSection:
     encoding: str | None = None
     """Of text that is not Unicode, as in windows-1252."""
     token_dtype: str | None = None
-    """uint16, int32 or uint32, for raw token files."""
+    """uint16, int32, uint32 or int64, for raw token files."""
     pack: bool = True
     """Lets examples share a row."""
     cache_dir: str | None = None

@@ -58,7 +58,7 @@ class Prepared:
             **loop_settings(self.train.seed, self.train.batch_size),
             "model": arguments.pop("model") if arguments.get("model") == self.config.model else {},
             "workload": {"_target_": self.recipe.target, **arguments},
-            CORPUS_SETTING: self.corpus and self.corpus.digest,
+            CORPUS_SETTING: self.corpus and self.corpus.identity,
             **({ORDER_SETTING: "in epochs"} if isinstance(self.corpus, Corpus) and self.corpus.in_epochs else {}),
         }
 
@@ -157,9 +157,9 @@ def _corpus_of_this_run(prepared: Prepared, terminal: Terminal) -> Corpus | Exam
         found: Corpus | Examples | InputError = _corpus(prepared, None, terminal)
     except InputError as error:
         found = error
-    if isinstance(found, InputError) or found.digest != earlier:
+    if isinstance(found, InputError) or found.identity != earlier:
         with suppress(InputError):
-            if (legacy := _corpus(prepared, LEGACY, terminal)).digest == earlier:
+            if (legacy := _corpus(prepared, LEGACY, terminal)).identity == earlier:
                 warning = (
                     f"This run began with data.format={LEGACY}, and goes on so. A new run reads the files otherwise."
                 )

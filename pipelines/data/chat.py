@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -38,8 +38,21 @@ def checked_messages(messages: list[Any]) -> Messages:
             content = "".join(str(part.get("text") or "") for part in content)
         if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise InputError(f"the content of message {number} must be text.")
-        checked.append({key: own for key, own in message.items() if own is not None} | {"content": content or ""})
+        # Open models know OpenAI's newer name for it only as `system`.
+        plain = {"role": message["role"].replace("developer", "system"), "content": content or ""}
+        checked.append({key: own for key, own in message.items() if own is not None} | plain)
     return checked
+
+
+def is_whole(text: str, messages: Messages) -> bool:
+    """False if the template has left out a message, or a call of a tool. It may drop thoughts, and quote results."""
+    said = [_after_thinking(own) for own in messages if own["role"] in ("system", "user", "assistant")]
+    calls = re.findall(r"'name': '([\w.-]+)'", str([own.get("tool_calls") for own in messages]))
+    return all(part in text for part in said + calls[:1])
+
+
+def _after_thinking(message: dict[str, Any]) -> str:
+    return str(message["content"]).rpartition("</think>")[2].strip()
 
 
 @dataclass(frozen=True)
@@ -59,40 +72,37 @@ class ChatTemplate:
     def with_answers(self, messages: Messages, tools: Any) -> tuple[str, list[tuple[int, int]]]:
         """The whole conversation, and where each of the assistant's turns starts and ends in it."""
         text = self._render(messages, tools)
-        if not re.search(r"\{%-?\s*generation\s*-?%\}", self.source):
-            return text, list(self._answers(text, messages, tools))
-        marked = self._render(messages, tools, marks=(_OPEN, _CLOSE))
-        found = enumerate(re.finditer(f"{_OPEN}.*?{_CLOSE}", marked, re.S))
-        return text, [(own.start() - 2 * index, own.end() - 2 * index - 2) for index, own in found]
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        if re.search(r"\{%-?\s*generation\s*-?%\}", self.source):
+            marked = self._render(messages, tools, marks=(_OPEN, _CLOSE))
+            found = enumerate(re.finditer(f"{_OPEN}.*?{_CLOSE}", marked, re.S))
+            spans = [(own.start() - 2 * index, own.end() - 2 * index - 2) for index, own in found]
+        else:
+            spans = [self._answer(text, messages, tools, index) for index in turns]
+        # OpenAI's way to leave a turn out.
+        left_out = {at for at, index in enumerate(turns) if messages[index].get("weight") == 0}
+        if left_out and len(spans) != len(turns):
+            raise InputError("a message has weight 0, but the model's chat template does not mark each turn once.")
+        return text, [span for at, span in enumerate(spans) if at not in left_out]
 
-    def _answers(self, text: str, messages: Messages, tools: Any) -> Iterator[tuple[int, int]]:
+    def _answer(self, text: str, messages: Messages, tools: Any, index: int) -> tuple[int, int]:
         """A turn is what the template adds after its prompt for the assistant.
 
-        Some templates write the last turn unlike the others. An earlier one is then found by its content.
+        Some templates write the last turn unlike the others. An earlier one is then found by putting a mark in it.
         """
-        end = 0
-        for index, message in enumerate(messages):
-            content = message["content"].rpartition("</think>")[2].strip()
-            if message["role"] != "assistant":
-                end = at + len(content) if (at := text.find(content, end)) >= 0 else end
-                continue
-            prompt = self._render(messages[:index], tools, add_generation_prompt=True) if index else None
-            through = text if index + 1 == len(messages) else self._render(messages[: index + 1], tools)
-            has_prompt = prompt is not None and text.startswith(prompt)
-            start = len(prompt or "") if has_prompt else self._find(text, content, end, index)
-            if text.startswith(through):
-                end = len(through)
-            else:
-                end = max(start, text.find(content, start) + len(content))
-                closing = re.compile(rf"({'|'.join(map(re.escape, self.turn_ends))})\n?").search(text, end)
-                end = closing.end() if closing else end
-            if message.get("weight") != 0:  # OpenAI's way to leave a turn out.
-                yield start, end
-
-    def _find(self, text: str, content: str, after: int, index: int) -> int:
-        if not content or (at := text.find(content, after)) < 0:
-            raise InputError(f"message {index + 1} can't be found in what the model's chat template makes of it.")
-        return at
+        before = self._render(messages[:index], tools, add_generation_prompt=True) if index else None
+        if before is None or not text.startswith(before):
+            marked = [*messages[:index], messages[index] | {"content": _OPEN}, *messages[index + 1 :]]
+            before, found, _ = self._render(marked, tools).partition(_OPEN)
+            if not (found and text.startswith(before)):
+                raise InputError(f"message {index + 1} can't be found in what the model's chat template makes of it.")
+        through = text if index + 1 == len(messages) else self._render(messages[: index + 1], tools)
+        if text.startswith(through):
+            return len(before), len(through)
+        content = _after_thinking(messages[index])
+        end = max(len(before), text.find(content, len(before)) + len(content))
+        closing = re.compile(rf"({'|'.join(map(re.escape, self.turn_ends))})\n?").search(text, end)
+        return len(before), closing.end() if closing else end
 
     def _render(self, messages: Messages, tools: Any, now: datetime = _DATE_IN_TRAINING, **options: Any) -> str:
         variables = {"add_generation_prompt": False, "documents": None, "strftime_now": now.strftime, **options}

@@ -88,6 +88,11 @@ class Corpus(TokenData):
     def seq_len(self) -> int:
         return self.min_tokens - 1
 
+    @property
+    def identity(self) -> str:
+        """The same tokens are other data if another part of them is held out."""
+        return f"{self.digest}, {self.eval_tokens} held out" if self.eval_tokens else self.digest
+
     def spans(self, split: Literal["train", "eval"]) -> list[range]:
         """The split's token positions.
 

@@ -36,6 +36,10 @@ class Examples(TokenData):
     def num_bytes(self) -> int:
         return (self.train_rows + self.eval_rows) * (self.seq_len + 2) * WORD.itemsize
 
+    @property
+    def identity(self) -> str:
+        return f"{self.digest}, {self.eval_rows} held out"
+
     def steps_per_epoch(self, batch_size: int) -> int:
         return -(-self.train_rows // batch_size)
 

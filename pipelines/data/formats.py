@@ -26,7 +26,7 @@ LEGACY = "legacy"
 """As the first release read data: every file, as text or as JSON Lines."""
 DELIMITERS = ",;\t|"
 
-_TOKEN_DTYPES = ("uint16", "int32", "uint32")
+_TOKEN_DTYPES = ("uint16", "int32", "uint32", "int64")
 _SUFFIXES = {
     "json": "jsonl|json|ndjson|jsonlines|ldjson",
     "csv": "csv",

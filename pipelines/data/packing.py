@@ -23,6 +23,9 @@ MAX_HELD_OUT = 1000
 _OPEN_ROWS = 256
 _LENGTH_MULTIPLE = 64
 _COPY_BYTES = 2**20
+_TOO_LONG = "are too long for workload.seq_len={seq_len}, and are left out. The longest has {longest:,} tokens."
+_UNANSWERED = "have no assistant's turn to learn from, and are left out."
+_IN_PART = "have a message or a tool call that the model's chat template leaves out, and are trained on without it."
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class Spool:
 
     def __init__(self, file: IO[bytes], seq_len: int) -> None:
         self._file, self._seq_len = file, seq_len
-        self.count = self.longest = self.too_long = self.unanswered = 0
-        self._longest_of_all, self._first_too_long, self._first_unanswered = 0, "", ""
+        self.count = self.longest = self._longest_of_all = 0
+        self._faults: dict[str, tuple[int, str]] = {}
+        """How many examples have each, and where the first is."""
 
     def fill(self, records: Iterable[Encoded]) -> "Spool":
         rest = np.zeros(0, np.int64)
@@ -60,16 +64,12 @@ class Spool:
         return self
 
     def warnings(self, what: str) -> list[str]:
-        total = self.count + self.too_long + self.unanswered
-        too_long = (
-            f"{self.too_long:,} of {total:,} {what} are too long for workload.seq_len={self._seq_len}, and are left "
-            f"out. The longest has {self._longest_of_all:,} tokens, and the first is at {self._first_too_long}."
-        )
-        unanswered = (
-            f"{self.unanswered:,} of {total:,} {what} have no assistant's turn to learn from, and are left out. "
-            f"The first is at {self._first_unanswered}."
-        )
-        return [too_long] * bool(self.too_long) + [unanswered] * bool(self.unanswered)
+        total = self.count + sum(count for fault, (count, _) in self._faults.items() if fault != _IN_PART)
+        sizes = {"seq_len": self._seq_len, "longest": self._longest_of_all}
+        return [
+            f"{count:,} of {total:,} {what} {fault.format(**sizes)} The first is at {place}."
+            for fault, (count, place) in self._faults.items()
+        ]
 
     def __iter__(self) -> Iterator[np.ndarray]:
         self._file.seek(0)
@@ -79,11 +79,17 @@ class Spool:
     def _add_whole(self, record: Encoded, counted: np.ndarray) -> None:
         self._longest_of_all = max(self._longest_of_all, len(counted))
         if not counted.any():
-            self.unanswered, self._first_unanswered = self.unanswered + 1, self._first_unanswered or record.place
+            self._note(_UNANSWERED, record)
         elif len(counted) > self._seq_len + 1:
-            self.too_long, self._first_too_long = self.too_long + 1, self._first_too_long or record.place
+            self._note(_TOO_LONG, record)
         else:
             self._add(record.tokens, counted)
+            if not record.is_whole:
+                self._note(_IN_PART, record)
+
+    def _note(self, fault: str, record: Encoded) -> None:
+        count, place = self._faults.get(fault, (0, record.place))
+        self._faults[fault] = count + 1, place
 
     def _add(self, tokens: np.ndarray, counted: np.ndarray | bool) -> None:
         words = (tokens.astype(np.int64) | PRESENT | np.where(counted, COUNTED, 0)).astype(WORD)

@@ -97,10 +97,11 @@ def _splits(location: str | None, eval_path: Location | None, reading: Reading) 
     if eval_path is None:
         return found
     given = find_splits(find_sources(files.locate(eval_path, "data.eval_path"), "data.eval_path"))
-    held_out = given.held_out or given.train
+    held_out = given.held_out if given.has_train_split and given.held_out else [*given.train, *given.held_out]
     if not (train := [source for source in found.train if source not in held_out]):
         raise InputError("data.eval_path names all the files of data.path, so nothing is left to train on.")
-    return Splits(train, held_out, [source for source in (*found.held_out, *found.left_out) if source not in held_out])
+    taken, others = {*train, *held_out}, (*found.held_out, *found.left_out, *given.train, *given.left_out)
+    return Splits(train, held_out, [source for source in dict.fromkeys(others) if source not in taken])
 
 
 def _require_windows(corpus: Corpus, name: str, *, is_held_out_given: bool) -> None:

@@ -129,12 +129,12 @@ class Reader:
             raise InputError(f"expected a JSON object, found {_kind(fields)}.")
         chosen = self._choose(list(fields))
         value, parsed = fields[chosen[-1]], _parsed if in_cells else lambda value: value
-        if chosen == ("messages",) and self._form is not Text:
-            value = parsed(value)
-        if len(chosen) == 1 and isinstance(value, list) and (chosen == ("messages",) or _are_objects(value)):
-            chat = Chat(checked_messages(value), parsed(fields.get("tools")) or None, place)
+        if len(chosen) == 1 and self._form is not Text and _are_messages(messages := parsed(value), chosen[0]):
+            if (system := fields.get("system")) and messages and not _has_role(messages[0], "system"):
+                messages = [{"role": "system", "content": _string(system, "system")}, *messages]
+            chat = Chat(checked_messages(messages), parsed(fields.get("tools")) or None, place)
             _string(json.dumps(chat.messages, ensure_ascii=False, default=str), chosen[0])
-            return self._unless_blank(value, [chat])
+            return self._unless_blank(messages, [chat])
         if len(chosen) == 2:
             pair = Pair(_string(fields["prompt"], "prompt"), _string(value, "completion"), place)
             return self._unless_blank(value.strip(), [pair])
@@ -187,8 +187,12 @@ def _parsed(cell: Any) -> Any:
     return cell
 
 
-def _are_objects(values: list[Any]) -> bool:
-    return bool(values) and isinstance(values[0], dict)
+def _are_messages(value: Any, field: str) -> bool:
+    return isinstance(value, list) and (field == "messages" or (bool(value) and _has_role(value[0])))
+
+
+def _has_role(message: Any, *roles: str) -> bool:
+    return isinstance(message, dict) and "role" in message and (not roles or message["role"] in roles)
 
 
 def _string(value: Any, field: str) -> str:

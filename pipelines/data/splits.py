@@ -15,7 +15,11 @@ from pipelines.data.sources import SourceFile
 from tpu_ray.core import InputError
 
 _CARD = "README.md"
-_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval|evaluation"}
+_SPLITS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation|heldout|holdout",
+}
 # What `save_to_disk` and the hub keep beside the data.
 _BOOKKEEPING = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow")
 _ABOUT = re.compile(r"(readme|licen[sc]e|copying|citation|changelog)(\.(md|txt|rst|cff))?", re.I)
@@ -29,6 +33,7 @@ class Splits:
     train: list[SourceFile]
     held_out: list[SourceFile]
     left_out: list[SourceFile]
+    has_train_split: bool = False
 
 
 def find_splits(sources: list[SourceFile]) -> Splits:
@@ -38,6 +43,8 @@ def find_splits(sources: list[SourceFile]) -> Splits:
     card = _card(named[_CARD]) if _CARD in named else {}
     data = {name: own for name, own in named.items() if not _is_about(name, has_card=bool(card))}
     by_split = _by_card(card, data) or _by_name(data)
+    if by_split.get("train") == []:
+        raise InputError(f"The folder has none of the files that its {_CARD} names for training. Name its files.")
     has_records = any(format_by_name(name) not in (None, "text") for name in data)
     has_splits = "train" in by_split and len(by_split) > 1
     is_named_by_split = has_splits and 2 * sum(map(len, by_split.values())) > len(data)
@@ -47,16 +54,20 @@ def find_splits(sources: list[SourceFile]) -> Splits:
     marked = {source for files in by_split.values() for source in files}
     unmarked = [source for source in data.values() if source not in marked]
     if "train" in by_split:
-        train = by_split["train"] if has_splits or "configs" in card else list(data.values())
+        train = by_split["train"]
+        # Among many other files, a word such as `training` in a name is no more than a word.
+        if not card.get("configs") and (not has_splits or len(unmarked) > len(marked)):
+            wanted = {*train, *unmarked}
+            train = [source for source in data.values() if source in wanted]
     else:
         train, held_out = (unmarked, held_out) if unmarked else (list(data.values()), [])
     taken = {*train, *held_out}
-    return Splits(train, held_out, [source for source in sources if source not in taken])
+    return Splits(train, held_out, [source for source in sources if source not in taken], "train" in by_split)
 
 
 def root_of(sources: list[SourceFile]) -> str:
     """The folder that holds them all, with its final slash."""
-    return "/".join(os.path.commonprefix([source.location.split("/")[:-1] for source in sources])) + "/"  # noqa: RUF071
+    return "".join(os.path.commonprefix([re.findall("[^/]*/", source.location) for source in sources]))  # noqa: RUF071
 
 
 def _is_about(name: str, *, has_card: bool) -> bool:
@@ -66,8 +77,10 @@ def _is_about(name: str, *, has_card: bool) -> bool:
 
 def _split_in(name: str) -> str | None:
     """By the first word for a split that stands by itself in the path, as in data/train-00000-of-00002.parquet."""
-    words = re.split(r"[-._/0-9]+", name.lower())
-    return next((split for word in words for split, own in _SPLITS.items() if re.fullmatch(own, word)), None)
+    words = re.split(r"[-._/0-9 ()]+", name.lower())
+    return next(
+        (split for word in words for split, own in _SPLITS.items() if re.fullmatch(f"({own})(set)?", word)), None
+    )
 
 
 def _by_name(data: dict[str, SourceFile]) -> dict[str, list[SourceFile]]:
@@ -99,15 +112,18 @@ def _by_card(card: dict[str, Any], data: dict[str, SourceFile]) -> dict[str, lis
         entries = _listed(config.get("data_files") or "*")
         if isinstance(entries[0], str):
             found = _matching(data, folder, entries)
-            return _by_name(found) | ({} if "train" in _by_name(found) else {"train": list(found.values())})
+            return {"train": [own for name, own in found.items() if not _split_in(name)]} | _by_name(found)
         by_split = {}
         for split in _SPLITS:
-            if alike := [entry for entry in entries if _split_in(entry["split"]) == split]:
+            alike = [entry for entry in entries if _split_in(entry["split"]) == split]
+            if split == "train":  # It may have a name of its own, such as sft.
+                alike = alike or [entry for entry in entries if not _split_in(entry["split"])] or entries
+            if alike := [entry for entry in alike if split == "train" or len(entries) > 1]:
                 entry = _one(alike, lambda own: own["split"] in _SPLITS, "split")
                 by_split[split] = list(_matching(data, folder, _listed(entry["path"])).values())
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"The configs in the data set's {_CARD} can't be read ({error!r}). Name its files.") from None
-    return {split: files for split, files in by_split.items() if files}
+    return by_split
 
 
 def _one(entries: list[Any], is_default: Callable[[Any], Any], key: str) -> Any:

@@ -32,17 +32,20 @@ def delimited_rows(
         return
     skipped, delimiter = _find_header(top, delimiter, reading)
     quoting = csv.QUOTE_MINIMAL if delimiter != "\t" or _is_quoted(location, reading) else csv.QUOTE_NONE
-    rows = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    # Otherwise a space that begins a cell is kept, as a completion's often has to be.
+    is_spaced = 0 < top[skipped].count(delimiter) == top[skipped].count(f"{delimiter} ")
+    dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": is_spaced}
+    rows = csv.reader(chain(top[skipped:], lines), strict=True, **dialect)
     line = skipped + 1
     try:
         header = next(rows)
         names = reading.column_names(header)
         columns = {field: names.index(field) for field in _chosen(names, choose, name)}
-        line = skipped + rows.line_num + 1
+        line, width = skipped + rows.line_num + 1, 1 + max(at for at, own in enumerate(header) if own.strip())
         for row in rows:
             # Files joined with `cat` repeat their header.
             if "".join(row).strip() and [row[0].lstrip("\ufeff"), *row[1:]] != header:
-                if len(row) <= max(columns.values()) or "".join(row[len(header) :]).strip():
+                if len(row) < width or "".join(row[len(header) :]).strip():
                     raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
                 yield f"line {line}", {field: row[column] for field, column in columns.items()}
             line = skipped + rows.line_num + 1
@@ -89,7 +92,7 @@ def _chosen(names: list[str], choose: Choose, name: str) -> list[str]:
         raise InputError(f"{name}: {error}") from None
     if twice := [field for field in fields if names.count(field) > 1]:
         raise InputError(f"{name} has two columns called {twice[0]!r}. Rename one.")
-    return [*fields, *["tools"] * ("tools" in names and "tools" not in fields)]
+    return [*fields, *(own for own in ("system", "tools") if own in names and own not in fields)]
 
 
 def _lines(chunks: Iterable[str]) -> Iterator[str]:
@@ -106,19 +109,37 @@ def _lines(chunks: Iterable[str]) -> Iterator[str]:
 
 def _find_header(top: list[str], usual: str, reading: Reading) -> tuple[int, str]:
     """Its index and its delimiter. With no field to train on, it is the first line, for the error to list."""
-    for index, line in enumerate(top):
-        split = {own: next(csv.reader([line], delimiter=own), []) for own in (usual, *DELIMITERS)}
-        if fitting := [own for own, cells in split.items() if reading.choose_fields(reading.column_names(cells))]:
-            return index, fitting[0]
-    index = next((index for index, line in enumerate(top) if not re.fullmatch(r"\s*|sep=.\s*", line)), 0)
+
+    def filled(line: str, delimiter: str) -> list[str]:
+        return [cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
+
+    lines = {index: line for index, line in enumerate(top) if not re.fullmatch(r"\s*|sep=.\s*", line)}
+    for index, line in lines.items():
+        for delimiter in (usual, *DELIMITERS):
+            cells, above = filled(line, delimiter), (own for at, own in lines.items() if at < index)
+            # A title is narrower than the header. Otherwise this is a row of data that happens to say `text`.
+            if reading.choose_fields(reading.column_names(cells)) and all(
+                len(filled(own, delimiter)) < len(cells) for own in above
+            ):
+                return index, delimiter
+    index = next(iter(lines), 0)
     return index, max((usual, *DELIMITERS), key=top[index].count)
 
 
 def _is_quoted(location: str, reading: Reading) -> bool:
     """Spreadsheets quote the cells of a TSV file. Other programs don't, and a cell may then begin with a quote."""
+    rows, doubtful, line = csv.reader(_lines(read_text(location, reading.encoding)), delimiter="\t", strict=True), 0, 1
     try:
-        for _ in csv.reader(_lines(read_text(location, reading.encoding)), delimiter="\t", strict=True):
-            pass
+        for row in rows:
+            lines = "\t".join(row).split("\n")
+            if len(lines) > 1 and len(row) > 1 and all(own.count("\t") == len(row) - 1 for own in lines):
+                doubtful = doubtful or line
+            line = rows.line_num + 1
     except csv.Error:
         return False
+    if doubtful:
+        raise InputError(
+            f"{shown(location)}, line {doubtful}: this may be one quoted cell of several lines, or several rows with "
+            "quotes in their text. Save the data as CSV or JSON Lines."
+        )
     return True

@@ -52,7 +52,8 @@ def _npy_header(name: str, head: bytes) -> tuple[np.dtype[np.generic], int, byte
 
 
 def _refuse_halves(name: str, head: bytes, dtype: np.dtype[np.generic]) -> None:
-    if dtype.itemsize == 2 and len(head) >= 64:
-        low, high = np.frombuffer(head, dtype, len(head) // 4 * 2).reshape(-1, 2).T
+    if (width := dtype.itemsize) < 8 and len(head) >= 32 * width:
+        low, high = np.frombuffer(head, dtype, len(head) // (2 * width) * 2).reshape(-1, 2).T
         if high.max() < 4 < np.median(low):
-            raise InputError(f"Every second token of {name} is near 0, so it seems to need data.token_dtype=int32.")
+            wider = "int32 or int64" if width == 2 else "int64"
+            raise InputError(f"Every second token of {name} is near 0, so it seems to need data.token_dtype={wider}.")

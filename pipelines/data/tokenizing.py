@@ -13,6 +13,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from pipelines.data.chat import is_whole
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
 from pipelines.data.records import Chat, Pair, Record, Text
 from pipelines.data.tokenizer import Tokenizer
@@ -34,6 +35,8 @@ class Encoded:
     is_last: bool = True
     """Of its document's pieces."""
     place: str = ""
+    is_whole: bool = True
+    """False if the chat template has left out a part of it."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,13 @@ class Encoder:
             return Encoded(np.concatenate([start, tokenizer.encode(record.text), end]), None, record.is_last)
         assert isinstance(tokenizer, PretrainedTokenizer)
         try:
-            tokens, counted = _pair(record, tokenizer) if isinstance(record, Pair) else _chat(record, tokenizer)
+            tokens, counted, whole = (
+                (*_pair(record, tokenizer), True) if isinstance(record, Pair) else _chat(record, tokenizer)
+            )
         except InputError as error:
             raise InputError(f"{record.place}: {error}") from None
         counted[:1] = False  # Nothing comes before it.
-        return Encoded(tokens, counted, place=record.place)
+        return Encoded(tokens, counted, place=record.place, is_whole=whole)
 
 
 def encode_all(records: Iterable[Record], encoder: Encoder) -> Iterator[Encoded]:
@@ -97,13 +102,14 @@ def _pair(pair: Pair, tokenizer: PretrainedTokenizer) -> tuple[np.ndarray, np.nd
     return np.append(tokens, tokenizer.end_of_document), np.append(counted, True)
 
 
-def _chat(chat: Chat, tokenizer: PretrainedTokenizer) -> tuple[np.ndarray, np.ndarray]:
+def _chat(chat: Chat, tokenizer: PretrainedTokenizer) -> tuple[np.ndarray, np.ndarray, bool]:
     if tokenizer.template is None:
         raise InputError(
             "this is a chat, but the model has no chat template. Use its instruction-tuned version, "
             "put a chat_template.jinja into its folder, or give prompts and completions."
         )
-    return tokenizer.encode_spans(*tokenizer.template.with_answers(chat.messages, chat.tools))
+    text, spans = tokenizer.template.with_answers(chat.messages, chat.tools)
+    return *tokenizer.encode_spans(text, spans), is_whole(text, chat.messages)
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:

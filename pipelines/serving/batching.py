@@ -86,7 +86,7 @@ class Generation:
         self.ended_itself = False
         self._vocabulary, self._sampling, self._random = vocabulary, sampling, np.random.default_rng(sampling.seed)
         # Decoded with the new tokens, since some tokenizers drop the space that a text begins with.
-        self._before = prompt[-_PROMPT_TOKENS_DECODED:] if continues else []
+        self._before = _whole_characters(vocabulary, prompt) if continues else []
         self._skipped, self._read, self._sent = len(vocabulary.decode(self._before)), 0, 0
 
     def __len__(self) -> int:
@@ -163,6 +163,12 @@ class Batcher:
 def first_step(context: int) -> Step:
     """It needs both of the programs that most requests do, so that no client waits for their compiling."""
     return Step([Feed(0, 0, [0, 0]), Feed(1, 0, [0])], SLOTS, min(SHORTEST_CACHE, context))
+
+
+def _whole_characters(vocabulary: Vocabulary, prompt: list[int]) -> list[int]:
+    """The prompt's end, from a token that begins a character. Some decoders spoil all bytes after a stray one."""
+    ends = [prompt[-count:] for count in range(_PROMPT_TOKENS_DECODED, 2 * _PROMPT_TOKENS_DECODED)]
+    return next((end for end in ends if "\ufffd" not in vocabulary.decode(end)), prompt)
 
 
 def _slots_for(generations: list[Generation]) -> int:

@@ -38,10 +38,15 @@ class JaxDecoder:
         self._read = jax.jit(partial(_read, config), donate_argnums=1, out_shardings=(self._whole, by_head))
         self._resize = jax.jit(_resize, static_argnums=(1, 2), out_shardings=by_head)
         shape = (config.num_layers, 1, 1, config.kv_heads_over(parts), config.head_width)
-        self._cache = jax.jit(lambda: (jnp.zeros(shape, config.compute_dtype),) * 2, out_shardings=by_head)()
+        self._empty = jax.jit(lambda: (jnp.zeros(shape, config.compute_dtype),) * 2, out_shardings=by_head)
+        self._cache = self._empty()
 
     def advance(self, step: Step) -> list[int]:
-        return [feed.choose(scores) for feed, scores in zip(step.feeds, self.logits(step), strict=True)]
+        try:
+            return [feed.choose(scores) for feed, scores in zip(step.feeds, self.logits(step), strict=True)]
+        except Exception:
+            self._cache = self._empty()  # It was given to the pass that failed, and the requests in it have failed too.
+            raise
 
     def logits(self, step: Step) -> list[np.ndarray]:
         """After each feed's last token. Feeds of one token share a forward pass."""

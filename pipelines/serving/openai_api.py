@@ -139,11 +139,7 @@ class ChatRequest(_Request):
 
     def generations(self, vocabulary: Vocabulary, context: int) -> list[Generation]:
         try:
-            # Open models know OpenAI's newer name for it only as `system`.
-            messages = [
-                own | {"role": own["role"].replace("developer", "system")} for own in checked_messages(self.messages)
-            ]
-            prompt = vocabulary.encode_chat(messages)
+            prompt = vocabulary.encode_chat(checked_messages(self.messages))
         except InputError as error:
             raise ApiError(f"messages: {error}", "messages") from None
         asked = self.max_completion_tokens or self.max_tokens

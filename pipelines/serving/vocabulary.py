@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from pipelines.data.chat import Messages
-from pipelines.data.pretrained import CONFIG, Pretrained
+from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
 from pipelines.data.tokenizer import ByteTokenizer
 from tpu_ray.core import InputError
@@ -47,8 +47,7 @@ class OwnTokenizer:
 
     def __init__(self, model: Pretrained) -> None:
         self._tokenizer = PretrainedTokenizer(model)
-        stated = (model.settings("generation_config.json") or model.settings(CONFIG)).get("eos_token_id")
-        self.ends = {self._tokenizer.end_of_document, *(stated if isinstance(stated, list) else [stated])}
+        self.ends = self._tokenizer.end_tokens(model)
 
     def encode(self, prompt: str) -> list[int]:
         return [*self._tokenizer.start, *self._tokenizer.encode(prompt).tolist()]

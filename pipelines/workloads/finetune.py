@@ -89,11 +89,14 @@ class Finetune:
         return {**state, "opt_state": self._optimizer.init(state[self._trained])}
 
     def partition_specs(self, state: State) -> Any:
-        """If the mesh has no tensor axis, the default rule splits every array."""
-        axes = jax.sharding.get_abstract_mesh().shape
-        if axes.get("tensor", 1) == 1:
-            return {}
-        specs = {path: self.config.spec(path, axes.get("fsdp", 1), axes["tensor"]) for path in self.config.shapes}
+        axes, shapes = jax.sharding.get_abstract_mesh().shape, self.config.shapes
+        fsdp, tensor = axes.get("fsdp", 1), axes.get("tensor", 1)
+        if tensor > 1:
+            specs = {path: self.config.spec(path, fsdp, tensor) for path in shapes}
+        else:
+            # By outputs, which are the rows of a stored matrix, so that a host reads only its own part of the file.
+            kernels = [path for path in shapes if path.endswith("/kernel") and fsdp > 1]
+            specs = {path: (None, None, "fsdp") for path in kernels if shapes[path][-1] % fsdp == 0}
         return {"params": unflatten_dict(specs, "/")}
 
     def warm_start(self, state: State) -> State:

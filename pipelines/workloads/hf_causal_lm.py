@@ -1,8 +1,10 @@
 """Fine-tunes any Hugging Face causal language model with torch_xla."""
 
 import copy
+import json
 import math
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from pipelines.data.corpus import Batch, Corpus
 from pipelines.data.examples import Examples
+from pipelines.data.pretrained import Pretrained
+from pipelines.data.pretrained_tokenizer import settings_as_trained
 from pipelines.workloads.hf_config import ADAPTER_FOLDER, FineTuning
 from pipelines.workloads.tensor_specs import tensor_specs
 from pipelines.workloads.torch_lm import State, decay_groups, update
@@ -86,6 +90,9 @@ class HfCausalLm:
             model = copy.deepcopy(model).merge_and_unload()
         model.save_pretrained(folder, max_shard_size=_MAX_FILE_SIZE)
         AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False).save_pretrained(folder)
+        shutil.copyfile(Path(self._folder, "tokenizer.json"), folder / "tokenizer.json")
+        for name, settings in settings_as_trained(Pretrained.find(str(folder))).items():
+            (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
 
     def _with_adapter(self, model: Any) -> Any:
         from peft import LoraConfig, get_peft_model

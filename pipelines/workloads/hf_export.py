@@ -13,6 +13,7 @@ import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pipelines.data.pretrained import CONFIG, Pretrained
+from pipelines.data.pretrained_tokenizer import settings_as_trained
 from pipelines.workloads.hf_architecture import INDEX, SINGLE_FILE, stored_name
 from pipelines.workloads.hf_config import ADAPTER_FOLDER, FineTuning
 from pipelines.workloads.transformer_config import TransformerConfig
@@ -20,8 +21,7 @@ from pipelines.workloads.transformer_config import TransformerConfig
 # A tensor that is larger has a file to itself.
 MAX_FILE_BYTES = 2**30
 
-_TOKENIZER_CONFIG = "tokenizer_config.json"
-_COPIED = ("tokenizer.", "vocab.", "merges.", "chat_template.", "special_tokens_map.", "added_tokens.", "generation_")
+_COPIED = ("tokenizer.", "vocab.", "merges.", "chat_template.", "special_tokens_map.", "added_tokens.")
 
 Tensor = tuple[str, int | None]
 """A weight's path, and which of its layers."""
@@ -56,15 +56,13 @@ class HuggingFaceExport:
         for name, array in self._of_shard(file) if file in self._shards else self._of_adapter():
             array.block_until_ready()  # So that the devices hold one whole tensor at a time.
             if keep:
-                tensors[name] = np.array(array.addressable_data(0))
+                # safetensors takes the bytes as they lie, and a TPU may keep a matrix by column.
+                tensors[name] = np.array(array.addressable_data(0), order="C")
         return partial(safetensors.numpy.save, tensors, {"format": "pt"})
 
     def other_files(self) -> dict[str, bytes]:
         model, dtype = self._model, self._config.compute_dtype
-        # transformers 5 builds a named class's rules anew, and they may differ from those that we have tokenized with.
-        described = {
-            _TOKENIZER_CONFIG: model.settings(_TOKENIZER_CONFIG) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        }
+        described = settings_as_trained(model)
         if len(self._shards) > 1:
             where = {stored_name(*tensor): file for file, shard in self._shards.items() for tensor in shard}
             described[INDEX] = {"metadata": {"total_size": self.num_bytes}, "weight_map": where}

@@ -16,8 +16,8 @@ from pipelines.data.chat import ChatTemplate
 from pipelines.data.packing import Packing
 from pipelines.data.prepare import prepare_corpus
 from pipelines.data.pretrained import Pretrained
-from pipelines.data.pretrained_tokenizer import PretrainedTokenizer
-from tests.small_models import chat_model_folder, chats, tokens_and_labels, write_records, write_tokenizer
+from pipelines.data.pretrained_tokenizer import PretrainedTokenizer, settings_as_trained
+from tests.small_models import CHAT_ML, chat_model_folder, chats, tokens_and_labels, write_records, write_tokenizer
 from tests.unit.test_data_corpus import NumberTokenizer
 from tpu_ray import Rows
 from tpu_ray.core.errors import InputError
@@ -78,7 +78,22 @@ def test_chats_in_a_table_give_what_they_give_in_json_lines(tmp_path, tokenizer)
     with (tmp_path / "a.csv").open("w") as file:
         csv.writer(file).writerows([["Messages"], *([json.dumps(own["messages"])] for own in records)])
     write_records(tmp_path / "a.jsonl", records)
-    assert len({prepared(tmp_path / f"a.{suffix}", tokenizer).digest for suffix in ("jsonl", "parquet", "csv")}) == 1
+    [digest] = {prepared(tmp_path / f"a.{suffix}", tokenizer).digest for suffix in ("jsonl", "parquet", "csv")}
+    (tmp_path / "b.csv").write_text((tmp_path / "a.csv").read_text().replace("Messages", "turns"))
+    options = {"packing": Packing(128), "cache_dir": tmp_path, "tokenizer": tokenizer, "text_field": "turns"}
+    assert prepare_corpus(tmp_path / "b.csv", min_tokens=129, **options).digest == digest
+
+
+@pytest.mark.slow
+def test_transformers_tokenizes_a_tuned_model_as_training_did(tmp_path):
+    from transformers import AutoTokenizer
+
+    model, text = Pretrained.find(str(chat_model_folder())), "x =\n    1 and  2024"
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / name).write_bytes(model.read(name))
+    for name, settings in settings_as_trained(model).items():
+        (tmp_path / name).write_text(json.dumps(settings))
+    assert AutoTokenizer.from_pretrained(tmp_path).encode(text) == PretrainedTokenizer(model).encode(text).tolist()
 
 
 def test_each_epoch_has_each_example_once_in_an_order_that_only_the_seed_changes(tmp_path, tokenizer):
@@ -140,23 +155,23 @@ def test_an_epoch_of_windows_covers_every_token_that_is_not_held_out(tmp_path):
 
 TURNS = [
     {"role": role, "content": text}
-    for role, text in zip(["user", "assistant"] * 2, ["q", "A1", "A2", "A2"], strict=True)
+    for role, text in zip(["user", "assistant"] * 2, ["q", "A", "A2", "A2"], strict=True)
 ]
 TEMPLATES = {
     "with generation tags": (
         "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% else %}"
         "> {% generation %}{{ m.content }}</s>{% endgeneration %}{% endif %}{% endfor %}",
-        ["A1</s>", "A2</s>"],
+        ["A</s>", "A2</s>"],
     ),
     "the last turn thinks, as in Qwen3": (
         "{% for m in messages %}<{{ m.role }}>{{ '(hm)' * (loop.last and m.role == 'assistant') }}"
         "{{ m.content }}</s>\n{% endfor %}{{ '<assistant>' * add_generation_prompt }}",
-        ["A1</s>\n", "(hm)A2</s>\n"],
+        ["A</s>\n", "(hm)A2</s>\n"],
     ),
     "the last question has the instructions, as in Mistral": (
-        "{% for m in messages %}{% if m.role == 'user' %}[{{ 'Be kind. ' * (loop.revindex <= 2) }}{{ m.content }}]"
+        "{% for m in messages %}{% if m.role == 'user' %}[{{ 'Be kind. ' * (loop.revindex <= 2) }}{{ m.content }}/A]"
         "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
-        ["A1</s>", "A2</s>"],
+        ["A</s>", "A2</s>"],
     ),
 }
 
@@ -166,6 +181,26 @@ def test_the_assistants_turns_are_found_in_templates_of_every_habit(name):
     source, expected = TEMPLATES[name]
     text, spans = ChatTemplate(source, {"eos_token": "</s>"}, ("</s>",)).with_answers(TURNS, None)
     assert [text[start:end] for start, end in spans] == expected
+    second = [TURNS[0], TURNS[1] | {"weight": 0}, *TURNS[2:]]
+    assert ChatTemplate(source, {"eos_token": "</s>"}, ("</s>",)).with_answers(second, None) == (text, spans[1:])
+
+
+def test_a_system_field_is_a_message_and_a_part_that_the_template_drops_is_counted(tmp_path, tokenizer):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "look_up", "arguments": "{}"}}]}
+    records = [chats(1)[0] | {"system": "Be brief."}, {"messages": [TURNS[0], call]}]
+    corpus = prepared(write_records(tmp_path / "a.jsonl", records), tokenizer)
+    assert r"system\nBe brief.<|im_end|>" in corpus.report[-1]
+    [warning] = corpus.warnings
+    assert warning.startswith("1 of 2 examples have a message or a tool call that the model's chat template leaves out")
+
+
+def test_a_tuned_model_stops_at_the_end_of_a_turn_though_its_config_did_not(tmp_path):
+    folder = write_tokenizer(tmp_path, CHAT_ML.replace("<|im_end|>", "<|im_start|>"))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7, "top_k": 3}')
+    assert settings_as_trained(Pretrained.find(str(folder)))["generation_config.json"] == {
+        "eos_token_id": [7, 1, 0],
+        "top_k": 3,
+    }
 
 
 @pytest.mark.parametrize(

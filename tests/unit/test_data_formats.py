@@ -79,6 +79,11 @@ def test_a_legacy_encoding_is_read_once_it_is_named():
     assert tokens_of("a.csv", encoding="windows-1252") == as_documents(*TEXTS)
 
 
+def test_a_space_after_a_comma_is_part_of_the_cell_unless_the_header_has_them_too():
+    assert tokens_of(write("a.csv", "id,text\n1, a\n")) == as_documents(" a")
+    assert tokens_of(write("a.csv", 'id, text\n1, "a, b"\n')) == as_documents("a, b")
+
+
 def test_a_tsv_file_that_quotes_nothing_keeps_its_quotes():
     texts = ['"Hello," she said', 'a "b', '"all of it"']
     assert tokens_of(write("a.tsv", "id\ttext\n" + "".join(f"1\t{own}\n" for own in texts))) == as_documents(*texts)
@@ -138,6 +143,10 @@ REFUSED = {
     "tokens.dat": (WORDS, {}, "data.token_dtype"),
     "wide.bin": (WORDS, {"token_dtype": "int32"}, "no token id. Is data.token_dtype really int32"),
     "narrow.bin": (np.frombuffer(WORDS, "<u2").astype("<i4").tobytes(), {"token_dtype": "uint16"}, "need .*=int32"),
+    "long.bin": (np.frombuffer(WORDS, "<u2").astype("<i8").tobytes(), {"token_dtype": "int32"}, "need .*=int64"),
+    "typed.csv": ("id,type,body\n1,image,a\n2,text,b\n", {}, "Fields present: 'id', 'type', 'body'"),
+    "broken.csv": ("id,text,label\n1,a line\nanother,good\n", {}, "line 2: it has 2 cells, and the header has 3"),
+    "inches.tsv": ('id\ttext\n1\t"Long it is\n2\tsome 9"\n', {}, "line 2: this may be one quoted cell"),
     "odd.bin": (WORDS + b"x", {"token_dtype": "uint16"}, "truncated"),
     "text.txt": ("words", {"token_dtype": "uint16"}, "is for raw token files"),
     "cut.npy": (npy(IDS)[:-8], {}, "truncated"),
@@ -185,6 +194,16 @@ FOLDERS = {
     ),
     "no split for training": (["contest.jsonl", "latest.jsonl"], ["test.jsonl"], {"LICENSE": "Terms"}),
     "no split at all": (["a.jsonl", "b-train.jsonl"], [], {"README.md": "About"}),
+    "as people name them": (["chats train.jsonl"], ["testset (1).jsonl"], {"README.md": "About"}),
+    "a word among many": (["a.jsonl", "b.jsonl", "c.jsonl", "training-manual.jsonl"], ["dev.jsonl"], {"README.md": ""}),
+    "a split with a name of its own": (
+        ["b/one.jsonl"],
+        ["b/two.jsonl"],
+        {
+            "README.md": card([{"config_name": "default", "data_files": [PARTS[0] | {"split": "sft"}, PARTS[1]]}]),
+            "raw/train.jsonl": JSONL,
+        },
+    ),
     "by its card": (
         ["b/one.jsonl"],
         ["b/two.jsonl"],
@@ -209,6 +228,7 @@ def test_a_data_sets_folder_is_split_as_the_hub_splits_it(layout):
     if held_out:
         border = len(as_documents(*train))
         assert (corpus.spans("train"), corpus.spans("eval")) == ([range(border)], [range(border, corpus.num_tokens)])
+    assert (corpus.identity == corpus.digest) == (not held_out), "a resume must not take it for one split"
     [left_out] = [line for line in corpus.report if line.startswith("  Left out: ")]
     assert sorted(left_out.removeprefix("  Left out: ").split(", ")) == sorted(others)
 
@@ -226,6 +246,17 @@ def test_a_folder_of_books_or_code_is_read_whole_as_the_first_release_read_it():
     for name in names:
         write(f"books/{name}", f"{name}\n")
     assert tokens_of("books") == tokens_of("books", format="legacy") == as_documents(*(f"{own}\n" for own in names))
+
+
+def test_all_of_an_eval_folder_is_held_out_whatever_its_files_are_called():
+    for name in ("train", "held/code_eval", "held/law"):
+        write(f"{name}.jsonl", json.dumps({"text": name}))
+    assert sorted(tokens_of("train.jsonl", eval_path="held").split(b"\0")) == [
+        b"",
+        b"held/code_eval",
+        b"held/law",
+        b"train",
+    ]
 
 
 def test_eval_path_is_held_out_even_if_it_lies_among_the_data():

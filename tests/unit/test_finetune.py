@@ -94,11 +94,23 @@ def test_the_loss_is_the_mean_over_counted_tokens_however_the_rows_are_filled_or
 
 
 def test_the_export_is_in_bounded_files_that_transformers_loads(folder, plain, tmp_path, monkeypatch):
+    import jax
+    from jax.experimental.layout import Format
+    from jax.experimental.layout import Layout as MemoryLayout
+
     from pipelines.workloads import hf_export
 
     monkeypatch.setattr(hf_export, "MAX_FILE_BYTES", 50_000)
-    engine = plain[3]
-    write(engine._workload._sharded_export(engine.state), tmp_path)
+    export = plain[3]._workload._sharded_export(plain[3].state)
+    gather = export._gather
+
+    def by_column(*arguments):
+        """As a TPU may keep a matrix."""
+        array = gather(*arguments)
+        return jax.device_put(array, Format(MemoryLayout(tuple(range(array.ndim))[::-1]), array.sharding))
+
+    monkeypatch.setattr(export, "_gather", by_column)
+    write(export, tmp_path)
     sizes = [file.stat().st_size for file in tmp_path.glob("model-*-of-*.safetensors")]
     assert len(sizes) > 2
     assert max(sizes) < 50_000 + 4096
@@ -129,7 +141,7 @@ def test_bfloat16_computes_and_exports_in_it_and_keeps_float32_weights(folder, p
 
 
 def on_eight_devices(folder):
-    """The tensor axes split keys and values, repeat them, and split nothing of attention."""
+    """The first tensor axis splits the keys and values, and the second is longer than they are many."""
     found = []
     for mesh in ({"fsdp": 4, "tensor": 2}, {"data": 2, "tensor": 4}):
         steps, _, _, engine = train_in_jax(Path(folder), mesh=mesh, microbatches=2)

@@ -51,6 +51,19 @@ def test_every_request_gets_its_own_text_whoever_joins_or_leaves(requests):
         assert own.new == [1 + sum(own.prompt + own.new[:at]) % 127 for at in range(own.most)]
 
 
+def test_a_prompt_is_not_cut_inside_a_character_for_a_decoder_that_would_spoil_the_answer():
+    from tokenizers import decoders
+
+    class ByteFallback(Bytes):
+        def decode(self, tokens):
+            return decoders.ByteFallback().decode([f"<0x{token:02X}>" for token in tokens])
+
+    own = Generation(ByteFallback(), list("ሰላም ሰላም".encode()), 4, Sampling())
+    for token in "\nሰ".encode():
+        own.take(own.feed(0), token)
+    assert own.text == "\nሰ"
+
+
 def test_requests_share_steps_but_a_very_long_one_runs_alone_and_in_its_turn():
     batcher, sizes = Batcher(10**6), []
     for own in [*(generation(most=1) for _ in range(SLOTS + 1)), generation(most=LONGEST_SHARED), generation(most=1)]:

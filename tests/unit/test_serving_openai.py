@@ -70,8 +70,8 @@ def chat(client, messages=QUESTION, **options):
 
 
 def test_the_greedy_text_is_transformers_own_whole_and_streamed_as_the_cache_grows(client, folder):
-    messages = [{"role": "user", "content": [{"type": "text", "text": "東京" * 39}]}]
-    text, prompt, new = transformers_answer(*load(folder), [{"role": "user", "content": "東京" * 39}], 20)
+    messages = [{"role": "user", "content": [{"type": "text", "text": "any of 42, " * 38}]}]
+    text, prompt, new = transformers_answer(*load(folder), [{"role": "user", "content": "any of 42, " * 38}], 20)
     assert prompt < 256 < prompt + new
     whole = chat(client, messages, temperature=0, max_tokens=20)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (text, "length")
@@ -81,7 +81,7 @@ def test_the_greedy_text_is_transformers_own_whole_and_streamed_as_the_cache_gro
     )
     assert "".join(part.choices[0].delta.content for part in parts) == text
     assert (parts[0].choices[0].delta.role, parts[-1].choices[0].finish_reason) == ("assistant", "length")
-    assert (len(parts) > 1, last.usage) == (True, whole.usage)
+    assert (len(parts) > 5, last.usage) == (True, whole.usage)
     assert [own.id for own in client.models.list()] == [client.models.retrieve("small").id] == ["small"]
 
 
@@ -152,11 +152,12 @@ def test_a_bad_request_gets_openais_form_of_error(client, options, status, param
 def test_a_failed_step_ends_its_requests_with_an_error_also_in_mid_stream(client, model, monkeypatch):
     import openai
 
-    def lost(step):
+    def lost(weights, cache, inputs):
+        cache[0].delete()  # As a pass does that has been given it.
         raise GangError(Diagnosis(Cause.HOST_LOST, "host 1 is gone", "Wait."))
 
     with monkeypatch.context() as patch:
-        patch.setattr(model._decoder, "advance", lost)
+        patch.setattr(model._decoder, "_read", lost)
         with pytest.raises(openai.InternalServerError, match="host 1 is gone"):
             chat(client)
         with pytest.raises(openai.APIError, match="host 1 is gone"):

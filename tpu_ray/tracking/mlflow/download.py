@@ -96,13 +96,14 @@ def _download(uri: str, folder: str, name: str, version: str | None, alias: str 
             raise
         names = [model.name for model in client.search_registered_models(max_results=_MAX_LISTED)]
         raise InputError(f"it has no model called {name!r}. Its models: {', '.join(names) or 'none'}.") from None
-    newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
-    if newest and version not in (None, "latest") and int(newest[0].version) < int(version or 0):
-        raise InputError(f"the newest version of {name} is {newest[0].version}.")
     if alias:
         found = client.get_model_version_by_alias(name, alias)
     else:
-        found = client.get_model_version(name, newest[0].version if newest and version == "latest" else str(version))
+        # Not in order, since not every registry can sort.
+        newest = max((int(own.version) for own in client.search_model_versions(f"name = {name!r}")), default=1)
+        if (number := newest if version == "latest" else int(version or 0)) > newest:
+            raise InputError(f"the newest version of {name} is {newest}.")
+        found = client.get_model_version(name, str(number))
     if location := found.tags.get(LOCATION_TAG):
         if not (is_remote(location) or os.path.isdir(location)):
             raise InputError(f"it was registered by its location, {location}, and this machine has no such folder.")
