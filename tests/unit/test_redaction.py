@@ -2,6 +2,9 @@
 
 import pytest
 
+from pipelines.config import Config
+from tests.unit.test_docs import keys
+from tpu_ray.core import is_credential_name
 from tpu_ray.core.redaction import inherited_secrets, redact, remember_env, secrets_in_arguments
 
 
@@ -53,3 +56,7 @@ def test_a_scripts_arguments():
         "--pad-token <|pad|> --label-key sentence --max-token 100000 --use-auth-token --output results token words.txt"
     )
     assert set(secrets_in_arguments(f"{plain} {secret}".split())) == {"one-111", "two-222", "three-3", "four-44"}
+
+
+def test_no_key_of_the_pipeline_is_taken_for_a_secret():
+    assert [key for key in keys(Config) if is_credential_name(key.rpartition(".")[2])] == []

@@ -11,7 +11,7 @@ _URI_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(@)")
 _QUERY_SECRET = re.compile(r"([?&;][\w-]{0,40}(?:password|pwd|token|secret|key|sig)\w{0,20}=)([^\s&;'\"]+)", re.I)
 _SECRET_NAME = re.compile(r"(?:^|[_.-])(?:\w*token|\w*secret|\w*passw(?:or)?d|pass|apikey|auth)(?:$|[_.-])|_key$", re.I)
 _ORDINARY_SETTING = re.compile(
-    r"(?:label|target|text|input|image|data|run|sort|cache|rng)_key$|(?:pad|eos|bos|unk|mask)_token"
+    r"(?:label|target|text|input|image|data|run|sort|cache|rng)_key$|(?:pad|eos|bos|unk|mask)_token|token_dtype$"
 )
 _TUNING_VARIABLE = re.compile(r"(?:JAX|XLA|TPU|LIBTPU|PJRT|MEGASCALE|OMP|TF_CPP)_|(?:LD_LIBRARY_|PYTHON)?PATH$")
 # Such as RAY_AUTH_MODE and HF_TOKEN_PATH, which only speak of a secret.
