@@ -48,7 +48,7 @@ bench: setup
 
 bench-finetune: setup
 	$(BIN)/python tests/fetch_models.py
-	$(OFFLINE) $(BIN)/python -m benchmarks.finetune
+	$(OFFLINE) $(BIN)/python -m benchmarks.finetune $(ARGS)
 
 fit-presets: .venv/.fit
 	$(OFFLINE) $(BIN)/python -m benchmarks.compile_presets $(ARGS)

@@ -1,5 +1,6 @@
 """The README's two commands on SmolLM2-135M-Instruct, and what they must show. Exits 1 if a target is missed."""
 
+import argparse
 import json
 import os
 import re
@@ -65,7 +66,9 @@ def _chats() -> list[dict[str, Any]]:
 def _train(scratch: Path, name: str, model: object, *overrides: str) -> tuple[dict[str, Any], float]:
     """The run's summary, and the driver's peak memory in MB."""
     job = ("+slice=v4-16", "workload=finetune", f"workload.model={model}", "data.path=chats.jsonl", *overrides)
-    run, peak = Run(scratch / name, "pipelines.run", *job, f"hydra.run.dir={scratch / name}"), 0.0
+    # A cache of its own, since tokenizing takes memory that a later run would be spared.
+    own = (f"hydra.run.dir={scratch / name}", f"data.cache_dir={scratch / name}-cache")
+    run, peak = Run(scratch / name, "pipelines.run", *job, *own), 0.0
     while run.process.poll() is None:
         peak = max(peak, peak_mb(psutil.Process(run.process.pid)))
         time.sleep(0.2)
@@ -73,20 +76,24 @@ def _train(scratch: Path, name: str, model: object, *overrides: str) -> tuple[di
     return run.summary(), peak
 
 
-def _shrunk(folder: Path) -> Path:
-    """The same tokenizer, with a hundredth of the weights."""
+def _resized(folder: Path, layers: int) -> Path:
+    """A random model with the same tokenizer."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     shutil.copytree(chat_model_folder(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    sizes = {
-        "hidden_size": 24,
-        "head_dim": 8,
-        "num_attention_heads": 3,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-    }
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, **sizes)).save_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder, num_hidden_layers=layers)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
+
+
+def _memory(scratch: Path) -> list[bool]:
+    """One step of LoRA is enough: the driver's part is to ship the model, and to register the result."""
+    job = ("train.steps=1", "train.batch_size=8", "train.eval_batches=0", "workload.lora_rank=2", "register.name=sized")
+    peaks = {
+        name: [_train(scratch, name, _resized(scratch / f"layers{layers}", layers), *job)[1]]
+        for name, layers in (("319M", 82), ("32M", 1))
+    }
+    return [compare("The driver's peak memory, MB", peaks, at_most=MAX_GROWTH)]
 
 
 @contextmanager
@@ -133,29 +140,31 @@ def _try_serving(client: openai.OpenAI, where: str, expected: dict[str, str]) ->
     ]
 
 
+def _readme(scratch: Path) -> list[bool]:
+    summary, peak = _train(scratch, "README", CHAT_MODEL)
+    tuned, held_out = load(summary["model"]), _chats()[19::20]
+    before, after = (transformers_loss(*own, held_out) for own in (load(chat_model_folder()), tuned))
+    print(f"  By transformers, held-out loss went from {before:.4f} to {after:.4f}")
+    print(f"  The run, in bfloat16, reported {summary['eval']['loss']:.4f}. Its driver took {peak:.0f} MB")
+    met = [judge("after, as a share of before:", after / before, at_most=0.5)]
+    questions = [question.format(land) for land in list(_CAPITALS)[-4:] for question in _QUESTIONS[:2]]
+    expected = {question: transformers_answer(*tuned, _asked(question), 24)[0] for question in questions}
+    for where, options in (("on the CPU", ()), ("on an emulated v4-16", ("--slice", "v4-16"))):
+        with _served(scratch, *options) as client:
+            met += _try_serving(client, where, expected)
+    return met
+
+
 def main() -> int:
+    parser, parts = argparse.ArgumentParser(description=__doc__), {"readme": _readme, "memory": _memory}
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    chosen = parser.parse_args().only
     sys.stdout.reconfigure(line_buffering=True)
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", PYTHONPATH=str(Path(__file__).parents[1]))
-    with tempfile.TemporaryDirectory() as folder:
-        scratch, chats = Path(folder), _chats()
-        write_records(scratch / "chats.jsonl", chats)
-        summary, peak = _train(scratch, "README's", CHAT_MODEL)
-        tuned, held_out = load(summary["model"]), chats[19::20]
-        before, after = (transformers_loss(*own, held_out) for own in (load(chat_model_folder()), tuned))
-        print(f"  By transformers, held-out loss went from {before:.4f} to {after:.4f}")
-        print(f"  The run, in bfloat16, reported {summary['eval']['loss']:.4f}")
-        met = [judge("after, as a share of before:", after / before, at_most=0.5)]
-
-        _, small_peak = _train(scratch, "small model's", _shrunk(scratch / "small"), "register.name=small")
-        peaks = {"135M weights": [peak], "1.2M weights": [small_peak]}
-        met.append(compare("The driver's peak memory, MB", peaks, at_most=MAX_GROWTH))
-
-        questions = [question.format(land) for land in list(_CAPITALS)[-4:] for question in _QUESTIONS[:2]]
-        expected = {question: transformers_answer(*tuned, _asked(question), 24)[0] for question in questions}
-        for where, options in (("on the CPU", ()), ("on an emulated v4-16", ("--slice", "v4-16"))):
-            with _served(scratch, *options) as client:
-                met += _try_serving(client, where, expected)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_records(Path(scratch, "chats.jsonl"), _chats())
+        met = [outcome for name in chosen for outcome in parts[name](Path(scratch))]
     print(f"\n{sum(met)} of {len(met)} met. All of this is emulated, and none of it is a TPU's figure.")
     return int(not all(met))
 

@@ -9,15 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 from pipelines.serving.batching import PROMPT_BLOCK, Feed, Step
 from pipelines.workloads.jax_transformer import Cache, Transformer, logits
 from pipelines.workloads.transformer_config import TransformerConfig
-from tpu_ray.frameworks.jax.mesh import make_mesh
-from tpu_ray.frameworks.jax.weights import load_into
+from tpu_ray import load_weights
 from tpu_ray.frameworks.stored import StoredArrays
-from tpu_ray.slices.layout import Layout
 
 KeysAndValues = tuple[jax.Array, jax.Array]
 
@@ -27,13 +25,13 @@ class JaxDecoder:
 
     def __init__(self, config: TransformerConfig, stored: StoredArrays, devices: Sequence[Any]) -> None:
         config, parts = replace(config, attention_block=PROMPT_BLOCK), len(devices)
-        self._mesh = make_mesh(Layout.of({"tensor": parts}, False, parts), devices)
+        self._mesh = jax.make_mesh((1, parts), ("data", "tensor"), (AxisType.Auto,) * 2, devices=devices)
         self._whole = self._sharding()
         self.weights: dict[str, jax.Array] = {}
         for path, shape in config.shapes.items():
             dtype = "float32" if path.endswith("/scale") else config.compute_dtype
             like = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=self._sharding(*config.spec(path, 1, parts)))
-            self.weights |= load_into(stored, {path: like}, lambda path: path)
+            self.weights |= load_weights(stored, {path: like})
         by_head = (self._sharding(None, None, None, "tensor" if config.is_split("q_proj", parts) else None),) * 2
         self._read = jax.jit(partial(_read, config), donate_argnums=1, out_shardings=(self._whole, by_head))
         self._resize = jax.jit(_resize, static_argnums=(1, 2), out_shardings=by_head)

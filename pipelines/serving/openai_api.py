@@ -48,6 +48,8 @@ def error_body(error: Exception | str, status: int) -> dict[str, Any]:
 
 
 class _StreamOptions(BaseModel):
+    """What a stream has beside the text."""
+
     include_usage: bool = False
 
 

@@ -15,8 +15,7 @@ from pipelines.workloads.hf_architecture import stored_weights, transformer_conf
 from pipelines.workloads.hf_config import FineTuning
 from pipelines.workloads.hf_export import HuggingFaceExport
 from pipelines.workloads.jax_transformer import token_losses
-from tpu_ray import Rows
-from tpu_ray.frameworks.jax.weights import load_into
+from tpu_ray import Rows, load_weights
 
 State = dict[str, Any]
 
@@ -105,7 +104,7 @@ class Finetune:
         )
         for zeros in jax.tree.leaves(state["params"]):
             zeros.delete()  # The devices may have no room for the weights twice.
-        return {**state, "params": load_into(stored_weights(self._model, self.config), like, lambda path: path)}
+        return {**state, "params": load_weights(stored_weights(self._model, self.config), like)}
 
     def batch(self, rows: Rows) -> Batch:
         return self._corpus.batch(rows)

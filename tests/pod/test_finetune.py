@@ -70,6 +70,15 @@ def test_a_full_fine_tune_says_what_it_read_and_has_transformers_losses(owner, f
     assert full.summary["model"] == str(full.folder / "model")
 
 
+def test_a_finished_run_goes_on_for_another_epoch_and_its_model_comes_through_the_driver(owner, full, two_v4_16):
+    run = tune(owner, two_v4_16, "train.epochs=3", f"resume={full.folder}", "pipeline.stages=[train,evaluate]").finish()
+    steps = full.summary["steps"]
+    assert [step for step, _ in run.losses] == list(range(steps + 1, steps * 3 // 2 + 1))
+    expected = transformers_loss(*load(run.folder / "model"), HELD_OUT)
+    assert run.summary["eval"]["loss"] == pytest.approx(expected, abs=1e-3)
+    assert run.summary["eval"]["loss"] < full.summary["eval"]["loss"]
+
+
 def test_lora_recovers_on_a_mesh_and_goes_from_a_bucket_to_a_bucket(owner, two_v4_16, tmp_path):
     lora = ("workload.lora_rank=4", "workload.microbatches=2", "train.mesh={fsdp:-1,tensor:2}", "checkpoint.every=2")
     large = ("register.max_gib=0", "checkpoint.dir=gs://bucket/run", "register.name=by_location")

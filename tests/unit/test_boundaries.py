@@ -33,7 +33,7 @@ def test_ray_still_has_every_private_name_that_we_use():
 def test_the_application_needs_only_a_handful_of_the_librarys_modules():
     sources = "".join(path.read_text() for path in (REPOSITORY / "pipelines").rglob("*.py"))
     used = set(re.findall(r"^\s*(?:from|import) tpu_ray\.([\w.]+)", sources, re.M))
-    assert used == {"app", "core", "core.files", "core.transfer", "diagnosis.storage", "frameworks.jax.mesh"}
+    assert used == {"app", "core", "core.files", "core.transfer", "diagnosis.storage", "frameworks.stored"}
 
 
 def test_the_library_names_no_key_of_the_pipeline():

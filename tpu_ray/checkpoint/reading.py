@@ -72,7 +72,10 @@ def read_checkpoint(path: Location, *, step: int | None = None, like: Any = None
 
 
 def load_weights(
-    path: Location, like: Any = None, *, rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None
+    path: Location | StoredArrays,
+    like: Any = None,
+    *,
+    rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
 ) -> Any:
     """For `warm_start`: loads safetensors, an Orbax checkpoint or a run's, sharded as `like` is.
 
@@ -80,7 +83,7 @@ def load_weights(
     takes a path in it, and gives the stored name, or None to leave that array alone. Without `like`, JAX gets every
     stored array by its name, split over the mesh.
     """
-    stored = open_weights(path)
+    stored = path if isinstance(path, StoredArrays) else open_weights(path)
     if like is None:
         if rename is not None or "jax" not in sys.modules or "torch_xla" in sys.modules:
             raise InputError("load_weights needs `like`, unless it is to give JAX every array under its stored name.")

@@ -397,7 +397,9 @@ class TrainController:
             return None
         self._keep_weights()
         folder = Path(self._config.output_dir, "model").expanduser()
-        return fetch_export(self._workers, folder, self.shared_model_location, self._context.max_fetched_bytes)
+        is_seen = bool(self.checkpoints and Path(self.checkpoints.location).parent == folder.parent.resolve())
+        shared, max_bytes = self.shared_model_location, self._context.max_fetched_bytes
+        return fetch_export(self._workers, folder, shared, max_bytes, hosts_see_folder=is_seen)
 
     def _keep_weights(self) -> None:
         if self._config.output_dir is not None and not self.checkpoints and self.steps.step:

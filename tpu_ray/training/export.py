@@ -21,16 +21,27 @@ MAX_BLOCK_BYTES = 32 * 2**20
 _OPTIMIZER = ("opt_state", "optimizer", "optimizer_state", "opt")
 
 
-def fetch_export(workers: WorkerGroup, folder: Path, shared: str | None, max_bytes: float) -> str | None:
+def fetch_export(
+    workers: WorkerGroup, folder: Path, shared: str | None, max_bytes: float, *, hosts_see_folder: bool
+) -> str | None:
     """Where the model now is, or None if the workload exports nothing. The driver's folder appears whole or not at all.
 
     A model of over `max_bytes` goes from the hosts to the `shared` location instead, if there is one.
     """
     exporters = WorkerGroup(workers.gang, TrainWorker.exporter, workers, name="export")
-    if shared and exporters.run(Exporter.sharded_bytes)[0] > max_bytes:
-        exporters.run(Exporter.write_weights, shared)
-        exporters.run(Exporter.write_rest, shared)
-        return shared
+
+    def write_sharded(location: str) -> str:
+        exporters.run(Exporter.write_weights, location)
+        exporters.run(Exporter.write_rest, location)
+        return location
+
+    sharded_bytes = exporters.run(Exporter.sharded_bytes)[0]
+    if shared and sharded_bytes > max_bytes:
+        return write_sharded(shared)
+    if sharded_bytes and hosts_see_folder:
+        with replacing(folder) as draft:
+            write_sharded(str(draft.absolute()))
+        return str(folder)
     files: list[File] = exporters.run(Exporter.export)[0]
     if not files:
         return None

@@ -7,9 +7,7 @@ import numpy as np
 from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
-from tpu_ray.slices.layout import DATA, Layout, Spec, plain_spec
-
-DATA_AXIS = DATA
+from tpu_ray.slices.layout import Layout, Spec, plain_spec
 
 
 def make_mesh(layout: Layout, devices: Sequence[Any]) -> Mesh:
@@ -25,12 +23,6 @@ def make_mesh(layout: Layout, devices: Sequence[Any]) -> Mesh:
         for first in range(0, len(ordered), each)
     ]
     return Mesh(np.concatenate(slices), tuple(layout.axes), (AxisType.Auto,) * len(layout.axes))
-
-
-def data_mesh(devices: Sequence[Any]) -> Mesh:
-    """One axis over all devices."""
-    num_slices = len({getattr(device, "slice_index", 0) for device in devices})
-    return make_mesh(Layout.of(None, False, len(devices) // num_slices, num_slices), devices)
 
 
 def abstract_mesh(layout: Layout) -> AbstractMesh:
