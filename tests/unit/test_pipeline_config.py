@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from pipelines import preparation, run, runner
 from tests.pod.commands import EXAMPLE, REPOSITORY
+from tests.small_models import chats, write_model, write_records
 from tpu_ray.core.errors import InputError
 
 RELEASED = REPOSITORY / "tests/released/9515315"
@@ -75,3 +77,26 @@ def test_a_sweeps_first_job_goes_on_where_a_release_left_it(jobs, tmp_path):
         tmp_path / "saved",
         tmp_path / "saved/job-1",
     ]
+
+
+@pytest.mark.slow
+def test_finetune_has_its_own_defaults_and_takes_its_steps_from_the_data(jobs, tmp_path, capsys):
+    job = ("workload=finetune", f"workload.model={write_model(tmp_path / 'model')}", "data.path=chats.jsonl")
+    write_records(tmp_path / "chats.jsonl", chats(400))
+    [usual] = jobs(*job)
+    assert (usual.train.batch_size, usual.train.mesh, usual.train.steps) == (16, {"fsdp": -1}, 40)
+    [own] = jobs(*job, "train.sharding=replicated", "data.pack=false", "train.epochs=2.5", "train.eval_batches=1")
+    assert usual.corpus.train_rows < own.corpus.train_rows == 380
+    assert (own.train.mesh, own.train.steps, own.train.eval_batches) == (None, 60, 2)
+
+    np.save(tmp_path / "ids.npy", np.arange(1000))
+    assert jobs(*job, "data.path=ids.npy") == []
+    assert "has the token id 999, but the model's tokenizer has only 384" in capsys.readouterr().err
+
+
+def test_epochs_need_a_corpus_and_change_what_a_resume_must_match(jobs, capsys):
+    [by_steps], [by_epochs] = jobs(), jobs("train.epochs=1")
+    assert by_epochs.train.steps == by_epochs.corpus.steps_per_epoch(32)
+    assert by_epochs.settings.keys() - by_steps.settings.keys() == {"the order of the corpus's windows"}
+    assert jobs("workload=spirals", "train.epochs=1", options=("--config-dir", str(EXAMPLE / "conf"))) == []
+    assert "This workload reads none" in capsys.readouterr().err

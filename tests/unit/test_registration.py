@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from pipelines.serve import serve
+from pipelines.serve import build_app, serve
 from pipelines.serving.stored import Manifest
 from tests.standins.mlflow_server import OutageProxy
 from tests.unit.test_stored_model import write_version_1
@@ -139,3 +139,9 @@ def test_the_command_exits_2_and_its_process_imports_neither_mlflow_nor_a_framew
     ended = subprocess.run([sys.executable, "-c", script, "models:/x/1"], capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (2, "set()\n")
     assert ended.stderr.startswith("Error: There is no MLflow store")
+
+
+@pytest.mark.parametrize("args", [{}, {"model": "models:/mine/1", "port": 8000}])
+def test_a_serve_config_file_is_told_which_args_there_are(args):
+    with pytest.raises(InputError, match="args takes model, tracking_uri, slice"):
+        build_app(args)
