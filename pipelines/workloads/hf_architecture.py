@@ -15,6 +15,7 @@ from tpu_ray.frameworks.stored import Box, StoredArray, StoredArrays, safetensor
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 _ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
 _QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 # What transformers takes where a config is silent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -43,6 +44,8 @@ def transformer_config(model: Pretrained) -> TransformerConfig:
     kind = stored["model_type"]
     config = _DEFAULTS[kind] | stored
     try:
+        if wrong := [key for key in _SIZES if type(config[key]) is not int or config[key] < 1]:
+            raise TypeError(f"{wrong[0]} is {config[wrong[0]]!r}")
         heads = config["num_attention_heads"]
         head_width = config.get("head_dim") or config["hidden_size"] // heads
         frequencies, rotary_scale = _rotary(config, head_width)

@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from tests.unit.explain_cases import ERRORS, EVERY_ERROR, NOISE, prefixed, traceback
@@ -72,6 +72,7 @@ def test_any_bytes_get_an_answer(data, start):
 
 @given(st.text(max_size=200))
 def test_no_text_before_a_cause_hides_it(text):
+    assume(recognise(text) is None)  # Hypothesis also draws strings from our source, and some of those are causes.
     assert recognise(f"{text}\n\n{BUSY}").cause is Cause.DEVICE_BUSY
 
 

@@ -122,6 +122,8 @@ def run_doomed_driver(folder, uri, experiment):
     driver = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=60)
     assert (driver.returncode, driver.stdout, driver.stderr) == (-signal.SIGKILL, b"", b"")
     assert uploaders(folder)
+    if (share := Path(f"/proc/{uploaders(folder)[0].pid}/autogroup")).exists():
+        wait_until(lambda: not uploaders(folder) or share.read_text().endswith("nice 0\n"))
 
 
 def test_two_runs_create_one_sqlite_store_and_awkward_items_block_nothing(launch, tmp_path, monkeypatch, capfd):

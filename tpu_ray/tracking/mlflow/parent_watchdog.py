@@ -46,6 +46,9 @@ class ParentWatchdog:
             if select.select([sys.stdin], [], [], _PARENT_POLL_S)[0]:
                 self.final_status = os.read(sys.stdin.fileno(), 64).decode().strip() or None
                 break
+        # A driver that was killed has not given back the CPU share that it took away for the runtime's sake.
+        with suppress(OSError):
+            Path("/proc/self/autogroup").write_text("0")
         self.progress()
         self.driver_gone.set()
         while time.monotonic() - self._progress_at < self._timeout_s + self._extra_s:
