@@ -68,7 +68,7 @@ class Cache:
     def add(self, key: str, tokens: TokenFile, scratch: Path) -> None:
         with files.as_os_error(self.root):
             if files.is_remote(self.root):
-                files.cloud().put_file(str(scratch), self.location_of(tokens), consistency="md5")
+                files.copy_file(scratch, self.location_of(tokens))
             else:
                 files.publish(scratch, Path(self.location_of(tokens)))
             self._write_record(key, tokens, files.size_and_stamp(self.location_of(tokens))[1])

@@ -26,7 +26,6 @@ class OnCpu:
     def __init__(self, model: StoredModel) -> None:
         self.context = model.manifest.context
         self.vocabulary, self._decoder = model.in_this_process()
-        self._decoder.advance(first_step(self.context))
 
     async def advance(self, step: Step) -> list[int]:
         return await asyncio.to_thread(self._decoder.advance, step)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.data.pretrained import CONFIG, Pretrained
-from pipelines.serving.batching import Decoder
+from pipelines.serving.batching import Decoder, first_step
 from pipelines.serving.stored import HUGGING_FACE, Manifest
 from pipelines.serving.vocabulary import Bytes, OwnTokenizer, Vocabulary
 from pipelines.serving.weights import reference_weights
@@ -71,6 +71,12 @@ class StoredModel:
         return JaxDecoder(config, stored_weights(model, config), devices)
 
     def in_this_process(self) -> tuple[Vocabulary, Decoder]:
+        """Compiled already, so that no request waits for that."""
+        vocabulary, decoder = self._load()
+        decoder.advance(first_step(self.manifest.context))
+        return vocabulary, decoder
+
+    def _load(self) -> tuple[Vocabulary, Decoder]:
         if self.why_not_jax:
             from pipelines.serving.torch_decoder import TorchDecoder
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.serving.batching import Batcher, first_step
+from pipelines.serving.batching import Batcher
 from pipelines.serving.loading import StoredModel
 from pipelines.serving.request import Completion, Request
 
@@ -17,7 +17,6 @@ class LanguageModel:
     def __init__(self, model: StoredModel) -> None:
         self._context, self._lock = model.manifest.context, threading.Lock()
         self._vocabulary, self._decoder = model.in_this_process()
-        self._decoder.advance(first_step(self._context))
 
     def generate(self, request: Request) -> Completion:
         batcher, generation = Batcher(self._context), request.generation(self._vocabulary, self._context)

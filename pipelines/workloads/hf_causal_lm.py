@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import re
 import shutil
 from pathlib import Path
@@ -19,7 +18,7 @@ from pipelines.data.pretrained import Pretrained
 from pipelines.data.pretrained_tokenizer import settings_as_trained
 from pipelines.workloads.hf_config import ADAPTER_FOLDER, FineTuning
 from pipelines.workloads.tensor_specs import tensor_specs
-from pipelines.workloads.torch_lm import State, decay_groups, update
+from pipelines.workloads.torch_lm import State, decay_groups, update, warm_up_and_decay
 from tpu_ray import Rows
 from tpu_ray.core import InputError
 
@@ -58,7 +57,8 @@ class HfCausalLm:
             model = self._with_adapter(model)
         assert settings.learning_rate
         optimizer = torch.optim.AdamW(decay_groups(model), settings.learning_rate, weight_decay=settings.weight_decay)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: _rate_fraction(settings, update))
+        # By default it never decays, so a finished run can be resumed with more steps.
+        schedule = warm_up_and_decay(optimizer, settings.warmup_steps or 0, settings.decay_steps, _FINAL_RATE_SHARE)
         return {"model": model.train(), "optimizer": optimizer, "schedule": schedule}
 
     def partition_specs(self, state: State) -> Any:
@@ -119,15 +119,6 @@ class HfCausalLm:
         losses = torch.nn.functional.cross_entropy(*predicted, reduction="none")
         loss: torch.Tensor = (losses * batch["weights"].flatten()).sum() / len(tokens)
         return loss
-
-
-def _rate_fraction(settings: FineTuning, update: int) -> float:
-    """Without `decay_steps` it stays at its peak, so a finished run can be resumed with more steps."""
-    warmup = settings.warmup_steps or 0
-    if update < warmup or not settings.decay_steps:
-        return min(1.0, (update + 1) / (warmup + 1))
-    cosine = (1 + math.cos(math.pi * min(1, (update - warmup) / settings.decay_steps))) / 2
-    return _FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * cosine
 
 
 def _logits(model: Any, inputs: torch.Tensor, positions: torch.Tensor | None) -> Any:

@@ -17,12 +17,16 @@ from tpu_ray import Rows
 State = dict[str, Any]
 
 
-def rate_fraction(config: ModelConfig, update: int) -> float:
-    """Of the peak rate, for each update counted from 0: a linear warm-up from above zero, then a cosine."""
-    if update < config.warmup_steps:
-        return (update + 1) / (config.warmup_steps + 1)
-    cosine = (1 + math.cos(math.pi * min(1, (update - config.warmup_steps) / config.decay_steps))) / 2
-    return config.final_rate_fraction + (1 - config.final_rate_fraction) * cosine
+def warm_up_and_decay(optimizer: torch.optim.Optimizer, warmup: int, decay: int | None, final_fraction: float) -> Any:
+    """A linear warm-up from above zero, then a cosine. Without `decay`, the rate stays at its peak."""
+
+    def fraction(update: int) -> float:
+        if update < warmup or not decay:
+            return min(1.0, (update + 1) / (warmup + 1))
+        cosine = (1 + math.cos(math.pi * min(1, (update - warmup) / decay))) / 2
+        return final_fraction + (1 - final_fraction) * cosine
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, fraction)
 
 
 def decay_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
@@ -62,7 +66,7 @@ class TorchLm:
         optimizer = torch.optim.AdamW(
             decay_groups(model), config.learning_rate, betas=(0.9, 0.95), weight_decay=config.weight_decay
         )
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: rate_fraction(config, update))
+        schedule = warm_up_and_decay(optimizer, config.warmup_steps, config.decay_steps, config.final_rate_fraction)
         return {"model": model, "optimizer": optimizer, "schedule": schedule}
 
     def partition_specs(self, state: State) -> Any:
