@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.standins.thread_pod import here, point
+from tests.standins.thread_hosts import here, point
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase
 from tpu_ray.frameworks.batches import describe_batch, flat_metrics
 from tpu_ray.frameworks.checkpointer import failure_for_others, is_hyperparameter

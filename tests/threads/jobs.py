@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import tpu_ray
-from tests.standins.thread_pod import point
+from tests.standins.thread_hosts import point
 from tpu_ray.checkpoint.store import CheckpointStore
 
 STEPS = 24

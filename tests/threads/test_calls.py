@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import tpu_ray
 from tests.failures import failure_of
 from tests.standins.numpy_framework import all_gather
-from tests.standins.thread_pod import ThreadPod, point, sleep
+from tests.standins.thread_hosts import point, sleep
+from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import FAULTS, rank
 from tests.waiting import wait_until
 from tpu_ray.host.actor import MAX_CALLS

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from tests.failures import failure_of
-from tests.standins.thread_pod import ThreadPod, here, point
+from tests.standins.thread_hosts import here, point
+from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import FAULTS, STEPS, Linear, assert_same_training, rank, saved_steps, train
 from tpu_ray.core.errors import InputError
 from tpu_ray.training import loader

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tests.failures import failure_of
-from tests.standins.thread_pod import ThreadPod, now
+from tests.standins.thread_hosts import now
+from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import (
     FAULTS,
     STEPS,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.standins.thread_pod import point
+from tests.standins.thread_hosts import point
 from tests.threads.jobs import FAULTS, STEPS, Linear, assert_same_training, raising, rank, train
 from tpu_ray.core.errors import InputError
 
