@@ -15,6 +15,9 @@ train:
   sharding: ${oc.select:model.sharding,replicated}
   mesh: ${oc.select:model._mesh_,null}
 
+checkpoint:
+  every: ${oc.select:workload._checkpoint_every_,${oc.select:model._checkpoint_every_,20}}
+
 hydra:
   run:
     dir: ${records_folder:outputs}/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

@@ -69,9 +69,11 @@ class CheckpointSection:
 
     dir: str | None = None
     """A folder that all hosts share, or a gs:// URL. Null is the run folder, if the hosts can see it."""
-    every: int = 20
-    """Steps between checkpoints. There is always one after the last step."""
+    every: Any = 20
+    """Steps between checkpoints, or a time such as 15m. There is always one after the last step."""
     keep: int = 3
+    snapshot_every: Any = "auto"
+    """Steps between copies of the state in the hosts' memory, or off. auto spends at most 1% of the time on them."""
 
 
 @dataclass
@@ -149,6 +151,8 @@ class Config:
 
     slice: str | None = None
     num_slices: int = 1
+    min_slices: int | None = None
+    """The fewest slices to train on while the others are away. Null is num_slices."""
     cluster: str = "auto"
     """auto, emulate, or a Ray cluster's address."""
     pipeline: PipelineSection = field(default_factory=PipelineSection)

@@ -24,6 +24,7 @@ _TRAIN_KEYS = {
     **{field.name: f"recovery.{field.name}" for field in fields(RecoverySection)},
     "checkpoint_every": "checkpoint.every",
     "checkpoint_keep": "checkpoint.keep",
+    "snapshot_every": "checkpoint.snapshot_every",
     "profile_start": "profile.start",
     "profile_steps": "profile.steps",
     "memory_every_s": "memory.every_s",
@@ -94,11 +95,16 @@ def typed(raw: DictConfig) -> Config:
 
 
 def _resolved(raw: DictConfig) -> Any:
-    """A preset's mesh is the default for the built-in workloads with fsdp, and is no part of the model."""
+    """A preset's defaults for other keys are no part of the model. Its mesh is for built-in workloads with fsdp."""
     config = copy.deepcopy(raw)
     for key, value in (OmegaConf.select(config, "workload._train_", default=None) or {}).items():
         if OmegaConf.is_interpolation(config.train, key):  # The user has not set it.
             config.train[key] = None if key == "mesh" and config.train.sharding != "fsdp" else value
+    config.checkpoint.every = config.checkpoint.every  # Resolved, before the keys that it comes from are taken out.
+    for section in (config.get("workload"), config.get("model")):
+        if isinstance(section, DictConfig):
+            with open_dict(section):
+                section.pop("_checkpoint_every_", None)
     if isinstance(config.get("model"), DictConfig) and "_mesh_" in config.model:
         suits = config.train.sharding == "fsdp" and str(config.workload.get("_target_")).startswith(BUILT_IN)
         with open_dict(config):
@@ -134,6 +140,7 @@ def gang_spec(config: Config, framework: str) -> GangSpec:
         also_preload=training_modules(framework) if "train" in config.pipeline.stages else (),
         bring=("pipelines",),
         secrets=tuple(secrets_in_config(config.workload)),
+        min_slices=config.min_slices,
     )
 
 

@@ -7,6 +7,7 @@ from tpu_ray.assumptions.verdict import Verdict, judge
 from tpu_ray.checkpoint.identity import Claim, examine, loop_settings, saved_settings, storable
 from tpu_ray.checkpoint.reading import checkpoint_folder
 from tpu_ray.checkpoint.sharing import hosts_see_drivers_folder, prove_shared
+from tpu_ray.checkpoint.snapshots import describe_restore
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.cli.options import SliceOptions
 from tpu_ray.cluster.connection import ray_kept_quiet
@@ -67,6 +68,7 @@ __all__ = [
     "checkpoint_folder",
     "cluster_for",
     "describe_evaluation",
+    "describe_restore",
     "draw_memory",
     "examine",
     "fetch_model",

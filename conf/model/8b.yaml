@@ -11,6 +11,8 @@ batch_size: 64
 sharding: fsdp
 # The default of train.mesh. The state is split within a slice, and only gradients cross between slices.
 _mesh_: {fsdp: -1}
+# The default of checkpoint.every.
+_checkpoint_every_: 15m
 
 learning_rate: 0.0003
 warmup_steps: 2000

@@ -11,6 +11,8 @@ _train_:
   batch_size: 16
   sharding: fsdp
   mesh: {fsdp: -1}
+# The default of checkpoint.every.
+_checkpoint_every_: 15m
 
 # A name on the hub, a folder on the driver, or a gs:// folder.
 model: HuggingFaceTB/SmolLM2-135M-Instruct

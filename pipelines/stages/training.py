@@ -24,6 +24,7 @@ from tpu_ray.app import (
     TrainController,
     broken_export,
     describe_evaluation,
+    describe_restore,
     draw_memory,
     hosts_see_drivers_folder,
     storable,
@@ -125,6 +126,7 @@ def _training(job: Job) -> TrainController:
     context = TrainContext(claim, partial(_place_workload, job), session.lose_host, session.interrupts, job.goodput)
     if prepared.recipe.target in (FINETUNE, HF_CAUSAL_LM):
         context.max_fetched_bytes = job.config.register.max_gib * 2**30
+        context.microbatches = prepared.recipe.arguments.get("microbatches") or 1
     training = job.training = TrainController(gang, config, context)
     session.save_without_head = partial(training.halt, timeout_s=_SAVE_WITHOUT_HEAD_S)
     if training.checkpoints:
@@ -137,7 +139,7 @@ def _training(job: Job) -> TrainController:
     job.observer.listeners["evaluated"] = lambda step, metrics, **others: job.say(describe_evaluation(step, metrics))
     job.observer.listeners["profiled"] = lambda command, **others: job.record.summary.update(profile_command=command)
     job.observer.listeners["settings_changed"] = partial(_note_changes, job)
-    job.observer.listeners["restored"] = lambda step: job.say(f"Continuing from the checkpoint of step {step}")
+    job.observer.listeners["restored"] = lambda step, source: job.say(describe_restore(step, source))
     return training
 
 

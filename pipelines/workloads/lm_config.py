@@ -92,7 +92,8 @@ class ModelConfig:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "ModelConfig":
-        values = {key: value for key, value in values.items() if key != "_mesh_"}  # A preset's default for train.mesh.
+        # A preset's defaults for other keys.
+        values = {key: value for key, value in values.items() if key not in ("_mesh_", "_checkpoint_every_")}
         known = [field.name for field in fields(cls)]
         if unknown := [key for key in values if key not in known]:
             raise InputError(f"There is no key model.{unknown[0]}. The keys are: {', '.join(known)}.")

@@ -14,7 +14,7 @@ from tpu_ray.core.messages import DeviceMemory, Devices, Phase
 from tpu_ray.frameworks.batches import describe_batch, flat_metrics
 from tpu_ray.frameworks.checkpointer import failure_for_others, is_hyperparameter
 from tpu_ray.frameworks.partitioning import StateArray, place_arrays
-from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere
+from tpu_ray.frameworks.protocol import Pieces, SaveFailedElsewhere, Shard
 from tpu_ray.workload import optional_method
 
 DEVICE_BYTES = 2**24
@@ -53,8 +53,8 @@ class NumPy:
             point("start")
         with self._phases.phase(Phase.JOINING):
             self.all_gather(None)
-        config = self.config
-        return Devices("cpu", config.process_id, config.num_hosts, config.shape.devices_per_host, config.shape.devices)
+        config, own = self.config, self.config.shape.devices_per_host
+        return Devices("cpu", config.process_id, config.num_hosts, own, own * config.num_hosts)
 
     def all_gather(self, value):
         return all_gather(next(self._collectives), value)
@@ -168,6 +168,33 @@ class Engine:
         point("export")
         if folder:
             self._workload.export(self._state, folder)
+
+    def shards(self):
+        return list(self._own(self._workload.init(self._seed)))
+
+    def copy_shards(self):
+        point("copy_shards")
+        return self._own(self._state), b""
+
+    def load_shards(self, read, values):
+        point("load_shards")
+        shapes = self._workload.init(self._seed)
+        own = {shard: read(shard).view(shapes[shard.name].dtype) for shard in self._own(shapes)}
+        parts = {shard: part for host in self._framework.all_gather(own) for shard, part in host.items()} | own
+        self._state = {
+            name: np.concatenate([parts[shard] for shard in sorted(parts) if shard.name == name]).reshape(array.shape)
+            for name, array in shapes.items()
+        }
+
+    def _own(self, state):
+        """What a snapshot takes: a share of each flat array, by the hosts that the layout splits the state over."""
+        layout = self._layout
+        hosts = {None: 1, "data": self._hosts, "fsdp": self._hosts // layout.num_slices}[layout.state_axis]
+        own = {}
+        for name, array in state.items():
+            start, stop = (array.size * (self._rank % hosts + end) // hosts for end in (0, 1))
+            own[Shard(name, ((start, stop),), array.itemsize)] = array.ravel()[start:stop]
+        return own
 
     def start_save(self, location):
         point("start_save")

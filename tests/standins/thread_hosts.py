@@ -13,6 +13,7 @@ from ray.exceptions import RayActorError
 
 from tpu_ray import frameworks
 from tpu_ray.core.messages import Call, Exited, PreemptionNotice, Reply, Stack
+from tpu_ray.host import snapshots
 from tpu_ray.host.status import StatusBuffer
 from tpu_ray.runtime import context
 from tpu_ray.runtime.main import Finished, run_call
@@ -128,7 +129,9 @@ class ThreadRuntime:
         progress = ProgressReporter(self.send, self.buffer.slot.put)
         framework = frameworks.framework_class(self.config.framework)(self.config, progress)
         runtime = context.this_runtime()
-        context.Runtime.__init__(runtime, self.config, framework, self, progress, None)
+        context.Runtime.__init__(
+            runtime, self.config, framework, self, progress, None, self.actor.snapshots.files.descriptors
+        )
         progress.announce()
         while True:
             self.wait(lambda: self.inbox, "channel.receive()")
@@ -196,6 +199,8 @@ class ScriptedActor:
     def __init__(self, pod, node):
         self.pod, self.node, self.runtime = pod, node, None
         self.dead = self.silent = False
+        self.snapshots = snapshots.HostSnapshots()
+        pod.actors.append(self)
         self.delayed = None
         """While this is a list, the answers to calls gather in it, each as a function that delivers it."""
         self._calls, self._polls, self._unanswered, self._answered_at = [], [], [], 0
@@ -273,7 +278,14 @@ class ScriptedActor:
         self.runtime.end()
         return "", self.runtime.buffer.exited
 
-    _close = _stop
+    def _close(self):
+        self._stop()
+        self.snapshots.release()
+
+    def _with_snapshots(self, method, *args):
+        for action in self.pod.asked.pop((self.node.node_id, method.__name__), []):
+            action(self)
+        return method(self.snapshots, *args)
 
     def _inspect(self):
         return self.runtime.buffer.progress(), self.runtime.stack()

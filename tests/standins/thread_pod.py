@@ -3,10 +3,11 @@
 All that the driver does is real, and so is all that a runtime does with a call. Ray and the processes are not.
 """
 
+import os
 import threading
 from collections import Counter
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from queue import Empty, SimpleQueue
@@ -20,14 +21,16 @@ from tpu_ray import frameworks
 from tpu_ray.checkpoint import writer
 from tpu_ray.core import files
 from tpu_ray.core.clock import Clock
+from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.files import Folder
 from tpu_ray.core.timeouts import Timeouts
-from tpu_ray.gang import actors, metrics
+from tpu_ray.gang import actors, metrics, resizing
 from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.gang import Gang
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.preflight import Preflight
 from tpu_ray.gang.spec import GangSpec
+from tpu_ray.host import snapshots
 from tpu_ray.runtime import context
 from tpu_ray.slices.inventory import EMULATED_LABEL, WORKER_LABEL, LiveSlice, TpuNode
 from tpu_ray.slices.shape import resolve_slice
@@ -49,9 +52,9 @@ class _Handle:
 
 
 class _Actors(actors.ActorGroup):
-    def __init__(self, pod, reservation, spec):
+    def __init__(self, pod, reservations, spec):
         self._pod = pod
-        super().__init__(reservation, spec)
+        super().__init__(reservations, spec)
 
     def store(self, data):
         return data
@@ -61,24 +64,42 @@ class _Actors(actors.ActorGroup):
 
 
 class _Provider:
-    """A cloud that always has a new slice."""
+    """A cloud that has new slices, while its stock lasts."""
 
     job_id = "01000000"
 
     def __init__(self, pod):
         self._pod, self._ports = pod, count(1)
 
-    def reserve(self, spec, avoid, *, replacing):
+    def reserve(self, spec, counts, avoid, *, replacing, like):
+        pod = self._pod
+        while pod.stock is not None and pod.stock < min(counts):
+            if not pod.while_waiting:
+                raise GangError(Diagnosis(Cause.SLICE_BUSY, "no slice is free", "Wait."))
+            pod.while_waiting.pop(0)(list(pod.held))
+        taken = max(own for own in counts if pod.stock is None or own <= pod.stock)
+        pod.stock = pod.stock and pod.stock - taken
+        return _Actors(pod, [self._new_slice(spec.shape) for _ in range(taken)], spec)
+
+    def _new_slice(self, shape):
         name, nodes = f"slice-{len(self._pod.slices)}", []
-        for worker_id in range(spec.shape.hosts):
+        for worker_id in range(shape.hosts):
             labels = {EMULATED_LABEL: "true", WORKER_LABEL: str(worker_id)}
             nodes.append(TpuNode(f"{name}-{worker_id}", "127.0.0.1", next(self._ports), labels, {"TPU": 4}))
-        self._pod.slices.append(LiveSlice(name, spec.shape, nodes))
-        reservation = SimpleNamespace(slices=self._pod.slices[-1:], nodes=nodes, release=lambda: None)
-        return _Actors(self._pod, reservation, spec)
+        self._pod.slices.append(LiveSlice(name, shape, nodes))
+        self._pod.held.append(name)
+        return SimpleNamespace(live=self._pod.slices[-1], release=partial(self._pod.held.remove, name))
 
     def count_free(self, shape, avoid):
-        return self._pod.free_slices
+        return self._pod.free_slices if self._pod.stock is None else self._pod.stock
+
+    @contextmanager
+    def looking_for(self, like, count):
+        def look(avoid):
+            self._pod.looks += 1
+            return [SimpleNamespace(members=[SimpleNamespace(node_id=at)]) for at in range(self._pod.stock or 0)]
+
+        yield look
 
     def draining_nodes(self):
         return set()
@@ -141,16 +162,31 @@ class Recorder(Observer):
 class ThreadPod:
     """Use it inside `without_ray`."""
 
-    def __init__(self, name="v4-16", *, peers_complain=False, **timeouts):
-        """A collective that has lost a peer hangs, as on a TPU, or with `peers_complain` raises, as on gloo."""
+    def __init__(self, name="v4-16", *, peers_complain=False, num_slices=1, min_slices=None, stock=None, **timeouts):
+        """A collective that has lost a peer hangs, as on a TPU, or with `peers_complain` raises, as on gloo.
+
+        `stock` is how many slices the cloud has. Without it, there is always another.
+        """
         self.changed = threading.Condition()
         self.peers_complain, self.free_slices = peers_complain, 0
+        self.stock, self.held, self.actors, self.looks = stock, [], [], 0
+        self.asked = {}
+        """By node id and method of `HostSnapshots`: what to do with the actor, just before it is next asked that."""
+        self.while_waiting = []
+        """Each is called, with the slices that are held, in place of one wait for slices."""
         self.slices, self.runtimes, self.lost = [], [], set()
         self.script, self.visits, self.collectives = {}, Counter(), {}
         self.clock = VirtualClock(self)
         self.seen = Recorder(self.clock)
         limits = Timeouts.of(TIMEOUTS | timeouts)
-        spec = GangSpec(resolve_slice(name), "numpy", skip_checks=["chips_free"], timeouts=limits)
+        spec = GangSpec(
+            resolve_slice(name),
+            "numpy",
+            skip_checks=["chips_free"],
+            timeouts=limits,
+            num_slices=num_slices,
+            min_slices=min_slices,
+        )
         self.controller = _Controller(spec, self.seen, _Provider(self), self.clock)
         self.gang = Gang(self.controller)
 
@@ -165,6 +201,8 @@ class ThreadPod:
         for runtime in self.runtimes:
             runtime.end()
             runtime.buffer.close()
+        for descriptor in [own for actor in self.actors for own in actor.snapshots.files.descriptors]:
+            os.close(descriptor)
         _pods.remove(self)
 
     def at(self, name, rank, action, visit=1):
@@ -203,6 +241,8 @@ def _wait(refs, num_returns, timeout):
 
 def _get(refs, timeout=None):
     if not isinstance(refs, list):
+        if not refs.done():
+            raise GetTimeoutError
         return refs.result()
     if futures.wait(refs, _GLANCE_S).not_done:
         raise GetTimeoutError
@@ -238,6 +278,8 @@ def without_ray(patch):
     )
     little_ray.exceptions = ray.exceptions
     patch.setattr(actors, "ray", little_ray)
+    patch.setattr(snapshots, "ray", little_ray)
+    patch.setattr(resizing, "_POLL_S", _GLANCE_S)
     patch.setattr(actors, "answers", lambda address, port: port not in _pods[-1].lost)
     patch.setattr(metrics, "open_gauges", lambda: len)
     patch.setattr(context, "_runtime", PerThread())

@@ -45,8 +45,14 @@ class Linear:
 
 
 def train(pod, workload=Linear, arguments=(), **config):
-    config = tpu_ray.TrainConfig(**{"steps": STEPS, "batch_size": 16, "checkpoint_every": 4, **config})
+    # By default, the machine's speed would decide at which steps there are snapshots.
+    defaults = {"steps": STEPS, "batch_size": 16, "checkpoint_every": 4, "snapshot_every": "off"}
+    config = tpu_ray.TrainConfig(**defaults | config)
     return tpu_ray.train(pod.gang, partial(workload, **dict(arguments)), config)
+
+
+def restores(pod):
+    return [(event["step"], event["source"]) for event in pod.events("restored")]
 
 
 def saved_steps(folder):

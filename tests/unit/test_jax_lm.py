@@ -197,7 +197,7 @@ def test_the_rate_warms_up_decays_and_then_stays():
 
 @pytest.mark.parametrize("name", ["tiny", "1b", "8b"])
 def test_presets_satisfy_the_typed_schema(name):
-    model = {key: value for key, value in preset(name).items() if key != "_mesh_"}
+    model = {key: value for key, value in preset(name).items() if key not in ("_mesh_", "_checkpoint_every_")}
     typed = OmegaConf.merge(OmegaConf.structured(ModelConfig), model)
     assert OmegaConf.to_object(typed) == ModelConfig.from_dict(preset(name))
 

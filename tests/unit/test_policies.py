@@ -11,7 +11,7 @@ from tpu_ray.gang.policies import Failure, RetryPolicy, ScalingPolicy
 
 def actions(policy, history, max_per_slice=3):
     def action(so_far):
-        return ScalingPolicy(1, max_per_slice).decide(so_far).action if policy.decide(so_far).retry else "stop"
+        return ScalingPolicy(max_per_slice).decide(so_far).action if policy.decide(so_far).retry else "stop"
 
     return [action(history[: count + 1]) for count in range(len(history))]
 

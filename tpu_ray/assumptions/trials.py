@@ -94,7 +94,7 @@ def _reserve_isolated(gang: GangController) -> bool:
     """It takes new actors, as a fork server keeps its variables. Another job may get the slice in between."""
     env = {name: value for name, value in gang.spec.env.items() if not ties_to_other_hosts(name)}
     gang.spec = replace(gang.spec, isolated=True, env=env)
-    gang.leave(())
+    gang.release()
     return _attempt(gang.reserve) is None
 
 

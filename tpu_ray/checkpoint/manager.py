@@ -37,13 +37,16 @@ class CheckpointManager:
     def __init__(self, gang: GangController, location: str, claim: Claim, keep: int) -> None:
         self.location, self.claim = CheckpointStore(location).location, claim
         self.step: int | None = None
-        """The newest step that is being saved, or was saved or restored, by these runtimes."""
+        """The newest step that is being saved, or was saved or restored, by this launch."""
+        self.has_lost_save = False
+        """The last save that was begun went with its runtimes."""
         self.input_position: dict[str, Any] | None = None
         """What was saved with the restored step."""
         self._gang, self._keep = gang, keep
         self._token = uuid.uuid4().hex
         self._writers: WorkerGroup
         self._save = _Save.DONE
+        self._step_before: int | None = None
         self._doubted: set[int] = set()
         self._passed_over: set[int] = set()
         self._history: list[dict[str, Any]] = []
@@ -66,15 +69,24 @@ class CheckpointManager:
         """For a look before anything is compiled. None if there is no checkpoint."""
         return self._in_store(writer.newest_record)
 
-    def restore(self, writers: WorkerGroup, inspect: Callable[[int], StateCheck], *, must: bool) -> int:
-        """Loads the newest whole checkpoint and gives its step, or else 0. `must` refuses if all are damaged.
-
-        Saves go through the same `writers` from now on.
-        """
-        if self.step is not None:
+    def attach(self, writers: WorkerGroup) -> None:
+        """Saves go through these from now on. One that was under way has either been committed, or is given up."""
+        self._writers = writers
+        if self._save is not _Save.DONE:
             self._in_store(writer.discard, self.step, self._token)
+            if self.step not in self._steps():
+                self.step, self.has_lost_save = self._step_before, True
+                self._history = self._to_commit[1] + self._history
+            self._save = _Save.DONE
+
+    def rewind(self, step: int) -> None:
+        """To a state that has come from memory."""
+        self._history = [entry for entry in self._history if entry["step"] <= step]
+
+    def restore(self, inspect: Callable[[int], StateCheck], *, must: bool) -> int:
+        """Loads the newest whole checkpoint and gives its step, or else 0. `must` refuses if all are damaged."""
         steps = self._steps()
-        self.step, self._history, self._save, self._writers = None, [], _Save.DONE, writers
+        self.step, self._history, self.has_lost_save = None, [], False
         self.input_position = None
         for step in steps:
             try:
@@ -98,12 +110,12 @@ class CheckpointManager:
 
     def start_save(self, step: int, checksums: dict[str, int], input_position: dict[str, Any]) -> None:
         self.finish()
-        self.step = step
+        self._step_before, self.step, self.has_lost_save = self.step, step, False
         self._passed_over.discard(step)
-        self._writers.run(CheckpointWriter.start_save, self.location, step, self._token)
         record = {"checksums": checksums, "settings": dict(self.claim.settings), "input": input_position}
         self._to_commit = record, self._history
         self._save, self._history = _Save.WRITING, []
+        self._writers.run(CheckpointWriter.start_save, self.location, step, self._token)
 
     def commit(self) -> None:
         """Waits for nothing. The hosts do, if they are still writing."""

@@ -1,4 +1,4 @@
-"""Takes whole slices with one placement group."""
+"""Takes whole slices with a placement group for each, so that one can go and the others stay."""
 
 import getpass
 import os
@@ -6,8 +6,8 @@ import random
 import socket
 import time
 import uuid
-from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import ray
@@ -32,15 +32,10 @@ _REDIAL_S = 5
 
 @dataclass(frozen=True)
 class Reservation:
-    """A placement group, and the slices that it holds."""
+    """A placement group, and the slice that it holds. Its bundles are in the order of the slice's members."""
 
     group: PlacementGroup
-    slices: list[LiveSlice]
-
-    @property
-    def nodes(self) -> list[TpuNode]:
-        """By rank, which is also the order of the group's bundles."""
-        return [node for live in self.slices for node in live.members]
+    live: LiveSlice
 
     def release(self) -> None:
         remove_placement_group(self.group)
@@ -48,28 +43,34 @@ class Reservation:
 
 def reserve_slices(
     shape: SliceShape,
-    count: int,
+    counts: Sequence[int],
     timeouts: Timeouts,
     status: Callable[[str], None],
     avoid: Callable[[], Collection[str]],
     *,
     replacing: bool = False,
-) -> Reservation:
-    """All or nothing. When `replacing` a lost slice, it waits as if there were an autoscaler."""
+    like: SliceShape | None = None,
+) -> list[Reservation]:
+    """The largest of `counts` that is free, all or nothing. It waits for the smallest, unless that is 0.
+
+    When `replacing` a lost slice, it waits as if there were an autoscaler. `like` is the form of those already held.
+    """
     require_supported_ray(shape)
-    started = time.monotonic()
+    started, count = time.monotonic(), min(counts)
     shown, shown_at = "", started
     silent: set[str] = set()
     with ExitStack() as requests:
         request, dial_at = None, started
         while True:
             slices = survey({*avoid(), *silent}, request)
-            free = [live for live in slices if live.shape.name == shape.name and live.state == "free"]
-            if chosen := _choose(free, count):
+            free = [live for live in _free(slices, shape) if like in (None, live.shape)]
+            if chosen := next(filter(None, (_choose(free, own) for own in sorted(counts, reverse=True) if own)), None):
                 requests.close()
                 request = None
-                if reservation := _try_to_place(chosen):
-                    return reservation
+                if reservations := _try_to_place(chosen):
+                    return reservations
+            if not count:
+                return []
             if time.monotonic() >= dial_at:
                 silent = silent_nodes(live for live in slices if live.shape.name == shape.name)
                 dial_at = time.monotonic() + _REDIAL_S
@@ -94,6 +95,28 @@ def reserve_slices(
             time.sleep(_POLL_S)
 
 
+@contextmanager
+def looking_for(like: SliceShape, count: int) -> Iterator[Callable[[Collection[str]], list[LiveSlice]]]:
+    """Gives what finds free slices of this form, apart from some nodes. Meanwhile an autoscaler is asked for them."""
+    with ExitStack() as requests:
+        request = None
+
+        def look(avoid: Collection[str]) -> list[LiveSlice]:
+            nonlocal request
+            slices = survey(avoid, request)
+            free = [live for live in _free(slices, like) if live.shape == like and not silent_nodes([live])]
+            if len(free) < count and not request and autoscaler_could_add(like, slices):
+                request = _request_heads(like, count)
+                requests.callback(remove_placement_group, request)
+            return free
+
+        yield look
+
+
+def _free(slices: list[LiveSlice], shape: SliceShape) -> list[LiveSlice]:
+    return [live for live in slices if live.shape.name == shape.name and live.state == "free"]
+
+
 def _choose(free: list[LiveSlice], count: int) -> list[LiveSlice] | None:
     """Slices of one form. Shuffled, so that drivers that race rarely want the same one."""
     for first in random.SystemRandom().sample(free, len(free)):
@@ -103,22 +126,29 @@ def _choose(free: list[LiveSlice], count: int) -> list[LiveSlice] | None:
     return None
 
 
-def _try_to_place(slices: list[LiveSlice]) -> Reservation | None:
-    bundles, selectors = [], []
-    for live in slices:
-        for node in live.members:
-            wanted = ("TPU", head_resource(live.shape))
-            bundles.append({name: node.resources[name] for name in wanted if name in node.resources})
-            selectors.append({SLICE_LABEL: live.name, "ray.io/node-id": node.node_id})
-            if node.resources.get("TPU") not in (1, 2, 4, 8):
-                raise GangError(_unusable_count(live, node))
-    group = placement_group(bundles, "STRICT_SPREAD", name=_holder_name(), bundle_label_selector=selectors)
+def _try_to_place(slices: list[LiveSlice]) -> list[Reservation] | None:
     with ExitStack() as undo:
-        undo.callback(remove_placement_group, group)
-        if not group.wait(_PLACEMENT_S):
-            return None
+        reservations = []
+        # One after the other and by name, so that of two drivers that want the same slices, one gets them all.
+        for live in slices:
+            reservations.append(Reservation(_request(live), live))
+            undo.callback(reservations[-1].release)
+            if not reservations[-1].group.wait(_PLACEMENT_S):
+                return None
         undo.pop_all()
-    return Reservation(group, slices)
+    return reservations
+
+
+def _request(live: LiveSlice) -> PlacementGroup:
+    bundles, selectors = [], []
+    for node in live.members:
+        wanted = ("TPU", head_resource(live.shape))
+        bundles.append({name: node.resources[name] for name in wanted if name in node.resources})
+        selectors.append({SLICE_LABEL: live.name, "ray.io/node-id": node.node_id})
+        if node.resources.get("TPU") not in (1, 2, 4, 8):
+            raise GangError(_unusable_count(live, node))
+    group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", _holder_name(), bundle_label_selector=selectors)
+    return group
 
 
 def _request_heads(shape: SliceShape, count: int) -> PlacementGroup:

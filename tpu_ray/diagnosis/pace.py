@@ -5,11 +5,15 @@ from statistics import fmean, median
 
 from tpu_ray.core.errors import Cause, Diagnosis, Severity
 from tpu_ray.core.messages import Progress
+from tpu_ray.core.settings import setting
 
 STEPS_COMPARED = 20
 _RECOMPILES_TOLERATED = 4
 _NOTICEABLE_SHARE = 0.25
 _NOTICEABLE_S = 0.01
+_SAVING_SHARE = 0.05
+# Saves of a shorter run cost too little to mention.
+_SAVES_JUDGED_AFTER_S = 60
 
 
 def diagnose_slow_host(own_work_s: Sequence[Sequence[float]], step_s: float) -> Diagnosis | None:
@@ -54,5 +58,16 @@ def diagnose_recompiling(progress: Sequence[Progress]) -> Diagnosis | None:
         f"the step keeps recompiling: {progress[hosts[0]].recompiles} of the recent steps compiled something",
         "Pad batches to one shape, and jit once, outside the loop. JAX_LOG_COMPILES=1 shows what is compiled.",
         hosts,
+        severity=Severity.WARNING,
+    )
+
+
+def diagnose_slow_saves(saving_s: float, training_s: float) -> Diagnosis | None:
+    if training_s + saving_s < _SAVES_JUDGED_AFTER_S or saving_s <= _SAVING_SHARE * (training_s + saving_s):
+        return None
+    return Diagnosis(
+        Cause.STORAGE_ERROR,
+        f"saving takes {saving_s / (training_s + saving_s):.0%} of the time: {saving_s:.0f} s so far",
+        f"Save less often, as with {setting('checkpoint_every')}=15m. Snapshots in memory cover most failures.",
         severity=Severity.WARNING,
     )

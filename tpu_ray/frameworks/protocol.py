@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from tpu_ray.core.errors import Diagnosis
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase, Raised
@@ -14,10 +15,14 @@ from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.slices.shape import SliceShape
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from tpu_ray.frameworks.stored import StoredArrays
     from tpu_ray.workload import Workload
 
 ImportHook = Callable[[str, Callable[[ModuleType], None]], None]
+Box = tuple[tuple[int, int], ...]
+"""Where a part starts and stops, in each dimension."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,22 @@ class Pieces:
     shape: tuple[int, ...]
     parts: list[tuple[tuple[slice, ...], Any]]
     """Where each NumPy array goes in the whole."""
+
+
+class Shard(NamedTuple):
+    """The part of an array that a device holds."""
+
+    name: str
+    box: Box
+    itemsize: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(stop - start for start, stop in self.box)
+
+    @property
+    def num_bytes(self) -> int:
+        return prod(self.shape) * self.itemsize
 
 
 @dataclass(frozen=True)
@@ -146,6 +167,15 @@ class Engine(Protocol):
 
     def export(self, folder: Path | None) -> None:
         """All hosts gather the state. The one that is given a folder calls the workload's `export` with a copy."""
+
+    def shards(self) -> list[Shard]:
+        """Those of this host's devices, each once. There need be no state yet."""
+
+    def copy_shards(self) -> tuple[dict[Shard, "np.ndarray"], bytes]:
+        """Their content, good until the next step, and all of the state that is no array. No host is waited for."""
+
+    def load_shards(self, read: Callable[[Shard], "np.ndarray"], values: bytes) -> None:
+        """Makes the state of them. `read` gives a shard's bytes."""
 
     def start_save(self, location: str) -> None: ...
 

@@ -13,9 +13,7 @@ import numpy as np
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import Folder, is_remote, open_file, read_ranges, size_and_stamp
 from tpu_ray.frameworks.partitioning import path_parts
-
-Box = tuple[tuple[int, int], ...]
-"""Where a part starts and stops, in each dimension."""
+from tpu_ray.frameworks.protocol import Box as Box
 
 ORBAX_METADATA = "_METADATA"
 

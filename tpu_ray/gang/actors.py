@@ -1,10 +1,11 @@
-"""One actor on each host of a reservation."""
+"""One actor on each host of the slices that are reserved."""
 
+import copy
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import ray
@@ -20,6 +21,7 @@ from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.actor import THREADS, HostActor, unmap
 from tpu_ray.host.visible_chips import REWRITTEN_BY_RAY
+from tpu_ray.slices.inventory import LiveSlice
 
 # One a second from every host, they would bury the calls in the dashboard's list of tasks.
 ray.method(enable_task_events=False)(HostActor.poll)
@@ -38,18 +40,47 @@ def probe(actor: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -
     return actor.probe.options(name=function.__name__).remote(function, *args, **kwargs)
 
 
+def with_snapshots(actor: Any, method: Callable[..., Any], *args: Any) -> Any:
+    """Starts a method of `HostSnapshots` in the actor."""
+    return actor.with_snapshots.options(name=f"snapshots: {method.__name__}").remote(method, *args)
+
+
 def _errors(outcomes: list[Any]) -> dict[int, Exception]:
     return {rank: outcome for rank, outcome in enumerate(outcomes) if isinstance(outcome, Exception)}
 
 
 class ActorGroup:
-    """The actors of a reservation, by rank, and the ways to ask them things apart from calls."""
+    """The actors of some slices, by rank, and the ways to ask them things apart from calls."""
 
-    def __init__(self, reservation: Reservation, spec: GangSpec) -> None:
-        self.reservation = reservation
-        self.nodes = reservation.nodes
-        self._spec = spec
+    def __init__(self, reservations: list[Reservation], spec: GangSpec) -> None:
+        self.reservations, self._spec = reservations, spec
+        self.nodes = [node for live in self.slices for node in live.members]
         self.handles = [self._create(rank) for rank in range(len(self.nodes))]
+        self._rehearsed_losses: set[str] = set()
+
+    @property
+    def slices(self) -> list[LiveSlice]:
+        return [reservation.live for reservation in self.reservations]
+
+    def slice_of(self, rank: int) -> int:
+        return rank // self.slices[0].shape.hosts
+
+    def ranks_of(self, slices: Iterable[int]) -> list[int]:
+        each = self.slices[0].shape.hosts
+        return [rank for index in slices for rank in range(index * each, (index + 1) * each)]
+
+    def part(self, slices: Collection[int]) -> Self:
+        """The same actors, on these slices only, and ranked anew."""
+        part, ranks = copy.copy(self), self.ranks_of(slices)
+        part.reservations = [self.reservations[index] for index in slices]
+        part.nodes, part.handles = [self.nodes[rank] for rank in ranks], [self.handles[rank] for rank in ranks]
+        return part
+
+    def joined(self, other: "ActorGroup") -> Self:
+        whole = copy.copy(self)
+        whole.reservations = self.reservations + other.reservations
+        whole.nodes, whole.handles = self.nodes + other.nodes, self.handles + other.handles
+        return whole
 
     @property
     def round_s(self) -> float:
@@ -82,6 +113,15 @@ class ActorGroup:
     def kill(self, rank: int) -> None:
         ray.kill(self.handles[rank])
 
+    def rehearse_loss(self, index: int) -> None:
+        """Ends the slice's actors, and has their nodes count as lost."""
+        for rank in self.ranks_of([index]):
+            self._rehearsed_losses.add(self.nodes[rank].node_id)
+            self.kill(rank)
+
+    def is_rehearsing_loss(self, rank: int) -> bool:
+        return self.nodes[rank].node_id in self._rehearsed_losses
+
     def try_all(self, request: Request, timeout_s: float, leaving_out: Collection[int] = ()) -> list[Any]:
         """Each host's answer, or the exception that stands in for it."""
         refs = [None if rank in leaving_out else request(rank, actor) for rank, actor in enumerate(self.handles)]
@@ -97,8 +137,8 @@ class ActorGroup:
                 outcomes.append(error)
         return outcomes
 
-    def ask_all(self, request: Request) -> list[Any]:
-        outcomes = self.try_all(request, self._spec.timeouts.actor_s)
+    def ask_all(self, request: Request, timeout_s: float | None = None) -> list[Any]:
+        outcomes = self.try_all(request, timeout_s or self._spec.timeouts.actor_s)
         if findings := first_causes(self.diagnose(_errors(outcomes))):
             raise GangError(findings[0], findings)
         return outcomes
@@ -129,7 +169,7 @@ class ActorGroup:
             return Diagnosis(Cause.BAD_ENVIRONMENT, summary, "Correct the runtime_env.", [rank], str(error))
         node = self.nodes[rank]
         # Ray takes many seconds to declare a node dead, and its port tells at once.
-        node_answers = answers(node.address, node.raylet_port)
+        node_answers = not self.is_rehearsing_loss(rank) and answers(node.address, node.raylet_port)
         preempted = isinstance(error, RayActorError) and error.preempted
         return diagnose_failure(rank, Unreachable(str(error), node_answers, preempted), "")
 
@@ -143,12 +183,13 @@ class ActorGroup:
             for actor in self.handles:
                 with suppress(RayError, ValueError):
                     ray.kill(actor)
-            self.reservation.release()
+            self._rehearsed_losses.difference_update(node.node_id for node in self.nodes)
+            for reservation in self.reservations:
+                reservation.release()
 
     def _create(self, rank: int) -> Any:
-        node = self.nodes[rank]
-        slice_name = self.reservation.slices[rank * len(self.reservation.slices) // len(self.nodes)].name
-        title = f"{slice_name} worker {node.worker_id}"
+        node, reservation = self.nodes[rank], self.reservations[self.slice_of(rank)]
+        title = f"{reservation.live.name} worker {node.worker_id}"
         job_variables = ray.get_runtime_context().runtime_env.get("env_vars", {})
         job_masks = {name: job_variables[name] for name in REWRITTEN_BY_RAY if name in job_variables}
         secrets = [*self._spec.secrets, *secrets_in_env(job_variables)]
@@ -159,5 +200,7 @@ class ActorGroup:
             num_cpus=0,
             max_concurrency=THREADS,
             resources={"TPU": node.resources["TPU"]},
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self.reservation.group, rank),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(
+                reservation.group, rank % reservation.live.shape.hosts
+            ),
         ).remote(title, self._spec.python, dict(self._spec.env), job_masks, secrets)

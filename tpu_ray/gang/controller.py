@@ -1,7 +1,7 @@
-"""A gang's life: reserve, check, start, restart, move, release. `Gang` is its public interface."""
+"""A gang's life: reserve, check, start, restart, change slices, release. `Gang` is its public interface."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from tpu_ray.slices.inventory import LiveSlice
 
 # A node that was announced for maintenance may survive it, and is fit for use again.
 _AVOID_S = 300
+_REHEARSED_LOSS_S = 10
 _UNWIND_S = 10
 _RELEASED = "The gang has been released. Reserve a new one."
 
@@ -44,6 +45,10 @@ class GangController:
         self, spec: GangSpec, observer: Observer, provider: SliceProvider | None = None, clock: Clock | None = None
     ) -> None:
         self.spec, self.clock = spec, clock or Clock()
+        self.sizes = range(spec.min_slices or spec.num_slices, spec.num_slices + 1)
+        """The numbers of slices that it was asked to work with. `spec` has the number that it holds."""
+        self.leaving: list[tuple[ActorGroup, set[int]]] = []
+        """Slices that have been set aside, each with its ranks that don't answer. Their snapshots can still be read."""
         self.provider = provider or SliceProvider(observer.status, lambda lost: self.on_head_lost(lost))
         self.observer = MeteredObserver(observer)
         self.objects = SpawnedObjects()
@@ -68,7 +73,7 @@ class GangController:
 
     @property
     def slices(self) -> list[LiveSlice]:
-        return self.hosts.reservation.slices
+        return self.hosts.slices
 
     @property
     def num_hosts(self) -> int:
@@ -82,13 +87,17 @@ class GangController:
     def holds_slice(self) -> bool:
         return self._hosts is not None
 
+    @property
+    def is_elastic(self) -> bool:
+        return len(self.sizes) > 1
+
     def running(self) -> CallDispatcher:
         if self.dispatcher is None:
             raise RuntimeError("The gang has no runtimes. Call gang.restart()." if self._hosts else _RELEASED)
         return self.dispatcher
 
     def nodes_to_avoid(self) -> list[str]:
-        return [node_id for node_id, until in self._avoid_until.items() if until > self.clock.now()]
+        return [node_id for node_id, until in list(self._avoid_until.items()) if until > self.clock.now()]
 
     def notices(self) -> dict[int, PreemptionNotice]:
         """Preemptions that have been announced, by rank. One host's takes the whole slice."""
@@ -97,11 +106,51 @@ class GangController:
         ranks = [rank for rank, node in enumerate(self.hosts.nodes) if node.node_id in draining]
         return {**(self.dispatcher.notices if self.dispatcher else {}), **dict.fromkeys(ranks, drained)}
 
-    def reserve(self, *, replacing: bool = False) -> None:
-        self._hosts, self._preflight = self.provider.reserve(self.spec, self.nodes_to_avoid, replacing=replacing), None
-        self.observer.placed(self.slices, self.provider.job_id)
-        for secrets in self.hosts.ask_all(lambda _, actor: actor.inherited_secrets.remote()):
-            remember_all(secrets)
+    def reserve(self) -> None:
+        self.add_slices(self.sizes)
+        if (held := self.spec.num_slices) < self.sizes[-1]:
+            self.observer.status(f"Starting with {held} of {self.sizes[-1]} slices")
+
+    def add_slices(self, counts: Sequence[int], *, replacing: bool = False) -> None:
+        """As many as `reserve_slices` gives, ranked after those that are held. If any come, the runtimes end."""
+        like = self._hosts.slices[0].shape if self._hosts else None
+        added = self.provider.reserve(self.spec, counts, self.nodes_to_avoid, replacing=replacing, like=like)
+        if added.nodes:
+            self._hold(self._hosts.joined(added) if self._hosts else added)
+            for secrets in self.hosts.ask_all(lambda _, actor: actor.inherited_secrets.remote()):
+                remember_all(secrets)
+
+    def set_aside(self, slices: Collection[int]) -> None:
+        """Ends the runtimes, and goes on without these slices. They stay reserved until `release_leaving`."""
+        if not slices:
+            return
+        hosts, dispatcher = self.hosts, self.dispatcher
+        kept = [index for index in range(len(hosts.slices)) if index not in slices]
+        try:
+            self._hold(hosts.part(kept) if kept else None)
+        finally:
+            silent = dispatcher.unreachable if dispatcher else ()
+            ranks = enumerate(hosts.ranks_of(slices))
+            self.leaving.append((hosts.part(slices), {own for own, rank in ranks if rank in silent}))
+
+    def release_leaving(self) -> None:
+        while self.leaving:
+            hosts, unreachable = self.leaving.pop()
+            hosts.close(unreachable)
+
+    def avoid(self, ranks: Collection[int]) -> None:
+        """Keeps away from these hosts for a while, once they have been given up."""
+        hosts, now = self.hosts, self.clock.now()
+        for rank in ranks:
+            wait_s = _REHEARSED_LOSS_S if hosts.is_rehearsing_loss(rank) else _AVOID_S
+            self._avoid_until[hosts.nodes[rank].node_id] = now + wait_s
+
+    def release(self) -> None:
+        """Gives all slices up. It can reserve again."""
+        try:
+            self.set_aside(range(len(self._hosts.slices) if self._hosts else 0))
+        finally:
+            self.release_leaving()
 
     def check(self) -> Preflight:
         """Runs once for each set of hosts. Raises, with all findings, if any is an error."""
@@ -140,11 +189,6 @@ class GangController:
                 self.dispatcher.stop(finding)
                 raise GangError(finding)
         self._send_code(self.dispatcher)
-
-    def leave(self, ranks: Collection[int]) -> None:
-        """Gives the slice up, and keeps away from these hosts of it."""
-        self._avoid_until |= {self.hosts.nodes[rank].node_id: self.clock.now() + _AVOID_S for rank in ranks}
-        self._release()
 
     def submit(
         self,
@@ -193,7 +237,7 @@ class GangController:
     def close(self) -> None:
         self._closing.set()
         try:
-            self._release()
+            self.release()
         finally:
             self.provider.close()
             self.observer.close()
@@ -208,14 +252,17 @@ class GangController:
                 packed = pack(write_code, (chunk,), {}, self.hosts, self.objects.reduce, None)
                 dispatcher.submit(GangCall("write_code", packed, Kind.SETUP, self.spec.timeouts.actor_s, "actor_s"))
 
-    def _release(self) -> None:
-        hosts, self._hosts = self._hosts, None
+    def _hold(self, hosts: ActorGroup | None) -> None:
+        self._hosts, self._preflight = hosts, None
         try:
-            self.stop_runtimes("the gang was released while this call was running")
+            self.stop_runtimes(
+                f"the gang {'changed its slices' if hosts else 'was released'} while this call was running"
+            )
         finally:
-            dispatcher, self.dispatcher = self.dispatcher, None
-            if hosts:
-                hosts.close(dispatcher.unreachable if dispatcher else ())
+            self.dispatcher = None
+        if hosts:
+            self.spec = replace(self.spec, num_slices=len(hosts.slices), min_slices=None)
+            self.observer.placed(hosts.slices, self.provider.job_id)
 
     def _retire_runtimes(self) -> None:
         self.stop_runtimes("the gang was restarted while this call was running")

@@ -31,11 +31,14 @@ def reserve(
     isolated: bool = False,
     skip_checks: Collection[str] = (),
     timeouts: Mapping[str, float] | None = None,
+    min_slices: int | None = None,
 ) -> "Gang":
     """Takes an intact, idle slice, checks it, and starts a runtime on each of its hosts."""
     python = None if python is None else str(python)
     shape, env = resolve_slice(name), dict(env or {})
-    spec = GangSpec(shape, framework, env, python, num_slices, skip_checks, Timeouts.of(timeouts), isolated)
+    spec = GangSpec(
+        shape, framework, env, python, num_slices, skip_checks, Timeouts.of(timeouts), isolated, min_slices=min_slices
+    )
     require_connection()
     controller = GangController(spec, observer := _WaitingForOwnSlice(shape.name))
     try:

@@ -24,6 +24,7 @@ OF_GANG = {
     "tpu_ray_step": "The last step that has finished.",
     "tpu_ray_step_time_seconds": "The time that a step takes.",
     "tpu_ray_restarts": "How often the gang's runtimes have been restarted.",
+    "tpu_ray_slices": "The number of slices that the gang holds.",
 }
 OF_DEVICE = {
     "tpu_ray_device_memory_used_bytes": "Device memory in use.",
@@ -70,7 +71,7 @@ class GangMetrics:
     def __init__(self) -> None:
         self.step: int | None = None
         self.step_s: float | None = None
-        self.restarts = 0
+        self.restarts = self.slices = 0
         self.devices: dict[tuple[int, str], DeviceMemory] = {}
         self._reporter: int | None = None
         self._mark: tuple[int, float] | None = None
@@ -146,6 +147,7 @@ class MeteredObserver(Observer):
 
     def placed(self, slices: Sequence[LiveSlice], job_id: str) -> None:
         """Starts to publish, or goes on under the names of other slices."""
+        self.latest.slices, self.latest.devices = len(slices), {}
         self._labels = [
             {"slice": live.name, "emulated": str(live.emulated).lower(), "job_id": job_id}
             for live in slices
@@ -172,8 +174,9 @@ class MeteredObserver(Observer):
     def _samples(self) -> list[Sample]:
         latest, by_rank = self.latest, self._labels
         latest.time_steps()
-        samples = _known(OF_GANG, (latest.step, latest.step_s, latest.restarts), by_rank[0])
-        for reading in list(latest.devices.values()):
+        samples = _known(OF_GANG, (latest.step, latest.step_s, latest.restarts, latest.slices), by_rank[0])
+        # The gang may have changed its size since the labels were taken.
+        for reading in [own for own in list(latest.devices.values()) if own.rank < len(by_rank)]:
             labels = {**by_rank[reading.rank], "rank": str(reading.rank), "device": reading.device}
             samples += _known(OF_DEVICE, (reading.bytes_used, reading.peak_bytes, reading.bytes_limit), labels)
         return samples

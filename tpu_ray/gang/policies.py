@@ -25,6 +25,8 @@ _MAY_PASS = {
 _OUTAGES = (Cause.STORAGE_ERROR, Cause.NETWORK_BLOCKED)
 _BACKOFF_FACTOR = 4
 _MAX_BACKOFF_S = 300
+_HARDWARE = (Cause.HARDWARE_FAULT, Cause.DEVICE_BUSY)
+_LOSS_REMEMBERED_S = 1800
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Failure:
     cause: Cause
     furthest_step: int
     slice_id: str
+    """Of the slice that is to blame."""
     preempted: bool = False
     hosts_gone: bool = False
     permanent: bool = False
@@ -41,6 +44,7 @@ class Failure:
     """The last step at which a save had begun."""
     ran_s: float = 0
     """Since the restart before."""
+    time: float = 0
 
 
 @dataclass(frozen=True)
@@ -115,29 +119,38 @@ class Action(StrEnum):
 
 @dataclass(frozen=True)
 class ScalingDecision:
-    """On how many slices to go on, and whether on others."""
+    """Whether to go on with the slice that has failed."""
 
     action: Action
-    num_slices: int
     reason: str = ""
 
 
 @dataclass(frozen=True)
 class ScalingPolicy:
-    """Decides on what a restart runs. The size is always the one that was asked for."""
+    """Decides when to give a slice up, and when to take one that has appeared."""
 
-    num_slices: int = 1
     max_per_slice: int = 3
     """Failures on one slice after which another is taken, if one is free."""
+    backoff_s: float = 5
 
-    def decide(self, history: Sequence[Failure]) -> ScalingDecision:
+    def decide(self, history: Sequence[Failure], *, can_shrink: bool = False) -> ScalingDecision:
         latest = history[-1]
         if latest.hosts_gone:
-            return ScalingDecision(Action.MOVE, self.num_slices, "a host is gone")
-        here = sum(
-            failure.slice_id == latest.slice_id and not failure.preempted and failure.cause is not Cause.STORAGE_ERROR
+            return ScalingDecision(Action.MOVE, "a host is gone")
+        here = [
+            failure
             for failure in history
-        )
-        if latest.cause in (Cause.HARDWARE_FAULT, Cause.DEVICE_BUSY) or here >= self.max_per_slice:
-            return ScalingDecision(Action.PREFER_MOVE, self.num_slices, "this slice keeps failing")
-        return ScalingDecision(Action.RESTART, self.num_slices)
+            if failure.slice_id == latest.slice_id
+            and not failure.preempted
+            and failure.cause is not Cause.STORAGE_ERROR
+        ]
+        if can_shrink and sum(failure.furthest_step == latest.furthest_step for failure in here) >= self.max_per_slice:
+            return ScalingDecision(Action.MOVE, "this slice keeps failing")
+        if latest.cause in _HARDWARE or len(here) >= self.max_per_slice:
+            return ScalingDecision(Action.PREFER_MOVE, "this slice keeps failing")
+        return ScalingDecision(Action.RESTART)
+
+    def steady_s(self, history: Sequence[Failure], now: float) -> float:
+        """How long a slice must have been free before a run stops to take it. Each recent loss makes that longer."""
+        losses = sum(failure.hosts_gone and now - failure.time < _LOSS_REMEMBERED_S for failure in history)
+        return min(self.backoff_s * float(_BACKOFF_FACTOR) ** min(max(losses - 1, 0), 99), _LOSS_REMEMBERED_S)

@@ -46,7 +46,7 @@ class Preflight:
 
 
 def run_preflight(hosts: ActorGroup, spec: GangSpec) -> Preflight:
-    live = hosts.reservation.slices[0]
+    live = hosts.slices[0]
     facts = _gather(hosts, spec)
     if "chips_free" not in spec.skip_checks and any(host.holders for host in facts):
         hosts.probe_all(wait_for_release, _RELEASE_S)
@@ -100,7 +100,7 @@ def _gather(hosts: ActorGroup, spec: GangSpec) -> list[HostFacts]:
 
 
 def _check_network(hosts: ActorGroup, spec: GangSpec, facts: list[HostFacts]) -> list[Diagnosis]:
-    live = hosts.reservation.slices[0]
+    live = hosts.slices[0]
     coordinator_rank, port = choose_coordinator(hosts, spec)
     plan = plan_links(
         facts,

@@ -17,7 +17,7 @@ _COORDINATOR_PORT = 8482
 
 def _process_id(rank: int, hosts: ActorGroup) -> int:
     """A real slice numbers its processes as it likes, so the emulator must not let them equal the ranks."""
-    return (rank + 1) % len(hosts.nodes) if hosts.reservation.slices[0].emulated else rank
+    return (rank + 1) % len(hosts.nodes) if hosts.slices[0].emulated else rank
 
 
 def choose_coordinator(hosts: ActorGroup, spec: GangSpec) -> tuple[int, int]:
@@ -30,14 +30,14 @@ def choose_coordinator(hosts: ActorGroup, spec: GangSpec) -> tuple[int, int]:
             raise InputError(f"JAX_COORDINATOR_PORT must be a port number, not {given!r}.")
         return rank, port
     # Emulated gangs share one address, and two of them would race for the usual port.
-    preferred = None if hosts.reservation.slices[0].emulated else _COORDINATOR_PORT
+    preferred = None if hosts.slices[0].emulated else _COORDINATOR_PORT
     address = hosts.nodes[rank].address
     return rank, hosts.ask_one(rank, lambda _, actor: probe(actor, free_port, address, preferred))
 
 
 def runtime_configs(hosts: ActorGroup, spec: GangSpec, found: list[Mapping[str, str]]) -> list[RuntimeConfig]:
     """`found` has each host's own variables."""
-    live = hosts.reservation.slices[0]
+    live = hosts.slices[0]
     coordinator_rank, port = choose_coordinator(hosts, spec)
 
     def fresh_variables(rank: int) -> dict[str, str]:

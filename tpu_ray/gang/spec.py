@@ -37,6 +37,8 @@ class GangSpec:
     """Installed packages to ship like local ones, since the runtime's Python may lack them."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """Those that the runtimes are given in other ways than `env`. The hosts mask them in their own logs too."""
+    min_slices: int | None = None
+    """The fewest to go on with. None is `num_slices`."""
 
     def __post_init__(self) -> None:
         if self.framework is not None:
@@ -47,6 +49,11 @@ class GangSpec:
             raise InputError(f"num_slices must be a whole number, not {self.num_slices!r}.")
         if self.num_slices < 1:
             raise InputError(f"num_slices must be at least 1, not {self.num_slices}.")
+        fewest = self.min_slices
+        if fewest is not None and (type(fewest) is not int or not 1 <= fewest <= self.num_slices):
+            raise InputError(
+                f"min_slices must be a whole number from 1 to num_slices, {self.num_slices}, not {fewest!r}."
+            )
         if isinstance(self.skip_checks, str):
             object.__setattr__(self, "skip_checks", [self.skip_checks])
         if unknown := [name for name in self.skip_checks if name not in CHECK_NAMES]:

@@ -25,6 +25,7 @@ from tpu_ray.host.probes.network import Listeners
 from tpu_ray.host.probes.preemption import preemption_notice
 from tpu_ray.host.probes.stack import is_stopped, read_stack
 from tpu_ray.host.process import ForkServer, RuntimeProcess, in_background
+from tpu_ray.host.snapshots import HostSnapshots
 from tpu_ray.host.status import OutputBuffer, StatusBuffer
 from tpu_ray.host.visible_chips import restore_chip_variables
 
@@ -66,6 +67,8 @@ class HostActor:
         self._server: ForkServer | None = None
         self._runtime: RuntimeProcess | None = None
         self._listeners: Listeners | None = None
+        self._left_out: list[str] = []
+        self._snapshots = HostSnapshots()
         self._closed = threading.Event()
         self._output = OutputBuffer()
         self._buffer = StatusBuffer()
@@ -86,6 +89,10 @@ class HostActor:
         """Runs one of our own probes on this host."""
         return function(*args, **kwargs)
 
+    def with_snapshots(self, method: Callable[..., T], *args: Any) -> T:
+        """Runs a method of `HostSnapshots`, for the driver or for another host."""
+        return method(self._snapshots, *args)
+
     def stop_listening(self) -> None:
         if self._listeners:
             self._listeners.close()
@@ -101,17 +108,19 @@ class HostActor:
         """Returns at once; calls queue up until the runtime is there."""
         is_first = self._runtime is None
         self._end_runtime()
-        if self._server and self._server.process.poll() is not None:
+        # Which variables are stale depends on the number of slices.
+        if self._server and (self._server.process.poll() is not None or self._left_out != stale_variables):
             self._server.close()
             self._server = None
         if self._server is None:
+            self._left_out = stale_variables
             inherited = {name: value for name, value in os.environ.items() if name not in stale_variables}
             env = {**inherited, "PYTHONUNBUFFERED": "1", **self._env, "TMPDIR": str(self._folder)}
             python = os.path.expanduser(self._python)
             self._server = ForkServer(python, env, self._output, lambda: self._buffer.has_update.set())
         self._buffer.close()
         self._buffer = StatusBuffer()
-        self._runtime = RuntimeProcess(self._server, config, self._output, self._buffer)
+        self._runtime = RuntimeProcess(self._server, config, self._output, self._buffer, self._snapshots.files)
         self._by_generation = {generation: (self._runtime, self._buffer)}
         if is_first:
             in_background(self._watch_for_notice)
@@ -160,6 +169,7 @@ class HostActor:
         if self._server:
             self._server.end()
         self._buffer.close()
+        self._snapshots.release()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _end_runtime(self) -> None:

@@ -22,6 +22,7 @@ from tpu_ray.host.probes.memory import out_of_memory_kills
 from tpu_ray.host.probes.stack import is_dead
 from tpu_ray.host.status import OutputBuffer, StatusBuffer
 from tpu_ray.runtime.channel import Channel
+from tpu_ray.runtime.snapshot_file import SnapshotFiles
 
 _BOOT = Path(tpu_ray.__file__).parent / "runtime" / "boot.py"
 _BORROWED = {module.__name__: str(Path(module.__file__ or "").parents[1]) for module in (tpu_ray, cloudpickle)}
@@ -105,7 +106,14 @@ class ForkServer:
 class RuntimeProcess:
     """One runtime: sends it calls in order, and relays its messages and its exit."""
 
-    def __init__(self, server: ForkServer, config: RuntimeConfig, output: OutputBuffer, buffer: StatusBuffer) -> None:
+    def __init__(
+        self,
+        server: ForkServer,
+        config: RuntimeConfig,
+        output: OutputBuffer,
+        buffer: StatusBuffer,
+        snapshots: SnapshotFiles,
+    ) -> None:
         """The buffer gets the runtime's messages, and last of all its exit."""
         self.pid: int | None = None
         self._server = server
@@ -117,7 +125,7 @@ class RuntimeProcess:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
         watched, self._alive_pipe = os.pipe()
-        server.fork(config, [theirs.fileno(), watched, *buffer.slot.descriptors])
+        server.fork(config, [theirs.fileno(), watched, *buffer.slot.descriptors, *snapshots.descriptors])
         theirs.close()
         os.close(watched)
         self._life = in_background(self._live)

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +61,7 @@ class Runtime:
     channel: Sender
     progress: ProgressReporter
     code_folder: Path
+    snapshot_descriptors: Sequence[int] = ()
     call_number: int = 0
     attachments: list[bytes] = field(default_factory=list)
     objects: dict[int, Any] = field(default_factory=dict)

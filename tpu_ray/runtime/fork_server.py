@@ -14,7 +14,7 @@ from tpu_ray.runtime.imports import load_libpython
 from tpu_ray.runtime.main import serve, show_stack_on_signal
 
 _MAX_REQUEST = 2**20
-_DESCRIPTORS = 4
+_MAX_DESCRIPTORS = 16
 
 
 def _prepare(config: RuntimeConfig) -> None:
@@ -38,16 +38,19 @@ def _preload(config: RuntimeConfig) -> None:
 
 def main(control_descriptor: int) -> None:
     control = socket.socket(fileno=control_descriptor)
-    prepared = False
+    first: RuntimeConfig | None = None
     while True:
-        request, descriptors, _, _ = socket.recv_fds(control, _MAX_REQUEST, _DESCRIPTORS)
+        request, descriptors, _, _ = socket.recv_fds(control, _MAX_REQUEST, _MAX_DESCRIPTORS)
         if not request:
             os._exit(0)
         config: RuntimeConfig = pickle.loads(request)
-        if not prepared:
+        if first is None:
             show_stack_on_signal()
             _prepare(config)
-            prepared = True
+            first = config
+        # A gang that is left with one slice must not look for the others.
+        for name in first.fresh_variables.keys() - config.fresh_variables.keys() - config.user_variables:
+            os.environ.pop(name, None)
         _preload(config)
         with warnings.catch_warnings(action="ignore"):  # Only idle BLAS threads exist, and they survive a fork.
             pid = os.fork()

@@ -45,8 +45,12 @@ def show_stack_on_signal() -> None:
     faulthandler.enable(all_threads=False)
 
 
-def serve(config: RuntimeConfig, channel_descriptor: int, alive_pipe: int, *slot_descriptors: int) -> None:
+def serve(
+    config: RuntimeConfig, channel_descriptor: int, alive_pipe: int, inlet: int, outlet: int, *snapshots: int
+) -> None:
     os.setsid()
+    for descriptor in snapshots:
+        os.set_inheritable(descriptor, False)
     subprocess.run(["/bin/sh", "-c", _KILL_WITH_ACTOR], stdin=alive_pipe, check=True)
     os.close(alive_pipe)
     config.set_variables(config.fresh_variables)
@@ -54,12 +58,12 @@ def serve(config: RuntimeConfig, channel_descriptor: int, alive_pipe: int, *slot
     when_imported("ray", _forbid_ray_init)
 
     channel = Channel(channel_descriptor)
-    progress = ProgressReporter(channel.send, ProgressSlot(*slot_descriptors).put, isolated=config.isolated)
+    progress = ProgressReporter(channel.send, ProgressSlot(inlet, outlet).put, isolated=config.isolated)
     framework = frameworks.framework_class(config.framework)(config, progress) if config.framework else None
     code_folder = Path(tempfile.gettempdir(), "code")
     code_folder.mkdir(exist_ok=True)
     sys.path.insert(0, str(code_folder))
-    runtime = context.Runtime(config, framework, channel, progress, code_folder)
+    runtime = context.Runtime(config, framework, channel, progress, code_folder, snapshots)
     context.activate(runtime)
     progress.announce()
     try:

@@ -14,6 +14,7 @@ from typing import Any
 from tpu_ray import frameworks
 from tpu_ray.checkpoint.identity import Claim, loop_settings, storable
 from tpu_ray.checkpoint.sharing import prove_shared
+from tpu_ray.checkpoint.snapshots import describe_restore
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.signals import Interrupts
@@ -78,10 +79,10 @@ def _require_trainable(gang: GangController, make_workload: object, config: Trai
         raise TypeError(f"train takes a tpu_ray.TrainConfig, not a {type(config).__name__}.")
     if spec.framework is None or spec.isolated:
         raise InputError("Training needs a gang that was reserved with a framework, and without isolated=True.")
-    config.layout(spec.shape, spec.num_slices)
+    config.layout(spec.shape, gang.sizes[-1])
     if config.profile_window and config.output_dir is None:
         raise InputError("profile_start brings a trace to output_dir, so set that too.")
-    config.faults(spec.num_hosts)
+    config.faults(spec.shape.hosts * gang.sizes[-1])
     gang.running().raise_if_stopped()
     if config.output_dir is not None:
         _require_empty(Path(config.output_dir).expanduser(), config.resume)
@@ -139,7 +140,7 @@ def _showing_progress(gang: GangController, total: int) -> Iterator[None]:
         elif name == "evaluated":
             terminal.say(describe_evaluation(fields["step"], fields["metrics"]))
         elif name == "restored":
-            terminal.say(f"Continuing from the checkpoint of step {fields['step']}")
+            terminal.say(describe_restore(**fields))
 
     with terminal.writes.in_background(), gang.observer.listening(show):
         try:

@@ -23,10 +23,15 @@ class CompiledPrograms:
     """The driver keeps them, since JAX's own cache is written by one host and hosts share no disk."""
 
     def __init__(self, gang: GangController, use_cache: bool, has_mesh: bool) -> None:
-        self.exported: bytes | None = None
+        self._by_size: dict[int, bytes] = {}
         self._gang, self._has_mesh = gang, has_mesh
         self._cache = ProgramCache(os.path.join(default_cache_dir(), "programs")) if use_cache else None
         self._warned = False
+
+    @property
+    def exported(self) -> bytes | None:
+        """The programs for as many slices as the gang now holds."""
+        return self._by_size.get(self._gang.spec.num_slices)
 
     def prepare(self, workers: WorkerGroup, kind: str, step: int) -> bool:
         """Makes the hosts ready to run this step. True if that took a compile."""
@@ -49,7 +54,7 @@ class CompiledPrograms:
         if isinstance(exported, str):
             self._warn_once(exported)
         else:
-            self.exported, entry = exported
+            self._by_size[self._gang.spec.num_slices], entry = exported
         if self._cache and key and entry:
             self._cache.put(key, entry)
         self._gang.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=bool(cached and not entry))

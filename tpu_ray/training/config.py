@@ -13,14 +13,14 @@ from tpu_ray.core.settings import setting
 from tpu_ray.slices.layout import Layout, checked_mesh
 from tpu_ray.slices.shape import SliceShape
 
-KINDS = ("kill", "stall", "exception", "node_loss", "preemption")
+KINDS = ("kill", "stall", "exception", "node_loss", "slice_loss", "preemption")
 _SHARDINGS = ("replicated", "fsdp")
 _OPTIONAL = ("eval_every", "profile_start")
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 _MINIMUMS = {
     "steps": 1,
     "batch_size": 1,
     "seed": 0,
-    "checkpoint_every": 1,
     "checkpoint_keep": 1,
     "eval_batches": 0,
     "eval_every": 1,
@@ -52,7 +52,8 @@ class TrainConfig:
     init_from: str | os.PathLike[str] | None = None
     prefetch: int = 32
     checkpoint_dir: str | os.PathLike[str] | None = None
-    checkpoint_every: int = 20
+    checkpoint_every: int | str = 20
+    """Steps, or a time such as "15m"."""
     checkpoint_keep: int = 3
     resume: bool = False
     resume_allow: Sequence[str] = ()
@@ -72,6 +73,8 @@ class TrainConfig:
     max_per_slice: int = 3
     backoff_s: float = 5
     fault: Sequence[str] = ()
+    snapshot_every: int | str = "auto"
+    """Steps between copies of the state in the hosts' memory, "auto" or "off"."""
 
     def __post_init__(self) -> None:
         for name, minimum in _MINIMUMS.items():
@@ -83,6 +86,7 @@ class TrainConfig:
             self._set(name, (float if is_time else int)(getattr(self, name)))  # JSON can't store NumPy's numbers.
             if not getattr(self, name) >= minimum:
                 raise InputError(f"{setting(name)} must be at least {minimum}, but is {value}.")
+        self._check_periods()
         if self.seed >= 2**32:
             raise InputError(f"{setting('seed')} must be below 2**32.")
         if self.sharding not in _SHARDINGS:
@@ -113,15 +117,39 @@ class TrainConfig:
         return [Fault.parse(text, num_hosts, self.steps) for text in self.fault]
 
     @property
+    def checkpoint_every_s(self) -> float | None:
+        """None if it is a number of steps."""
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", str(self.checkpoint_every))
+        return float(match[1]) * _SECONDS[match[2]] if match else None
+
+    @property
     def profile_window(self) -> range:
         first = self.profile_start
         return range(first, min(first + self.profile_steps, self.steps + 1)) if first else range(0)
+
+    def row_parts(self, shape: SliceShape, num_slices: int) -> int:
+        return Layout.of(self.mesh, False, shape.devices, num_slices).row_parts
 
     def layout(self, shape: SliceShape, num_slices: int) -> Layout:
         """Raises unless the mesh suits the slice, and the batch the mesh."""
         layout = Layout.of(self.mesh, self.sharding == "fsdp", shape.devices, num_slices)
         layout.require_even_batch(self.batch_size, shape.name)
         return layout
+
+    def _check_periods(self) -> None:
+        if self.snapshot_every is False:  # As YAML reads `off`.
+            self._set("snapshot_every", "off")
+        others = {
+            "checkpoint_every": (self.checkpoint_every_s, "or a time such as 90s, 15m or 2h"),
+            "snapshot_every": (self.snapshot_every in ("auto", "off"), "auto or off"),
+        }
+        for name, (is_other, wording) in others.items():
+            if isinstance(value := getattr(self, name), Integral) and not isinstance(value, bool):
+                self._set(name, int(value))
+                if int(value) < 1:
+                    raise InputError(f"{setting(name)} must be at least 1, but is {value}.")
+            elif not is_other:
+                raise InputError(f"{setting(name)} must be a whole number of steps, {wording}, not {value!r}.")
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -146,7 +174,7 @@ class Fault:
         return fault
 
     def strike(self) -> None:
-        """In the runtime. A node's loss can only come from outside."""
+        """In the runtime. The loss of a node or a slice can only come from outside."""
         match self.kind:
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)

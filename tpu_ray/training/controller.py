@@ -5,12 +5,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tpu_ray.checkpoint.identity import Changes, Claim, describe_changes
 from tpu_ray.checkpoint.manager import CheckpointManager
@@ -33,7 +33,7 @@ from tpu_ray.training.existing_weights import ExistingWeights
 from tpu_ray.training.export import fetch_export, fetch_weights
 from tpu_ray.training.goodput import Goodput
 from tpu_ray.training.profiling import Profiler
-from tpu_ray.training.schedule import Entry, Periodic, Rehearsal
+from tpu_ray.training.schedule import Entry, Periodic, Rehearsal, Timer, When
 from tpu_ray.training.state_checks import StateChecker
 from tpu_ray.training.steps import StepRunner
 from tpu_ray.training.worker import TrainWorker, WorkerFacts
@@ -48,13 +48,15 @@ class State(StrEnum):
     STARTING = auto()
     """New runtimes build the workload."""
     LOADING = auto()
-    """They restore the newest good checkpoint, or make the first state."""
+    """They restore the newest good snapshot or checkpoint, or make the first state."""
     RUNNING = auto()
     SAVING = auto()
     """The steps have ended, at the last one or because of a request to stop."""
     TRAINED = auto()
     """The hosts hold the final state."""
     RESTARTING = auto()
+    RESIZING = auto()
+    """The gang takes slices that have appeared, or waits for enough of them."""
     STOPPED = auto()
     """For good: interrupted, or after a failure that is not retried."""
 
@@ -73,6 +75,8 @@ class TrainContext:
     goodput: Goodput = field(default_factory=Goodput)
     max_fetched_bytes: float = math.inf
     """An export that is larger goes beside the checkpoints, and not to the driver."""
+    microbatches: int = 1
+    """The workload cuts a batch into these, and each has to divide among the devices."""
 
 
 class TrainController:
@@ -85,9 +89,13 @@ class TrainController:
             location = os.fspath(config.checkpoint_dir)
             self.checkpoints = CheckpointManager(gang, location, context.claim, config.checkpoint_keep)
         self.steps = StepRunner(gang, config, self.checkpoints, context.goodput)
-        self.checker = StateChecker()
+        self.checker, self._snapshots = StateChecker(), self.steps.snapshots
         retry = RetryPolicy(config.max_failures, config.max_preemptions, config.max_without_progress, config.backoff_s)
-        self.recovery = Recovery(gang, retry, ScalingPolicy(gang.spec.num_slices, config.max_per_slice))
+        self.recovery = Recovery(gang, retry, ScalingPolicy(config.max_per_slice, config.backoff_s))
+        self._resizer = self.recovery.resizer
+        for size in gang.sizes[:-1]:
+            if config.batch_size % (parts := config.row_parts(gang.spec.shape, size) * context.microbatches):
+                self._resizer.rule_out([size], f"a batch of {config.batch_size} rows can't be split {parts} ways")
         self.weights: Path | None = None
         """Set once the driver has them, which is only where there are no checkpoints."""
         self._gang, self._config, self._context, self._goodput = gang, config, context, context.goodput
@@ -97,13 +105,15 @@ class TrainController:
         self.profiler = Profiler(window, output_dir) if window else None
         self._existing = ExistingWeights(gang, config.init_from, self.checker)
         self._facts: WorkerFacts | None = None
-        self._rehearsal = Rehearsal(config.faults(gang.num_hosts), gang.observer, context.lose_host)
+        self._rehearsal = Rehearsal(config.faults(gang.sizes[-1] * gang.spec.shape.hosts), gang, context.lose_host)
+        self._save_timer = Timer(config.checkpoint_every_s or math.inf, gang.clock)
         self._workers: WorkerGroup
         self._preemption: PreemptionWatch
         self._restart: Restart
         self._placed: tuple[object, Callable[[], Workload]] | None = None
         self._changed_at: int | None = None
         """The step after which `resume_allow` has changed a setting."""
+        self._has_run = False
         self._halt: Diagnosis | None = None
         self._stepping = threading.Lock()
 
@@ -134,6 +144,7 @@ class TrainController:
             State.LOADING: self._load,
             State.RUNNING: self._run,
             State.RESTARTING: self._restart_gang,
+            State.RESIZING: self._resize,
         }
         try:
             while True:
@@ -161,15 +172,20 @@ class TrainController:
         elif hasattr(self, "_workers"):
             with suppress(RuntimeError):  # The runtimes have gone, or are not the ones that trained.
                 self._workers.run(TrainWorker.close)
+        self._snapshots.release()
+        self._gang.release_leaving()
 
     # The loop.
 
     def _schedule(self) -> list[Entry]:
         """In the order in which to run them. A save checks the state too, and takes the step's evaluation along."""
-        config = self._config
+        config, every = self._config, self._config.checkpoint_every
+        saving: Entry = When(self._is_time_to_save, self._save)
+        if isinstance(every, int):
+            saving = Periodic(every, self._saved_step, self._save)
         entries: list[Entry | None] = [
             Periodic(config.eval_every, lambda: self.evaluator.step, self._evaluate) if config.eval_every else None,
-            Periodic(config.checkpoint_every, self._saved_step, self._save) if self.checkpoints else None,
+            saving if self.checkpoints else None,
             Periodic(config.check_every, lambda: self.checker.step, self._check),
             self.profiler,
         ]
@@ -178,10 +194,10 @@ class TrainController:
     def _run_steps(self) -> None:
         steps, schedule, last = self.steps, self._schedule(), self._config.steps
         self._run_due(schedule)
-        while steps.step < last and not self._should_stop():
+        while steps.step < last and not self._should_stop() and not self._should_grow():
             pauses = [*(entry.next_pause(steps.step) for entry in schedule), *self._rehearsal.pauses(steps.step)]
             until = max(steps.step + 1, min(last, *(pause for pause in pauses if pause is not None)))
-            if steps.run_to(self._workers, until, self._rehearsal.take(steps.step + 1), self._should_stop):
+            if steps.run_to(self._workers, until, self._rehearsal.take(steps.step + 1), self._should_pause):
                 self._compile_step(steps.step + 1)
             self._run_due(schedule)
         if self._config.eval_every and self.evaluator.step < steps.step == last:
@@ -204,6 +220,8 @@ class TrainController:
             self.checkpoints.start_save(self.steps.step, self.checker.checksums, position)
             self._gang.observer.event("saving", step=self.steps.step)
             self._goodput.book("saving")
+            self._save_timer.start()
+            self.steps.warn_if_saves_are_slow()
 
     def _evaluate(self) -> None:
         if self._should_stop():  # The save comes first, and a resume makes up for this.
@@ -220,6 +238,15 @@ class TrainController:
     def _should_stop(self) -> bool:
         return bool(self._context.interrupts.received or self._reason_to_stop())
 
+    def _is_time_to_save(self) -> bool:
+        return bool(self.checkpoints) and self._save_timer.has_run_out()
+
+    def _should_grow(self) -> bool:
+        return self._resizer.can_grow and self.steps.step > 0 and not self.steps.bad_steps
+
+    def _should_pause(self) -> bool:
+        return self._should_stop() or self._should_grow() or self._is_time_to_save()
+
     def _reason_to_stop(self) -> Diagnosis | None:
         return self._halt or self._preemption.preemption()
 
@@ -227,6 +254,8 @@ class TrainController:
 
     def _start(self) -> State:
         gang = self._gang
+        if gang.spec.num_slices not in self._resizer.sizes:
+            return State.RESIZING
         # A new actor has a new folder, even on the same host.
         if self._placed is None or self._placed[0] != gang.hosts.handles:
             if self.checkpoints:
@@ -236,6 +265,10 @@ class TrainController:
         arguments = self._placed[1], self._config, layout, self._programs.exported
         self._workers = WorkerGroup(gang, TrainWorker, *arguments, name="load the workload")
         facts: list[WorkerFacts] = self._workers.run(TrainWorker.facts)
+        if facts[0].iterates:
+            self._resizer.rule_out(gang.sizes, "batch_iterator has a position for each host of all the slices")
+            if self._resizer.is_short:
+                return State.RESIZING
         self.steps.inputs.open(self._workers, facts)
         if self._facts is None:
             self._refuse_early(facts[0])
@@ -252,29 +285,30 @@ class TrainController:
         if is_initialized:
             workers.run(TrainWorker.initialize)
             checker.exempt = checker.inspect(workers, 0).non_finite
-        step = 0
         if checkpoints:
-            writers = WorkerGroup(self._gang, TrainWorker.checkpoint_writer, workers, name="checkpoint_writer")
-            step = checkpoints.restore(writers, partial(checker.inspect, workers), must=not self.steps.furthest)
-        self.steps.rewind(step)
-        if step:
-            self._gang.observer.event("restored", step=step)
-        else:
-            if not is_initialized:
-                workers.run(TrainWorker.initialize)
-            if not self._existing.load(workers) and not is_initialized:
-                self._check()
-        self._catch_up(step)
+            checkpoints.attach(
+                WorkerGroup(self._gang, TrainWorker.checkpoint_writer, workers, name="checkpoint_writer")
+            )
+        self._snapshots.attach(WorkerGroup(self._gang, TrainWorker.snapshot_writer, workers, name="snapshot_writer"))
+        if not self._load_snapshot():
+            self._load_checkpoint(is_initialized)
         self._book_start()
-        if step < self._config.steps:
-            self._compile_step(step + 1)
+        if self.steps.step < self._config.steps:
+            self._compile_step(self.steps.step + 1)
+        self.recovery.has_recovered()
         return State.RUNNING
 
     def _run(self) -> State:
-        interrupts, self._preemption = self._context.interrupts, PreemptionWatch(self._gang)
+        interrupts, self._preemption, self._has_run = self._context.interrupts, PreemptionWatch(self._gang), True
         with self._stepping, interrupts.deferred(self._gang.observer.status), self._preemption.polling():
             try:
-                self._run_steps()
+                self._save_again_after_outage()
+                with self._watching_for_slices():
+                    self._run_steps()
+                if self.steps.step < self._config.steps and not self._should_stop():
+                    self._prepare_to_grow()
+                    if not self._should_stop():  # A signal or a notice may have come meanwhile.
+                        return State.RESIZING
                 self.state = State.SAVING
                 self._save_last_step()
                 if self.profiler:
@@ -287,15 +321,27 @@ class TrainController:
             raise KeyboardInterrupt
         if self.steps.step < self._config.steps and (reason := self._reason_to_stop()):
             raise GangError(reason)
+        if self.checkpoints:  # An export may need the RAM.
+            self._snapshots.release()
         return State.TRAINED
 
     def _restart_gang(self) -> State:
         self.recovery.restart(self._restart)
         return State.STARTING
 
+    def _resize(self) -> State:
+        if not self._resizer.resize():  # Another job has got the slice first.
+            return State.RUNNING
+        self._gang.start()
+        return State.STARTING
+
     def _after_failure(self, error: GangError) -> State:
         self._goodput.book("recovering")
-        if (found := error.diagnosis).bad_input:
+        resizer, held = self._resizer, self._gang.spec.num_slices
+        if error.diagnosis.cause is Cause.HBM_EXHAUSTED and resizer.is_short and not resizer.newcomers:
+            resizer.rule_out(range(held + 1), error.diagnosis.summary)
+            return State.RESIZING
+        if (found := error.diagnosis).bad_input and not resizer.newcomers:
             is_some = 0 < len(found.hosts) < self._gang.spec.num_hosts
             raise InputError(f"On {name_hosts(found.hosts)}: " * is_some + found.summary) from None
         if self._context.interrupts.received and self._gang.holds_slice:
@@ -332,21 +378,89 @@ class TrainController:
         for warning in filter(None, [*diagnose_layout(layout, arrays), constants]):
             observer.warning(warning)
 
-    def _catch_up(self, step: int) -> None:
-        """Brings all that is not the state to the step that has been loaded."""
-        checkpoints, inputs = self.checkpoints, self.steps.inputs
-        history = checkpoints.history(step) if checkpoints and step > len(self.steps.losses) else None
-        if history is not None:
-            self.steps.replay(history)
-        self.evaluator.rewind(step, history or [])
-        changes, position = (checkpoints.changes(), checkpoints.input_position) if checkpoints else ({}, None)
+    def _load_snapshot(self) -> bool:
+        steps, newest = self.steps, self._snapshots.step
+        # Slices that can't be filled are given up, and the snapshot is then needed again.
+        is_growing = bool(self._resizer.newcomers) and newest > self._saved_step()
+        find_fault = partial(self.checker.find_fault, self._workers)
+        if not (found := self._snapshots.restore(self._saved_step(), find_fault, newest_only=is_growing)):
+            if is_growing:
+                summary, fix = (
+                    "it could not get the state from the other hosts",
+                    "Check Ray's ports between the slices.",
+                )
+                raise GangError(Diagnosis(Cause.NETWORK_BLOCKED, summary, fix, permanent=True))
+            if newest > self._saved_step():
+                self._gang.observer.status(f"The hosts no longer have all of the snapshot of step {newest}")
+            return False
+        snapshot, source = found
+        steps.rewind(snapshot.step)
+        self._gang.observer.event("restored", step=snapshot.step, source=source)
+        if self.checkpoints:
+            self.checkpoints.rewind(snapshot.step)
+        self._catch_up(snapshot.input_position, [], same_data=True)
+        if source == "peer":  # So that every host has its own again.
+            self._snapshots.take(snapshot.step, snapshot.input_position)
+        return True
+
+    def _load_checkpoint(self, is_initialized: bool) -> None:
+        """Or makes the first state, if there is none."""
+        workers, checkpoints, steps = self._workers, self.checkpoints, self.steps
+        self._snapshots.forget()
+        step = (
+            checkpoints.restore(partial(self.checker.inspect, workers), must=not steps.furthest) if checkpoints else 0
+        )
+        steps.rewind(step)
         if step:
-            inputs.require_resumable(position)
-        inputs.seek(step, position, same_data=not changes)
+            self._gang.observer.event("restored", step=step, source="storage")
+        else:
+            if not is_initialized:
+                workers.run(TrainWorker.initialize)
+            if not self._existing.load(workers) and not is_initialized:
+                self._check()
+        history = checkpoints.history(step) if checkpoints and step > len(steps.losses) else None
+        if history is not None:
+            steps.replay(history)
+        changes, position = (checkpoints.changes(), checkpoints.input_position) if checkpoints else ({}, None)
+        self._catch_up(position, history or [], same_data=not changes)
         if checkpoints:
             self._apply_changed_settings(checkpoints, changes)
+
+    def _catch_up(self, position: dict[str, Any] | None, history: list[dict[str, Any]], *, same_data: bool) -> None:
+        """Brings all that is not the state to the step that has been loaded."""
+        step, inputs = self.steps.step, self.steps.inputs
+        self.evaluator.rewind(step, history)
+        if step:
+            inputs.require_resumable(position)
+        inputs.seek(step, position, same_data=same_data)
         if self.profiler:
             self.profiler.attach(self._workers, step)
+
+    def _save_again_after_outage(self) -> None:
+        """Before any step, or a run whose storage stays down would seem to advance for ever."""
+        checkpoints = self.checkpoints
+        if checkpoints and checkpoints.has_lost_save and self.recovery.last_cause is Cause.STORAGE_ERROR:
+            self._save()
+            checkpoints.finish()
+
+    def _watching_for_slices(self) -> AbstractContextManager[None]:
+        if self.checkpoints or self._snapshots.is_on_everywhere or not self._resizer.is_short:
+            return self._resizer.watching(self.recovery.steady_s)
+        self._gang.observer.status("No further slice can be taken without checkpoints, or snapshots on every host")
+        return nullcontext()
+
+    def _prepare_to_grow(self) -> None:
+        self._check()
+        self._take_snapshot()
+        if self.checkpoints:
+            if not self._snapshots.is_on_everywhere:
+                self._save()
+            self.checkpoints.finish()
+        self._goodput.book("saving")
+
+    def _take_snapshot(self) -> None:
+        if (step := self.steps.step) > self._snapshots.step and not self.steps.bad_steps:
+            self._snapshots.take(step, self.steps.inputs.position(step))
 
     def _apply_changed_settings(self, checkpoints: CheckpointManager, changes: Changes) -> None:
         step, observer = self.steps.step, self._gang.observer
@@ -369,6 +483,8 @@ class TrainController:
             self._check()
             if self._context.interrupts.received or self.steps.step < self._config.steps:
                 self._keep_weights()
+        if self.steps.step < self._config.steps and not self._context.interrupts.received:
+            self._take_snapshot()  # After a notice, the run goes on.
 
     def _can_go_further_back(self) -> bool:
         """A finite state can be so far gone that its first loss is not, and then no new setting can help."""
@@ -379,8 +495,10 @@ class TrainController:
             checkpoints.finish()  # A save that was under way is of a good state.
         if not restored or restored != self.steps.last_finite:
             return False
-        if not checkpoints.pass_over(restored) and restored > self._config.checkpoint_every:
+        every = self._config.checkpoint_every
+        if not checkpoints.pass_over(restored) and not (isinstance(every, int) and restored <= every):
             return False
+        self._snapshots.forget()
         self._gang.observer.status(f"The state of step {restored} diverges at once, so an earlier one is used")
         self._workers.watched(TrainWorker.drain).result()
         return True
@@ -390,7 +508,7 @@ class TrainController:
             self._goodput.book("compiling")
 
     def _book_start(self) -> None:
-        self._goodput.book("recovering" if self.recovery.restarts else "startup")
+        self._goodput.book("recovering" if self.recovery.restarts or self._has_run else "startup")
 
     def _deliver(self) -> str | None:
         if self._config.output_dir is None:

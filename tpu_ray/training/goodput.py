@@ -3,7 +3,7 @@
 import time
 from typing import Literal, get_args
 
-Use = Literal["training", "startup", "compiling", "saving", "recovering", "repeated", "evaluating"]
+Use = Literal["training", "startup", "compiling", "saving", "snapshots", "recovering", "repeated", "evaluating"]
 
 
 class Goodput:
@@ -16,8 +16,13 @@ class Goodput:
     def book(self, use: Use) -> None:
         """All the time since the last booking. Only afterwards is it known whether a wait ended in a step."""
         now = time.monotonic()
-        self.seconds[use] += now - self._booked_until
-        self._booked_until = now
+        self.seconds[use] += max(0, now - self._booked_until)
+        self._booked_until = max(now, self._booked_until)
+
+    def book_part(self, use: Use, seconds: float) -> None:
+        """Time that the hosts have measured, which is taken out of the next booking."""
+        self.seconds[use] += seconds
+        self._booked_until += seconds
 
     def metrics(self) -> dict[str, float]:
         total_s = sum(self.seconds.values())

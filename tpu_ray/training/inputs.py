@@ -41,8 +41,11 @@ class InputTracker:
         workers.run(TrainWorker.open_input, per_host([shards.index(host.rows) for host in facts]), len(shards))
 
     def position(self, step: int) -> dict[str, Any]:
-        """For the checkpoint of this step."""
-        positions: list[Position] = self._workers.watched(TrainWorker.input_position).result()
+        """For the checkpoint or snapshot of this step."""
+        return self.describe(step, self._workers.watched(TrainWorker.input_position).result())
+
+    def describe(self, step: int, positions: Sequence[Position]) -> dict[str, Any]:
+        """The same, from what the hosts have already sent."""
         self._digests = {own: digests for own, digests in self._digests.items() if own > self._saved_before(step)}
         self._remember_until = step + _STEPS_REMEMBERED
         by_rows = {

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from tpu_ray.core.errors import GangError
+from tpu_ray.core.errors import Cause, GangError
 from tpu_ray.core.messages import StateCheck
 from tpu_ray.diagnosis.agreement import diagnose_state
 from tpu_ray.diagnosis.divergence import diverged_state
@@ -39,3 +39,17 @@ class StateChecker:
         """Also raises if the state is not finite."""
         if non_finite := self.inspect(workers, step).non_finite:
             raise GangError(diverged_state(step, non_finite))
+
+    def find_fault(self, workers: WorkerGroup, step: int) -> str | None:
+        """What is wrong with a state that has come from the hosts' memory, if anything is."""
+        before = self.checksums if step == self.step else None
+        try:
+            found = self.inspect(workers, step)
+        except GangError as error:
+            if error.diagnosis.cause is not Cause.HOSTS_INDEPENDENT:
+                raise
+            return "the hosts' copies differ"
+        if before is not None and before != found.checksums:
+            self.checksums = before
+            return "its arrays do not have the checksums that they had"
+        return f"{min(found.non_finite)} has NaN or infinity in it" if found.non_finite else None

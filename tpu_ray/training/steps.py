@@ -10,10 +10,11 @@ from statistics import fmean, median
 from typing import Any
 
 from tpu_ray.checkpoint.manager import CheckpointManager
+from tpu_ray.checkpoint.snapshots import SnapshotManager
 from tpu_ray.core.errors import Diagnosis, GangError, Severity
 from tpu_ray.diagnosis.agreement import diagnose_losses
 from tpu_ray.diagnosis.divergence import diverged_loss
-from tpu_ray.diagnosis.pace import STEPS_COMPARED, diagnose_input_wait, diagnose_slow_host
+from tpu_ray.diagnosis.pace import STEPS_COMPARED, diagnose_input_wait, diagnose_slow_host, diagnose_slow_saves
 from tpu_ray.gang.calls import PendingCall
 from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.worker_group import WorkerGroup
@@ -48,6 +49,7 @@ class StepRunner:
         """Of steps 1 to `step`."""
         self.memory = MemoryWatch(gang.observer, config.memory_every_s)
         self.inputs = InputTracker(gang, config.batch_size)
+        self.snapshots = SnapshotManager(gang, config.snapshot_every)
         self._gang, self._config, self._checkpoints, self._goodput = gang, config, checkpoints, goodput
         self._count = 0
         self._recent: deque[tuple[FinishedStep, ...]] = deque(maxlen=STEPS_COMPARED)
@@ -65,7 +67,14 @@ class StepRunner:
         pending: deque[PendingCall] = deque()
         unsent = range(self.step + 1, last + 1)
         while steps := unsent[: self._steps_per_call()]:
-            pending.append(workers.watched(TrainWorker.train, steps, faults, self.memory.is_due(steps[0])))
+            due = self.snapshots.next_step(self.step, steps[0], self._step_s())
+            snapshot = None
+            if due is not None and due <= steps[-1] and due < self._config.steps:
+                if pending and self.snapshots.requested and self._record_results(pending.popleft()):
+                    break
+                # It ends its call, so the driver has every step that a snapshot has.
+                steps, snapshot = range(steps[0], due + 1), self.snapshots.request()
+            pending.append(workers.watched(TrainWorker.train, steps, faults, self.memory.is_due(steps[0]), snapshot))
             unsent, faults = unsent[len(steps) :], []
             if len(pending) == _CALLS_IN_FLIGHT and self._record_results(pending.popleft()):
                 break
@@ -73,12 +82,15 @@ class StepRunner:
                 break
         pending.append(workers.watched(TrainWorker.drain))
         held = [self._record_results(call) for call in pending]
+        self.snapshots.requested = None  # The hosts take none while they hold a step back.
         return held[-1]
 
     def rewind(self, step: int) -> None:
         """To a state that has been restored, or made anew."""
         self.step, self.last_finite = step, min(self.last_finite, step)
         del self.losses[step:]
+        if self._recent and len(self._recent[0]) != self._gang.num_hosts:  # Steps now take another time.
+            self._recent.clear()
 
     def replay(self, history: list[dict[str, Any]]) -> None:
         """The steps that earlier launches ran. One whose record is lost has a loss of NaN."""
@@ -92,17 +104,31 @@ class StepRunner:
             if math.isfinite(loss):
                 self.last_finite = entry["step"]
 
+    def warn_if_saves_are_slow(self) -> None:
+        seconds = self._goodput.seconds
+        if slow := diagnose_slow_saves(seconds["saving"], seconds["training"] + seconds["repeated"]):
+            self._warn_once("saves", slow)
+
+    def _step_s(self) -> float:
+        return fmean(hosts[0].duration_s for hosts in self._recent) if self._recent else 0
+
     def _steps_per_call(self) -> int:
         call_s = min(max(_CALL_S, self._gang.hosts.round_s), self._config.memory_every_s)
-        step_s = fmean(hosts[0].duration_s for hosts in self._recent) if self._recent else 0
+        step_s = self._step_s()
         # The first steps say little: their batches were loaded ahead.
         return max(1, min(int(call_s / step_s) if step_s else 1, self._count // 2, _MAX_STEPS_PER_CALL))
 
     def _record_results(self, call: PendingCall) -> bool:
         """True if the hosts are holding a step back."""
         reports: list[StepReport] = call.result()
+        if answers := [report.snapshot for report in reports if report.snapshot]:
+            self._goodput.book_part("snapshots", max(taken.cost_s for taken, _ in answers))
         for by_host in zip(*(report.finished for report in reports), strict=True):
             self._record_step(by_host)
+        if answers:
+            position = self.inputs.describe(self.step, [own for _, own in answers])
+            # Bad steps may yet turn out to be where the run diverged.
+            self.snapshots.record([taken for taken, _ in answers], self.step, None if self.bad_steps else position)
         if readings := [reading for report in reports for reading in report.memory]:
             self.memory.add(self.step, readings)
         if self._checkpoints and not any(report.saving for report in reports):
@@ -117,6 +143,7 @@ class StepRunner:
         self._goodput.book("training" if first.step > self.furthest else "repeated")
         self.step, self.furthest = first.step, max(self.furthest, first.step)
         self.losses.append(losses[0])
+        self.snapshots.interval.trained(first.duration_s)
         metrics = {f"train/{name}": value for name, value in first.metrics.items() if name != "tokens"}
         metrics["train/step_time_s"] = first.duration_s
         waits_s = [host.input_wait_s for host in by_host]
@@ -125,6 +152,8 @@ class StepRunner:
             metrics["train/input_wait_host"] = waits_s.index(longest_s)
         if "tokens" in first.metrics:
             metrics["train/tokens_per_s"] = first.metrics["tokens"] / first.duration_s
+        if self._gang.is_elastic:
+            metrics["train/num_slices"] = self._gang.spec.num_slices
         entry = {"step": first.step, "metrics": metrics, "time": time.time()}
         self._gang.observer.event("step", **entry)
         self._recent.append(by_host)

@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from tpu_ray.checkpoint.reading import SavedState
+from tpu_ray.checkpoint.snapshot_writer import SnapshotRequest, SnapshotTaken, SnapshotWriter
 from tpu_ray.checkpoint.writer import CheckpointWriter
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
 from tpu_ray.core.messages import DeviceMemory, NewInputs, Phase, StateCheck
@@ -19,6 +20,7 @@ from tpu_ray.core.transfer import File, files_below
 from tpu_ray.frameworks.batches import describe_batch
 from tpu_ray.frameworks.protocol import Pieces, TakenWeights
 from tpu_ray.runtime.context import this_runtime
+from tpu_ray.runtime.snapshot_file import SnapshotFiles
 from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.training.blocks import Block, cut_block
 from tpu_ray.training.config import Fault, TrainConfig
@@ -50,6 +52,8 @@ class StepReport:
     """The next step was not run, because its batch has new shapes."""
     saving: bool
     memory: list[DeviceMemory] = field(default_factory=list)
+    snapshot: tuple[SnapshotTaken, Position] | None = None
+    """Taken after the last of the steps."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class TrainWorker:
         self._in_flight: deque[tuple[int, Callable[[], dict[str, float]], float, int]] = deque()
         self._last_finish = self._waited_s = 0.0
         self._writer = CheckpointWriter(self._engine, self._progress, self._is_first_host)
+        files = SnapshotFiles(runtime.snapshot_descriptors)
+        self._snapshots = SnapshotWriter(self._engine, files, self._progress, runtime.config.rank)
         self._pieces: Pieces | None = None
         self._trace_folder: TemporaryDirectory[str] | None = None
         self._tracing = ExitStack()
@@ -108,10 +114,14 @@ class TrainWorker:
     def checkpoint_writer(self) -> CheckpointWriter:
         return self._writer
 
+    def snapshot_writer(self) -> SnapshotWriter:
+        return self._snapshots
+
     def close(self) -> None:
         """Frees the devices for whatever the gang does next."""
         this_runtime().announce_sigterm(False)
         self._writer.close()
+        self._snapshots.close()
         self._tracing.close()
         if hasattr(self, "_loader"):
             self._loader.close()
@@ -187,7 +197,9 @@ class TrainWorker:
         with self._progress.phase(Phase.LOADING):
             self._engine.reset_hyperparameters()
 
-    def train(self, steps: range, faults: list[Fault], read_memory: bool) -> StepReport:
+    def train(
+        self, steps: range, faults: list[Fault], read_memory: bool, snapshot: SnapshotRequest | None
+    ) -> StepReport:
         """Dispatches each step and waits only for the one before, so that the devices always have work."""
         finished, memory = [], []
         for step in steps:
@@ -215,7 +227,10 @@ class TrainWorker:
                 self._held = True
                 self._progress.hold(NewInputs(step, self._inputs[:_MAX_INPUTS], inputs[:_MAX_INPUTS]))
             finished += self._finish_steps(leave=0 if self._held else 1)
-        return self._report(finished, memory)
+        if snapshot is None or self._held:
+            return self._report(finished, memory)
+        report = self._report(finished + self._finish_steps(leave=0), memory)
+        return replace(report, snapshot=(self._snapshots.take(snapshot), self._loader.position))
 
     def drain(self) -> StepReport:
         return self._report(self._finish_steps(leave=0), [])

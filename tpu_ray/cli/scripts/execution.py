@@ -37,7 +37,7 @@ class Execution:
         self, gang: GangController, bundle: Bundle, max_restarts: int, on_first_report: Callable[[], None]
     ) -> None:
         self.furthest_step = 0
-        self.recovery = Recovery(gang, retry_policy(max_restarts), ScalingPolicy(gang.spec.num_slices))
+        self.recovery = Recovery(gang, retry_policy(max_restarts), ScalingPolicy())
         self._gang = gang
         self._bundle = bundle
         self._folder = workdir.folder_name(uuid.uuid4().hex[:12])
@@ -55,6 +55,7 @@ class Execution:
             try:
                 if restart:
                     self.recovery.restart(restart)
+                    self.recovery.has_recovered()
                 return self._run_once()
             except GangError as error:
                 restart = self.recovery.plan(error, self.furthest_step)

@@ -22,7 +22,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath  # type: ignore[import-untyped]
-from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_ray.core.files import Folder, is_remote
 from tpu_ray.frameworks.checkpointer import (
@@ -35,7 +34,7 @@ from tpu_ray.frameworks.checkpointer import (
     manifest_arrays,
     require_same_arrays,
 )
-from tpu_ray.frameworks.jax.state import is_key
+from tpu_ray.frameworks.jax.state import is_key, key_data, key_data_shape
 from tpu_ray.frameworks.protocol import SaveFailedElsewhere
 
 _DONE = "done"
@@ -110,7 +109,7 @@ class JaxCheckpointer(BackgroundSave):
         leaves = {name: _as_array(leaf) for name, leaf in _named_leaves(state).items()}
         manifest = {"version": JAX_FORMAT_VERSION, "arrays": _describe(leaves)}
         # Orbax refuses arrays of size zero, and their shapes say all there is.
-        arrays = {name: _key_data(leaf) for name, leaf in leaves.items() if leaf.size}
+        arrays = {name: key_data(leaf) for name, leaf in leaves.items() if leaf.size}
         barrier = SaveBarrier(self._timeout_s)
         handler = _handler()
         try:
@@ -127,7 +126,7 @@ class JaxCheckpointer(BackgroundSave):
         folder = _folder(location)
         leaves = _named_leaves(shapes)
         _check_manifest(folder, _describe(leaves))
-        stored = {name: _key_data_shape(leaf) for name, leaf in leaves.items()}
+        stored = {name: key_data_shape(leaf) for name, leaf in leaves.items()}
         wanted = {
             name: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape)
             for name, leaf in stored.items()
@@ -215,18 +214,6 @@ def _as_array(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
     return np.array(leaf, jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype))
-
-
-def _key_data(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
-
-
-def _key_data_shape(leaf: Any) -> Any:
-    if not is_key(leaf):
-        return leaf
-    data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-    spec = PartitionSpec(*leaf.sharding.spec, *[None] * (data.ndim - len(leaf.sharding.spec)))
-    return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=NamedSharding(leaf.sharding.mesh, spec))
 
 
 def _empty(leaf: Any) -> jax.Array:

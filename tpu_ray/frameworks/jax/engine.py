@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from tpu_ray.frameworks.jax.checkpoint import JaxCheckpointer
 from tpu_ray.frameworks.jax.checksums import checksum_program
 from tpu_ray.frameworks.jax.executables import Executables, Key, cache_key
 from tpu_ray.frameworks.jax.programs import Programs
-from tpu_ray.frameworks.jax.state import is_key, path_name
+from tpu_ray.frameworks.jax.shards import LocalShards
+from tpu_ray.frameworks.jax.state import key_data, path_name
 from tpu_ray.frameworks.jax.weights import conform_state, take_weights
-from tpu_ray.frameworks.protocol import Pieces, TakenWeights
+from tpu_ray.frameworks.protocol import Pieces, Shard, TakenWeights
 from tpu_ray.frameworks.stored import StoredArrays
 from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.workload import Workload, optional_method
@@ -126,16 +128,13 @@ class JaxEngine:
             self._state = jax.tree.unflatten(structure, leaves)
 
     def pieces(self, name: str) -> Pieces:
-        array = self._named_leaves()[name]
-        if is_key(array):
-            array = jax.random.key_data(array)
+        array = key_data(self._named_leaves()[name])
         parts = [(shard.index, np.asarray(shard.data)) for shard in array.addressable_shards if shard.replica_id == 0]
         return Pieces(array.shape, parts)
 
     def export(self, folder: Path | None) -> None:
         def gathered(leaf: jax.Array) -> np.ndarray | None:
-            if is_key(leaf):
-                leaf = jax.random.key_data(leaf)
+            leaf = key_data(leaf)
             is_here = leaf.is_fully_replicated or leaf.is_fully_addressable
             whole = leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True)
             return np.asarray(whole) if folder else None
@@ -143,6 +142,16 @@ class JaxEngine:
         state = jax.tree.map(gathered, self._state)
         if folder:
             self._workload.export(state, folder)  # type: ignore[attr-defined]
+
+    def shards(self) -> list[Shard]:
+        return self._shards.all()
+
+    def copy_shards(self) -> tuple[dict[Shard, np.ndarray], bytes]:
+        return self._shards.copy(self._state), b""
+
+    def load_shards(self, read: Callable[[Shard], np.ndarray], values: bytes) -> None:
+        self._state = None
+        self._state = self._shards.load(read)
 
     def start_save(self, location: str) -> None:
         self._checkpointer.start_save(location, self._state)
@@ -156,6 +165,10 @@ class JaxEngine:
     def restore(self, location: str) -> None:
         self._state = None
         self._state = self._checkpointer.restore(location, self._programs.state)
+
+    @cached_property
+    def _shards(self) -> LocalShards:
+        return LocalShards(self._programs.state)
 
     def _lower_state_programs(self) -> None:
         programs, executables = self._programs, self._executables

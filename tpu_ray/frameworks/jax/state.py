@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_ray.frameworks.jax.mesh import abstract_mesh
 from tpu_ray.frameworks.partitioning import Role, StateArray, is_spec, place_arrays
@@ -25,6 +25,20 @@ def path_name(path: Any) -> str:
 
 def is_key(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def key_data(leaf: Any) -> Any:
+    """A random key as plain numbers, and any other leaf as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def key_data_shape(leaf: Any) -> Any:
+    """The same for a leaf's shape and sharding."""
+    if not is_key(leaf):
+        return leaf
+    data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    spec = PartitionSpec(*leaf.sharding.spec, *[None] * (data.ndim - len(leaf.sharding.spec)))
+    return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=NamedSharding(leaf.sharding.mesh, spec))
 
 
 def named_leaves(tree: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -30,8 +30,8 @@ from tpu_ray.frameworks.checkpointer import (
     failure_for_others,
     require_same_arrays,
 )
-from tpu_ray.frameworks.protocol import SaveFailedElsewhere
-from tpu_ray.frameworks.stored import Box, StoredArray
+from tpu_ray.frameworks.protocol import Box, SaveFailedElsewhere
+from tpu_ray.frameworks.stored import StoredArray
 from tpu_ray.frameworks.torch_xla.state import Contents, HostCopy, TensorAt, optimizers, prime
 from tpu_ray.frameworks.torch_xla.tensors import to_numpy
 

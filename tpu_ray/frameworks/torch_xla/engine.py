@@ -1,11 +1,14 @@
 """Runs a plain PyTorch workload on the whole slice."""
 
+import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch_xla
@@ -17,7 +20,7 @@ from tpu_ray.core.messages import Phase
 from tpu_ray.frameworks.batches import describe_batch, map_arrays
 from tpu_ray.frameworks.checkpointer import is_hyperparameter
 from tpu_ray.frameworks.partitioning import place_arrays
-from tpu_ray.frameworks.protocol import Phases, Pieces, TakenWeights
+from tpu_ray.frameworks.protocol import Phases, Pieces, Shard, TakenWeights
 from tpu_ray.frameworks.stored import StoredArrays
 from tpu_ray.frameworks.torch_xla import shards, stepping
 from tpu_ray.frameworks.torch_xla.checkpoint import STEPS_TAKEN, TorchCheckpointer
@@ -41,6 +44,12 @@ from tpu_ray.slices.layout import Layout, PlacedArray
 from tpu_ray.workload import Workload, optional_method
 
 _SOURCE_LINES = re.compile(r", metadata=\{[^}]*\}")
+
+
+def _as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """A view, if the tensor is contiguous."""
+    flat = tensor.detach().contiguous().reshape(-1)
+    return flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
 
 
 class TorchEngine:
@@ -184,6 +193,22 @@ class TorchEngine:
             with without_process_group(), lent_on_cpu(state, wholes):
                 self._workload.export(dict(state), folder)  # type: ignore[attr-defined]
 
+    def shards(self) -> list[Shard]:
+        return [shard for name, copy in self._room().items() for shard in copy.shards(name)]
+
+    def copy_shards(self) -> tuple[dict[Shard, np.ndarray], bytes]:
+        copies, values = self._copy_to_host()
+        parts = {shard: part for name, copy in copies.items() for shard, part in copy.shards(name).items()}
+        return {shard: _as_bytes(part) for shard, part in parts.items()}, cloudpickle.dumps(values)
+
+    def load_shards(self, read: Callable[[Shard], np.ndarray], values: bytes) -> None:
+        copies = self._room()
+        for name, copy in copies.items():
+            for shard, part in copy.shards(name).items():
+                _as_bytes(part)[:] = read(shard)
+        self._is_fresh, self._unfilled = False, set()
+        self._fill(copies, pickle.loads(values))
+
     def start_save(self, location: str) -> None:
         self._checkpointer.wait()
         self._checkpointer.start_save(location, *self._copy_to_host())
@@ -195,8 +220,7 @@ class TorchEngine:
         self._checkpointer.wait()
 
     def restore(self, location: str) -> None:
-        shards.settle()
-        copies = {name: shards.room_for(tensor) for name, tensor in self._contents().tensors.items()}
+        copies = self._room()
         values = self._checkpointer.restore(location, copies)
         self._is_fresh, self._unfilled = False, set()
         self._fill(copies, values)
@@ -298,6 +322,10 @@ class TorchEngine:
     def _arrays(self) -> dict[str, torch.Tensor]:
         contents = self._contents()
         return contents.tensors | {name: as_tensor(value) for name, value in contents.values.items()}
+
+    def _room(self) -> dict[str, HostCopy]:
+        shards.settle()
+        return {name: shards.room_for(tensor) for name, tensor in self._contents().tensors.items()}
 
     def _copy_to_host(self) -> tuple[dict[str, HostCopy], dict[str, Any]]:
         shards.settle()

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from tpu_ray.frameworks.partitioning import Role, StateArray
+from tpu_ray.frameworks.protocol import Shard
 from tpu_ray.workload import Workload, optional_method
 
 State = dict[str, Any]
@@ -42,6 +43,12 @@ class HostCopy:
     def indexed(self) -> Iterator[tuple[tuple[slice, ...], torch.Tensor]]:
         for offsets, part in self.parts.items():
             yield tuple(slice(start, start + length) for start, length in zip(offsets, part.shape, strict=True)), part
+
+    def shards(self, name: str) -> dict[Shard, torch.Tensor]:
+        return {
+            Shard(name, tuple((axis.start, axis.stop) for axis in index), self.dtype.itemsize): part
+            for index, part in self.indexed()
+        }
 
     def first_copies(self) -> "HostCopy":
         """Together, the hosts of a mesh have each part of a split tensor once."""
