@@ -85,7 +85,7 @@ def main(folder: str, steps: int, save_every: int) -> None:
         ),
         run_config=ray.train.RunConfig(
             storage_path=folder,
-            failure_config=ray.train.FailureConfig(max_failures=10),
+            failure_config=ray.train.FailureConfig(max_failures=-1),
             worker_runtime_env={"env_vars": variables},
         ),
     ).fit()

@@ -5,14 +5,19 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 T = TypeVar("T")
 _PATIENCE_S = 600
 _HERE = Path(__file__).parent
+CONFIG_DIR = f"--config-dir={_HERE / 'conf'}"
 
 
 def wait_for(condition: Callable[[], T]) -> T:
@@ -29,7 +34,7 @@ class Events:
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
-        self._seen: list[dict[str, Any]] = []
+        self._seen: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
 
     def named(self, name: str) -> list[dict[str, Any]]:
         if self._path.exists():
@@ -37,8 +42,9 @@ class Events:
                 file.seek(self._offset)
                 whole_lines = file.read().rpartition(b"\n")[0]
             self._offset += len(whole_lines) + bool(whole_lines)
-            self._seen += map(json.loads, whole_lines.splitlines())
-        return [event for event in self._seen if event["event"] == name]
+            for event in map(json.loads, whole_lines.splitlines()):
+                self._seen[event["event"]].append(event)
+        return list(self._seen[name])
 
 
 class Run:
@@ -50,6 +56,17 @@ class Run:
         with self._log.open("w") as log:
             command = [sys.executable, "-m", module, *map(str, arguments)]
             self.process = subprocess.Popen(command, cwd=folder.parent, stdout=log, stderr=log)
+
+    def runtimes(self, since: float = 0) -> dict[int, psutil.Process]:
+        """The newest of each rank, if it lives. The id of one that has ended may be another process's by now."""
+        found = {}
+        for rank, event in {event["rank"]: event for event in self.events.named("runtime_started")}.items():
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(event["pid"])
+                is_ours = process.create_time() < event["time"] + 1 and psutil.Process() in process.parents()
+                if is_ours and event["time"] > since and process.status() != psutil.STATUS_ZOMBIE:
+                    found[rank] = process
+        return found
 
     def finish(self, exit_code: int = 0) -> None:
         if self.process.wait(_PATIENCE_S) != exit_code:
@@ -87,4 +104,4 @@ class Bench:
 
 def dense_job(workload: dict[str, Any]) -> list[str]:
     arguments = [f"workload.{name}={value}" for name, value in workload.items()]
-    return [f"--config-dir={_HERE / 'conf'}", "workload=dense", *arguments]
+    return [CONFIG_DIR, "workload=dense", *arguments]

@@ -1,9 +1,7 @@
-"""Faults at random moments, saves and restarts included. The run must end with an undisturbed run's weights."""
+"""Faults in saves, snapshots, copies, restarts and resizes. A run must end as an undisturbed one, leaving nothing."""
 
 import argparse
 import random
-import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -12,95 +10,112 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import tpu_ray
-from benchmarks.jobs import Bench, Run, wait_for
-from tpu_ray.cluster.ray_internals import drain_node
-from tpu_ray.cluster.survey import survey
-from tpu_ray.emulator.pod import Pod
-from tpu_ray.tracking.outcome import DIAGNOSED, INTERRUPTED
+from benchmarks.faults import Faults, actor_of, snapshot_files
+from benchmarks.figures import judge
+from benchmarks.jobs import CONFIG_DIR, Bench, Run, wait_for
+from tpu_ray.tracking.outcome import INTERRUPTED
 
-EXAMPLE = Path(__file__).parents[1] / "docs/examples/jax"
 JOB = (
-    *("--config-dir", str(EXAMPLE), "workload._target_=spirals.Spirals", "~workload.model", "~workload._corpus_"),
-    *("~workload._check_", "+workload.width=512", "+workload.learning_rate=0.001"),
-    *("train.sharding=fsdp", "checkpoint.every=5", "stall_timeout_s=4"),
+    *(CONFIG_DIR, "workload=regression", "num_slices=2", "train.sharding=fsdp", "train.mesh={fsdp:-1}"),
+    *("checkpoint.every=25", "checkpoint.snapshot_every=2", "stall_timeout_s=5"),
     *("recovery.max_failures=999", "recovery.max_without_progress=99", "recovery.max_per_slice=999"),
     "recovery.backoff_s=0",
 )
-WEIGHTS = {"kill": 10, "stop": 3, "sigterm": 3, "actor": 2, "node": 1, "drain": 1}
+FIXED = {"kill": 8, "stop": 2, "sigterm": 3, "actor": 2, "node": 1, "drain": 1, "snapshot": 4, "copy": 3}
+ELASTIC = FIXED | {"node": 5, "drain": 2}
 MAX_GROWTH = 1.1
+MAX_LOSS_GAP = 1e-4
 
 
-def strike(kind: str, rank: int, runtime: psutil.Process, pod: Pod) -> None:
-    if kind == "actor":
-        runtime.parent().parent().kill()
-    elif kind in ("node", "drain"):
-        if kind == "drain":
-            drain_node(pod.address, survey()[0].members[rank].node_id)
-            runtime.wait(60)
-        pod.replace_host(rank)
-    else:
-        runtime.send_signal({"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "sigterm": signal.SIGTERM}[kind])
+def disturb(run: Run, faults: Faults, weights: dict[str, int], count: int, rng: random.Random) -> dict[str, list[int]]:
+    """Gives the bytes that were in use before each fault."""
 
+    def own_bytes(process: psutil.Process) -> int:
+        memory = process.memory_info()
+        return memory.rss - memory.shared
 
-def disturb(run: Run, pod: Pod, faults: int, rng: random.Random) -> tuple[Counter[str], dict[str, list[int]]]:
-    struck: Counter[str] = Counter()
-    resident: dict[str, list[int]] = {"driver": [], "actor": []}
+    in_use: dict[str, list[int]] = {"the driver": [], "an actor": [], "an actor's snapshots": []}
     wait_for(lambda: run.events.named("step"))
-    while struck.total() < faults:
-        [kind], rank = rng.choices(list(WEIGHTS), list(WEIGHTS.values())), rng.randrange(2)
+    while faults.kinds.total() < count:
         # Counted from the start of the runtimes, so that about a third strike before training has resumed.
-        time.sleep(rng.uniform(0, 3))
-        started, restarts = run.events.named("runtime_started"), len(run.events.named("restart"))
-        with suppress(psutil.NoSuchProcess):
-            runtime = psutil.Process([event["pid"] for event in started if event["rank"] == rank][-1])
-            resident["driver"].append(psutil.Process(run.process.pid).memory_info().rss)
-            resident["actor"].append(runtime.parent().parent().memory_info().rss)
-            strike(kind, rank, runtime, pod)
-            struck[kind] += 1
-            expected = len(started) + 2
-            wait_for(lambda n=expected: len(run.events.named("runtime_started")) >= n or run.process.poll())
-            if run.process.poll() is not None:
-                sys.exit(f"The run ended after {kind} on host {rank}: {run.summary(DIAGNOSED)['diagnosis']}")
-            cause = run.events.named("restart")[restarts]["diagnosis"]
-            print(f"{struck.total()}: {kind} on host {rank}: {cause['cause']} on {cause['hosts']}", flush=True)
-    return struck, resident
+        time.sleep(rng.uniform(0, 4))
+        with suppress(psutil.NoSuchProcess, FileNotFoundError, IndexError):
+            actor = actor_of(faults.runtimes()[0])
+            in_use["the driver"].append(own_bytes(psutil.Process(run.process.pid)))
+            in_use["an actor"].append(own_bytes(actor))
+            if held := sum(file.stat().st_size for file in snapshot_files(actor.pid)):
+                in_use["an actor's snapshots"].append(held)
+        [kind] = rng.choices(list(weights), list(weights.values()))
+        faults.strike(kind)
+    done = len(run.events.named("step"))
+    wait_for(lambda: len(run.events.named("step")) > done)
+    return in_use
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, tpu_ray.emulate("v4-16", dashboard=False) as pod:
-        train = partial(Bench(Path(scratch)).pipeline, *JOB, slice_name="v4-16")
-        run = train("train.steps=1000000")
+def leftovers() -> list[int]:
+    """Runtimes, and whatever else holds a snapshot."""
+    return [
+        process.pid
+        for process in psutil.process_iter(["cmdline"])
+        if "runtime/boot.py" in " ".join(process.info["cmdline"] or []) or snapshot_files(process.pid)
+    ]
+
+
+def soak(bench: Bench, count: int, rng: random.Random, *, is_elastic: bool) -> list[bool]:
+    with tpu_ray.emulate("v4-16", 2, dashboard=False) as pod:
+        train = partial(bench.pipeline, *JOB, slice_name="v4-16")
+        run = train("train.steps=1000000", *["min_slices=1"] * is_elastic)
+        faults = Faults(run, pod, rng)
         try:
-            struck, resident = disturb(run, pod, options.faults, random.Random(options.seed))
-            done = len(run.events.named("step"))
-            wait_for(lambda: len(run.events.named("step")) > done)
+            in_use = disturb(run, faults, ELASTIC if is_elastic else FIXED, count, rng)
         finally:
-            run.process.send_signal(signal.SIGINT)
-        steps = f"train.steps={run.summary(INTERRUPTED)['steps'] + 1}"
+            run.process.terminate()
+        run.finish(INTERRUPTED)
+        # It may have been stopped while it was repeating steps.
+        steps = f"train.steps={max(event['step'] for event in run.events.named('step')) + 1}"
         ended = train(steps, f"resume={run.folder}").summary()
-        calm = train(steps, "checkpoint.every=1000000")
+        calm = train(steps, "checkpoint.every=1000000", "checkpoint.snapshot_every=off")
         same_weights = ended["state_digest"] == calm.summary()["state_digest"]
-        losses = {event["step"]: event["metrics"]["train/loss"] for event in calm.events.named("step")}
-        same_losses = all(losses.get(e["step"]) in (e["metrics"]["train/loss"], None) for e in run.events.named("step"))
-        left = [
-            p.pid for p in psutil.process_iter(["cmdline"]) if "runtime/boot.py" in " ".join(p.info["cmdline"] or [])
-        ]
-    print(f"{struck.total()} faults {dict(struck)} in {ended['steps']} steps")
-    print(f"same losses: {same_losses}; same weights: {same_weights}; processes left: {len(left)}")
-    flat = True
-    for name, series in resident.items():
-        early, late = (statistics.median(part) for part in (series[: len(series) // 4], series[-len(series) // 4 :]))
-        print(f"{name}: {early / 2**20:.0f} MiB in the first quarter, {late / 2**20:.0f} MiB in the last")
-        flat = flat and late <= early * MAX_GROWTH
-    sys.exit(0 if same_losses and same_weights and flat and not left else 1)
+        left = leftovers()
+    losses = {event["step"]: event["metrics"]["train/loss"] for event in calm.events.named("step")}
+    gap = max(abs(losses[event["step"]] - event["metrics"]["train/loss"]) for event in run.events.named("step"))
+    print(f"\n{faults.kinds.total()} faults in {ended['steps']} steps, {'with' if is_elastic else 'without'} resizes")
+    print(f"  kinds: {dict(faults.kinds)}\n  moments: {dict(faults.moments)}")
+    print(f"  restored from: {dict(Counter(event['source'] for event in run.events.named('restored')))}")
+    print(f"  resizes: {len(run.events.named('resized'))}; the same weights: {same_weights}")
+    met = [
+        is_elastic or same_weights,
+        judge("largest gap in a loss, in millionths", gap * 1e6, at_most=MAX_LOSS_GAP * 1e6 * is_elastic),
+        judge("processes left", len(left), at_most=0),
+    ]
+    for moment in ["snapshot", "copy", *["resize"] * is_elastic]:
+        met.append(judge(f"faults during a {moment}", faults.moments[moment], at_least=1))
+    for name, series in in_use.items():
+        quarters = [float(np.median(part)) / 2**20 for part in np.array_split(series, 4)]
+        # In the first, malloc's arenas are still filling: there is one for each of up to 8 threads a core.
+        what = f"{name}: {', '.join(f'{own:.0f}' for own in quarters)} MiB by quarter; the last against the second"
+        met.append(judge(what, quarters[3] / quarters[1], at_most=MAX_GROWTH))
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200, help="for both runs together")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", choices=["fixed", "elastic"], default=["fixed", "elastic"])
+    options, met = parser.parse_args(), []
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch))
+        for name in options.only:
+            rng = random.Random(f"{name} {options.seed}")
+            met += soak(bench, options.faults // 2, rng, is_elastic=name == "elastic")
+    return int(not all(met))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,8 +1,6 @@
 """Against JaxTrainer: from the command to the first finished step, and from `kill -9` of a runtime to the next."""
 
-import os
 import shutil
-import signal
 from collections.abc import Callable
 from functools import partial
 from time import time
@@ -29,7 +27,7 @@ def _kill_to_step_s(run: Run) -> float:
     events = run.events
     wait_for(lambda: len(events.named("step")) >= KILL_AFTER and any(run.folder.glob("checkpoints/*/commit.json")))
     killed_at = time()
-    os.kill(next(event["pid"] for event in events.named("runtime_started") if event["rank"] == VICTIM), signal.SIGKILL)
+    run.runtimes()[VICTIM].kill()
     run.finish()
     restarted_at = min(event["time"] for event in events.named("runtime_started") if event["time"] > killed_at)
     return min(event["time"] for event in events.named("step") if event["time"] > restarted_at) - killed_at

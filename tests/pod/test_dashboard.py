@@ -82,9 +82,9 @@ class TestDuringThePipeline:
             assert printed <= pids
 
     def test_the_metrics_agree_with_the_runs_own_record(self, run):
-        found = scrape_when(run.job_id, USED, step=30, restarts=1)
+        found = scrape_when(run.job_id, USED, step=30, restarts=1, slices=1)
         assert found["step_time_seconds"][0].value == run.events("step")[-1]["metrics"]["train/step_time_s"]
-        assert set(found) == {"step", "step_time_seconds", "restarts", USED, PEAK, LIMIT}
+        assert set(found) == {"step", "step_time_seconds", "restarts", "slices", USED, PEAK, LIMIT}
         labels = {(s.labels["slice"], s.labels["emulated"]) for samples in found.values() for s in samples}
         assert labels == {(SLICE, "true")}
         assert by_device(found[LIMIT]) == dict.fromkeys(DEVICES, int(30.75 * 2**30))
@@ -184,7 +184,7 @@ def test_a_gang_through_a_replaced_actor(pod):
             tpu_ray.report(41)
 
     with tpu_ray.reserve("v4-16") as gang:
-        assert set(scrape_when(job_id, restarts=0)) == {"restarts"}
+        assert set(scrape_when(job_id, restarts=0)) == {"restarts", "slices"}
         _held = gang.spawn(hold)
         gang.memory()
         gang.run(count_on_host_1)

@@ -64,7 +64,7 @@ def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, user, two_v4_16)
     faults = "fault=[kill:host0:step2,kill:host1:step7,stall:host0:step14,preemption:host1:step19]"
     overrides = ("stall_timeout_s=12", "recovery.max_per_slice=9", "train.compile_cache=false")
     # The hosts pause for a check soon after the notice, and no save is due there.
-    overrides += ("train.check_every=21",)
+    overrides += ("train.check_every=21", "checkpoint.snapshot_every=off")
     run = user.small_job(*JOB, f"cluster={two_v4_16}", faults, *overrides, "checkpoint.every=6").finish()
     assert restarts(run) == [("host_crashed", [0]), ("host_crashed", [1]), ("host_stalled", [0]), ("preempted", [1])]
     assert_same_training(undisturbed, run)

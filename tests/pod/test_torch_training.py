@@ -67,12 +67,13 @@ def test_the_example_recovers_and_resumes_to_the_same_bits(user, two_v4_16, v4_8
 
     on_two_hosts = ("slice=v4-16", f"cluster={two_v4_16}")
     undisturbed = example(*on_two_hosts, "train.steps=16")
-    killed = example(*on_two_hosts, "train.steps=10", "fault=kill:host1:step7", "pipeline.stages=[train]").finish()
+    killing = ("fault=kill:host1:step7", "checkpoint.snapshot_every=3")
+    killed = example(*on_two_hosts, "train.steps=10", *killing, "pipeline.stages=[train]").finish()
     resumed = example(*on_two_hosts, "train.steps=16", f"resume={killed.folder}", "pipeline.stages=[train]").finish()
     expected = dict(undisturbed.finish().losses)
     assert undisturbed.summary["eval"]["loss"] < expected[1] / 2
     assert [event["diagnosis"]["cause"] for event in killed.events("restart")] == ["host_crashed"]
-    assert len(killed.events("restored")) == 1
+    assert [(event["step"], event["source"]) for event in killed.events("restored")] == [(6, "memory")]
     assert [step for step, _ in resumed.losses] == list(range(11, 17))
     assert all(loss == expected[step] for step, loss in killed.losses + resumed.losses)
     assert resumed.summary["state_digest"] == undisturbed.summary["state_digest"]
@@ -99,6 +100,7 @@ def test_a_mesh_existing_weights_an_iterator_evaluations_and_a_profile_through_a
     config = partial(tpu_ray.TrainConfig, batch_size=16, eval_batches=1, eval_every=3)
     with joined(two_v4_16), tpu_ray.reserve("v4-16", framework="torch_xla") as gang:
         saving = {"checkpoint_dir": tmp_path / "saved", "checkpoint_every": 2, "fault": "kill:host1:step4"}
+        saving["snapshot_every"] = "off"
         tracing = {"output_dir": tmp_path / "out", "profile_start": 5, "profile_steps": 2}
         result = tpu_ray.train(gang, workload, config(steps=6, mesh={"fsdp": -1, "tensor": 2}, **saving, **tracing))
         again = tpu_ray.train(

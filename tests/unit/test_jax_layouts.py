@@ -1,8 +1,10 @@
 """Meshes and specs with JAX, on 16 devices in one process. pod/test_meshes.py has them on four hosts."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -171,3 +173,23 @@ def test_a_tpus_devices_are_ordered_as_jaxs_own_helpers_order_them(monkeypatch):
     ordered = mesh.make_mesh(Layout.of({"fsdp": 4, "tensor": 4}, False, 16, 2), chips[::-1])
     assert ordered.tolist() == mesh_utils.create_hybrid_device_mesh((1, 4, 4), (2, 1, 1), chips).tolist()
     assert list(ordered.flat) != chips
+
+
+def _checksums_through_a_snapshot(mesh):
+    from tpu_ray.checkpoint.snapshot_writer import SnapshotRequest, SnapshotWriter
+    from tpu_ray.runtime.snapshot_file import SnapshotFiles
+
+    files, phases = SnapshotFiles(), SimpleNamespace(phase=lambda _: nullcontext())
+    (first, batch), (second, _) = started(Annotated()), started(Annotated(), mesh)
+    first.dispatch("step", batch)()
+    taken = SnapshotWriter(first, files, phases, 0).take(SnapshotRequest(7, 0, frozenset()))
+    assert (taken.problem, first.checksums() == second.checksums()) == (None, False)
+    saved, loss = first.checksums(), first.dispatch("step", batch)()["loss"]
+    SnapshotWriter(second, files, phases, 0).load(7)
+    return (saved, loss), (second.checksums(), second.dispatch("step", batch)()["loss"])
+
+
+@pytest.mark.parametrize("mesh", [TWO_AXES, {"data": 2, "fsdp": 2, "tensor": 4}])
+def test_a_snapshot_with_random_keys_loads_into_any_layout(run, mesh):
+    (saved, loss), (loaded, again) = run(_checksums_through_a_snapshot, mesh)
+    assert (loaded, again) == (saved, pytest.approx(loss, abs=0 if mesh == TWO_AXES else 1e-5))

@@ -7,8 +7,10 @@ from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.diagnosis.memory import diagnose_growth, diagnose_imbalance, diagnose_need
 from tpu_ray.diagnosis.memory_report import MemoryReport, memory_metrics
 from tpu_ray.gang.device_checks import parse_probe
+from tpu_ray.gang.observer import Observer
 from tpu_ray.host.probes import memory as ram
 from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.training.memory_watch import MemoryWatch
 
 GIB = 2**30
 
@@ -35,6 +37,16 @@ def test_only_steady_growth_is_warned_of():
     assert (
         "tpu:1 went from 1.00 GiB to 6.00 GiB" in diagnose_growth([readings(GIB, n * GIB) for n in range(1, 7)]).summary
     )
+
+
+def test_growth_is_judged_anew_when_the_gang_has_changed_its_size():
+    observer, warned = Observer(), []
+    observer.warning = warned.append
+    watch = MemoryWatch(observer, 1)
+    for step in range(1, 12):
+        assert warned == []
+        watch.add(step, readings(*[step * GIB] * (8 if step < 6 else 4)))
+    assert "went from 6.00 GiB to 11.00 GiB" in warned[0].summary
 
 
 @pytest.mark.parametrize(("text", "expected"), [("64MiB", 2**26), ("1.5 GB", 15 * 10**8), ("2g", 2 * GIB), ("0", 0)])

@@ -56,6 +56,21 @@ def test_a_presets_mesh_is_only_a_default_and_no_part_of_the_model(jobs, overrid
 
 
 @pytest.mark.parametrize(
+    ("overrides", "every", "seconds"),
+    [
+        ("model=tiny", 20, None),
+        ("model=1b", "15m", 900),
+        ("model=8b checkpoint.every=1.5h", "1.5h", 5400),
+        ("model=8b checkpoint.every=50", 50, None),
+    ],
+)
+def test_large_presets_save_by_time_and_that_is_no_part_of_the_model(jobs, overrides, every, seconds):
+    [job] = jobs(*overrides.split())
+    assert (job.train.checkpoint_every, job.train.checkpoint_every_s) == (every, seconds)
+    assert "checkpoint_every" not in str(job.settings)
+
+
+@pytest.mark.parametrize(
     ("override", "folders"),
     [
         ("checkpoint.dir=saved", ["saved/job-0", "saved/job-1"]),
@@ -85,6 +100,7 @@ def test_finetune_has_its_own_defaults_and_takes_its_steps_from_the_data(jobs, t
     write_records(tmp_path / "chats.jsonl", chats(400))
     [usual] = jobs(*job)
     assert (usual.train.batch_size, usual.train.mesh, usual.train.steps) == (16, {"fsdp": -1}, 40)
+    assert (usual.train.checkpoint_every, "checkpoint_every" in str(usual.settings)) == ("15m", False)
     [own] = jobs(*job, "train.sharding=replicated", "data.pack=false", "train.epochs=2.5", "train.eval_batches=1")
     assert usual.corpus.train_rows < own.corpus.train_rows == 380
     assert (own.train.mesh, own.train.steps, own.train.eval_batches) == (None, 60, 2)

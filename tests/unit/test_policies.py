@@ -75,6 +75,13 @@ def test_a_later_checkpoint_restores_the_budget_and_steps_alone_do_not(failure):
     assert actions(policy, unsaved, 99) == ["restart", "restart", "stop"]
 
 
+def test_each_recent_loss_makes_a_slice_wait_longer_until_it_is_taken():
+    losses = [Failure(Cause.HOST_LOST, 5, "a", hosts_gone=True, time=60 * count) for count in range(7)]
+    waits_s = [ScalingPolicy().steady_s([crash(1), *losses[:count]], 400) for count in range(8)]
+    assert waits_s == [5, 5, 20, 80, 320, 1280, 1800, 1800]
+    assert ScalingPolicy().steady_s(losses, 2100) == 5
+
+
 def test_a_scripts_restarts_are_counted_together():
     policy = retry_policy(2)
     assert actions(policy, [crash(1), preemption(2), crash(3)]) == ["restart", "restart", "stop"]

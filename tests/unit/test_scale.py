@@ -348,7 +348,10 @@ def test_bytes_to_and_from_a_host_do_not_grow_with_the_slice():
 def test_the_run_folder_and_mlflow_get_nothing_per_host_and_step(tmp_path):
     observer = TerminalObserver(Terminal(io.StringIO()), RunFolder(tmp_path))
     execution = Execution(
-        SimpleNamespace(observer=observer, clock=Clock(), spec=SimpleNamespace(num_slices=1)), None, 0, lambda: None
+        SimpleNamespace(observer=observer, clock=Clock(), sizes=[1], spec=SimpleNamespace(num_slices=1)),
+        None,
+        0,
+        lambda: None,
     )
     observer.listeners["report"] = execution.on_report
     for step in (1, 2):

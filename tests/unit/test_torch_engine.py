@@ -147,6 +147,28 @@ def test_a_checkpoint_restores_exactly_on_any_slice(whole_slice, two_hosts, tmp_
     assert ("bucket/run/small/.metadata" in gcs.objects) or not in_bucket
 
 
+def _continued_from_a_snapshot(sharded):
+    first, second = (Driven(Assorted(dropout=0.5, batch_norm=True), sharded=sharded) for _ in range(2))
+    first.steps(1, 2)
+    saved = first.engine.checksums()
+    shards, values = first.engine.copy_shards()
+    assert {shard: part.nbytes for shard, part in shards.items()} == {
+        own: own.num_bytes for own in second.engine.shards()
+    }
+    later = first.steps(3, 5)
+    second.engine.load_shards(shards.get, values)
+    assert second.engine.checksums() == saved
+    assert second.steps(3, 5) == later
+    return second.engine.checksums() == first.engine.checksums() != saved
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_snapshot_restores_exactly(whole_slice, two_hosts, sharded):
+    assert (
+        whole_slice(_continued_from_a_snapshot, sharded) + two_hosts(_continued_from_a_snapshot, sharded) == [True] * 3
+    )
+
+
 def _dropout_losses():
     run = Driven(Assorted(dropout=0.5, lr=0.0))
     return [run.engine.dispatch(kind, run.batch(1))()["loss"] for kind in ("step", "evaluate") * 2]

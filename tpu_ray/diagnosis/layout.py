@@ -53,7 +53,10 @@ def diagnose_layout(layout: Layout, arrays: Sequence[PlacedArray]) -> Iterator[D
         summary = f"the axis {idle[0]} splits neither the rows nor any array, so its devices may repeat the same work"
         yield _warning(Cause.USER_ERROR, summary, "Name it in partition_specs, or give its devices to fsdp.")
     if layout.num_slices > 1 and DATA in used:
-        summary = "the state is split across slices, so weights cross the slow network between them at every step"
+        summary = (
+            "the state is split across slices, so weights cross the slow network between them at every step, "
+            "and a slice that is lost takes its part of the snapshots along"
+        )
         mesh = setting('mesh={"fsdp": -1}')
         yield _warning(
             Cause.USER_ERROR, summary, f"Set {mesh}, and name no `data` in a spec: only gradients then cross."

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tpu_ray.checkpoint.identity import Changes, Claim, describe_changes
+from tpu_ray.checkpoint.identity import Claim
 from tpu_ray.checkpoint.manager import CheckpointManager
 from tpu_ray.checkpoint.sharing import prove_shared
 from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError
@@ -29,10 +29,10 @@ from tpu_ray.slices.layout import Layout
 from tpu_ray.training.compile import CompiledPrograms
 from tpu_ray.training.config import TrainConfig
 from tpu_ray.training.evaluation import Evaluator
-from tpu_ray.training.existing_weights import ExistingWeights
 from tpu_ray.training.export import fetch_export, fetch_weights
 from tpu_ray.training.goodput import Goodput
 from tpu_ray.training.profiling import Profiler
+from tpu_ray.training.restoring import Restorer
 from tpu_ray.training.schedule import Entry, Periodic, Rehearsal, Timer, When
 from tpu_ray.training.state_checks import StateChecker
 from tpu_ray.training.steps import StepRunner
@@ -103,7 +103,7 @@ class TrainController:
         self.evaluator = Evaluator(config.eval_batches, self._programs, context.goodput)
         window, output_dir = config.profile_window, Path(config.output_dir or "").expanduser()
         self.profiler = Profiler(window, output_dir) if window else None
-        self._existing = ExistingWeights(gang, config.init_from, self.checker)
+        self._restorer = Restorer(gang, config, self.checkpoints, self.steps, self.checker, self.evaluator)
         self._facts: WorkerFacts | None = None
         self._rehearsal = Rehearsal(config.faults(gang.sizes[-1] * gang.spec.shape.hosts), gang, context.lose_host)
         self._save_timer = Timer(config.checkpoint_every_s or math.inf, gang.clock)
@@ -111,8 +111,6 @@ class TrainController:
         self._preemption: PreemptionWatch
         self._restart: Restart
         self._placed: tuple[object, Callable[[], Workload]] | None = None
-        self._changed_at: int | None = None
-        """The step after which `resume_allow` has changed a setting."""
         self._has_run = False
         self._halt: Diagnosis | None = None
         self._stepping = threading.Lock()
@@ -280,18 +278,9 @@ class TrainController:
         return State.LOADING
 
     def _load(self) -> State:
-        workers, checkpoints, checker = self._workers, self.checkpoints, self.checker
-        is_initialized = checker.exempt is None
-        if is_initialized:
-            workers.run(TrainWorker.initialize)
-            checker.exempt = checker.inspect(workers, 0).non_finite
-        if checkpoints:
-            checkpoints.attach(
-                WorkerGroup(self._gang, TrainWorker.checkpoint_writer, workers, name="checkpoint_writer")
-            )
-        self._snapshots.attach(WorkerGroup(self._gang, TrainWorker.snapshot_writer, workers, name="snapshot_writer"))
-        if not self._load_snapshot():
-            self._load_checkpoint(is_initialized)
+        self._restorer.load(self._workers, is_growing=bool(self._resizer.newcomers))
+        if self.profiler:
+            self.profiler.attach(self._workers, self.steps.step)
         self._book_start()
         if self.steps.step < self._config.steps:
             self._compile_step(self.steps.step + 1)
@@ -314,7 +303,7 @@ class TrainController:
                 if self.profiler:
                     self.profiler.finish(self.steps.step)
             except GangError as error:
-                if error.diagnosis.cause is Cause.DIVERGED and self._can_go_further_back():
+                if error.diagnosis.cause is Cause.DIVERGED and self._restorer.can_go_further_back():
                     return State.LOADING
                 raise
         if interrupts.received:
@@ -368,7 +357,7 @@ class TrainController:
             if record := self.checkpoints and self.checkpoints.newest_record():
                 self.steps.inputs.require_resumable(record.get("input"))
             else:
-                self._existing.find()
+                self._restorer.existing.find()
 
     def _show_layout(self, layout: Layout) -> None:
         observer, (arrays, constant_bytes) = self._gang.observer, self._workers.run(TrainWorker.placement)[0]
@@ -377,64 +366,6 @@ class TrainController:
         constants = diagnose_constants(constant_bytes, sum(array.num_bytes for array in arrays))
         for warning in filter(None, [*diagnose_layout(layout, arrays), constants]):
             observer.warning(warning)
-
-    def _load_snapshot(self) -> bool:
-        steps, newest = self.steps, self._snapshots.step
-        # Slices that can't be filled are given up, and the snapshot is then needed again.
-        is_growing = bool(self._resizer.newcomers) and newest > self._saved_step()
-        find_fault = partial(self.checker.find_fault, self._workers)
-        if not (found := self._snapshots.restore(self._saved_step(), find_fault, newest_only=is_growing)):
-            if is_growing:
-                summary, fix = (
-                    "it could not get the state from the other hosts",
-                    "Check Ray's ports between the slices.",
-                )
-                raise GangError(Diagnosis(Cause.NETWORK_BLOCKED, summary, fix, permanent=True))
-            if newest > self._saved_step():
-                self._gang.observer.status(f"The hosts no longer have all of the snapshot of step {newest}")
-            return False
-        snapshot, source = found
-        steps.rewind(snapshot.step)
-        self._gang.observer.event("restored", step=snapshot.step, source=source)
-        if self.checkpoints:
-            self.checkpoints.rewind(snapshot.step)
-        self._catch_up(snapshot.input_position, [], same_data=True)
-        if source == "peer":  # So that every host has its own again.
-            self._snapshots.take(snapshot.step, snapshot.input_position)
-        return True
-
-    def _load_checkpoint(self, is_initialized: bool) -> None:
-        """Or makes the first state, if there is none."""
-        workers, checkpoints, steps = self._workers, self.checkpoints, self.steps
-        self._snapshots.forget()
-        step = (
-            checkpoints.restore(partial(self.checker.inspect, workers), must=not steps.furthest) if checkpoints else 0
-        )
-        steps.rewind(step)
-        if step:
-            self._gang.observer.event("restored", step=step, source="storage")
-        else:
-            if not is_initialized:
-                workers.run(TrainWorker.initialize)
-            if not self._existing.load(workers) and not is_initialized:
-                self._check()
-        history = checkpoints.history(step) if checkpoints and step > len(steps.losses) else None
-        if history is not None:
-            steps.replay(history)
-        changes, position = (checkpoints.changes(), checkpoints.input_position) if checkpoints else ({}, None)
-        self._catch_up(position, history or [], same_data=not changes)
-        if checkpoints:
-            self._apply_changed_settings(checkpoints, changes)
-
-    def _catch_up(self, position: dict[str, Any] | None, history: list[dict[str, Any]], *, same_data: bool) -> None:
-        """Brings all that is not the state to the step that has been loaded."""
-        step, inputs = self.steps.step, self.steps.inputs
-        self.evaluator.rewind(step, history)
-        if step:
-            inputs.require_resumable(position)
-        inputs.seek(step, position, same_data=same_data)
-        if self.profiler:
-            self.profiler.attach(self._workers, step)
 
     def _save_again_after_outage(self) -> None:
         """Before any step, or a run whose storage stays down would seem to advance for ever."""
@@ -462,18 +393,6 @@ class TrainController:
         if (step := self.steps.step) > self._snapshots.step and not self.steps.bad_steps:
             self._snapshots.take(step, self.steps.inputs.position(step))
 
-    def _apply_changed_settings(self, checkpoints: CheckpointManager, changes: Changes) -> None:
-        step, observer = self.steps.step, self._gang.observer
-        if step and checkpoints.claim.changes_workload(changes):
-            self._workers.run(TrainWorker.reset_hyperparameters)
-            self._check()
-        if changes and step != self._changed_at:
-            self._changed_at = step
-            lines = "; ".join(describe_changes(changes))
-            observer.status(f"After step {step}, as resume_allow permits: {lines}")
-            tags = {f"settings_changed.step_{step}": lines}
-            observer.event("settings_changed", step=step, changes=changes, tags=tags)
-
     def _save_last_step(self) -> None:
         if self.checkpoints:
             self._save()
@@ -485,23 +404,6 @@ class TrainController:
                 self._keep_weights()
         if self.steps.step < self._config.steps and not self._context.interrupts.received:
             self._take_snapshot()  # After a notice, the run goes on.
-
-    def _can_go_further_back(self) -> bool:
-        """A finite state can be so far gone that its first loss is not, and then no new setting can help."""
-        checkpoints, restored = self.checkpoints, self._changed_at
-        if not checkpoints:
-            return False
-        with suppress(GangError):
-            checkpoints.finish()  # A save that was under way is of a good state.
-        if not restored or restored != self.steps.last_finite:
-            return False
-        every = self._config.checkpoint_every
-        if not checkpoints.pass_over(restored) and not (isinstance(every, int) and restored <= every):
-            return False
-        self._snapshots.forget()
-        self._gang.observer.status(f"The state of step {restored} diverges at once, so an earlier one is used")
-        self._workers.watched(TrainWorker.drain).result()
-        return True
 
     def _compile_step(self, step: int) -> None:
         if self._programs.prepare(self._workers, "step", step):

@@ -28,6 +28,8 @@ class MemoryWatch:
         return True
 
     def add(self, step: int, readings: list[DeviceMemory]) -> None:
+        if self.history and len(self.history[-1]) != len(readings):  # The gang has changed its size.
+            self.history.clear()
         self.history.append(readings)
         self._observer.memory(readings)
         self._observer.event("memory", step=step, metrics=memory_metrics(readings))

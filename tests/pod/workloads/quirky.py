@@ -109,4 +109,7 @@ class Quirky:
         if "nan_update" in self.quirk:
             grads["w"] = grads["w"].at[-1, -1].add(jnp.where(state["n"] == 5, jnp.nan, 0))
         params = jax.tree.map(lambda value, grad: value - self.rate * grad, state["params"], grads)
-        return state | {"params": params, "key": key, "n": state["n"] + 1}, {"loss": loss}
+        metrics = {"loss": loss}
+        if "tell_rows" in self.quirk:  # Whole numbers sum exactly on any mesh.
+            metrics["rows"] = (batch[:, 0, 0] * 1000).astype(jnp.int32) @ jnp.arange(1, len(batch) + 1)
+        return state | {"params": params, "key": key, "n": state["n"] + 1}, metrics

@@ -1,0 +1,2 @@
+_target_: benchmarks.regression.Regression
+state_mib: 48
