@@ -15,7 +15,12 @@ ERRORS = {
         "Warning: The following resource request cannot be scheduled right now: {'TPU': 4.0}.",
         "0/5 nodes are available: 4 Insufficient google.com/tpu.",
     ],
+    Cause.NO_CAPACITY: [
+        "HttpError 429: Quota limit 'TPUV5sLitepodPerProjectPerZoneForTPUAPI' has been exceeded. Limit: 16 in zone a.",
+        'ERROR: (gcloud.compute.tpus.tpu-vm.create) {"code": 8, "message": "There is no more capacity in the zone"}',
+    ],
     Cause.NO_TPU_DRIVER: [
+        "XlaRuntimeError: UNAVAILABLE: No TPU Platform available.",
         "jaxlib.xla_extension.XlaRuntimeError: NOT_FOUND: No ba16c7433 device found.",
         "Unable to initialize backend 'tpu': UNKNOWN: TPU initialization failed: No jellyfish device found.",
         "TPU initialization failed: open(/dev/vfio/vfio): No such file or directory",
@@ -27,6 +32,7 @@ ERRORS = {
         "ABORTED: The TPU is already in use by another process probably owned by another user.",
     ],
     Cause.VERSION_MISMATCH: [
+        "ERROR: Unknown command line flag 'xla_tpu_use_enhanced_launch_barrier'",
         "RuntimeError: jaxlib is version 0.4.20, but this version of jax requires version >= 0.4.27.",
         "ValueError: Failed to deserialize the Mosaic module: INTERNAL: Unsupported version: expected <= 7 but got 8",
         "F tpu_executor_init_fns.inc:110] TpuTransferManager_ReadDynamicShapes not available in this library.",
@@ -38,6 +44,9 @@ ERRORS = {
         "RuntimeError: computation_client.cc:273 : Missing XLA configuration",
         "TPU initialization failed: Invalid --deepsea_slice_builder_worker_addresses specified.",
         "F parse_flags_from_env.cc:225] Unknown flags in XLA_FLAGS: --xla_tpu_fast",
+        "ERROR: Unknown command line flag 'xla_tpu_mine'",
+        "ERROR: No matching distribution found for torch_xla==2.99",
+        "ConnectionError: HTTPConnectionPool(host='metadata.google.internal', port=80): Max retries exceeded",
         "ValueError: coordinator_address should be defined.",
         "RuntimeError: Unable to initialize backend 'tpu': INTERNAL: Failed to open libtpu.so: no such file",
         "HTTPError: 404 Client Error: Not Found for url: http://metadata/computeMetadata/v1/instance/attributes/tpu-env",
@@ -67,6 +76,7 @@ ERRORS = {
     ],
     Cause.HOST_CRASHED: [
         "Fatal Python error: Segmentation fault",
+        "INTERNAL: Core halted unexpectedly: no debugging message found for this tag:pc",
         "*** SIGSEGV (@(nil)), see gl__________41#s15 received by PID 11743 (TID 12350) on cpu 17; stack trace: ***",
         "Worker unexpectedly exits with a connection error code 2. End of file. There are some potential root causes. "
         "(1) The process is killed by SIGKILL by OOM killer due to high memory usage. (2) ray stop --force is called.",
@@ -75,6 +85,7 @@ ERRORS = {
         "The node with node id: 3f has been marked dead because the detector has missed too many heartbeats from it. "
         "This can happen when a (1) raylet crashes unexpectedly (OOM, preempted node, etc.)",
         "The actor died unexpectedly before finishing this task. Worker exit detail: Owner's node has crashed.",
+        "ray.exceptions.OwnerDiedError: Failed to retrieve object 5f.",
         "Exception in device=TPU:5: Aborted: Session f2e012c73a7016d0 is not found.",
     ],
     Cause.PREEMPTED: [
@@ -87,6 +98,10 @@ ERRORS = {
         "RuntimeError: ./torch_xla/csrc/runtime/pjrt_computation_client.h:137 : GetMemoryInfo not implemented",
         "AttributeError: module 'torch_xla.core.xla_model' has no attribute 'xrt_world_size'",
         "RuntimeError: Runtime is already initialized. Do not use the XLA device before calling xmp.spawn.",
+        "JaxRuntimeError: INTERNAL: Mosaic failed to compile TPU kernel: unsupported shape cast",
+        "NotImplementedError: Mosaic kernels cannot be automatically partitioned.",
+        "INVALID_ARGUMENT: Element type F64 is not supported on TPU.",
+        "RuntimeError: Closing over jax.Array that spans non-addressable (non process local) devices is not allowed.",
         "AssertionError: XLA backend is not supported with SPMD. Please use a CPU process group instead.",
     ],
     Cause.HBM_EXHAUSTED: [
@@ -107,12 +122,15 @@ ERRORS = {
     Cause.STORAGE_ERROR: [
         "OSError: [Errno 28] No space left on device: '/mnt/run/model.pt'",
         "OSError: [Errno 5] Input/output error",
+        "ValueError: PERMISSION_DENIED: a@b.iam.gserviceaccount.com does not have storage.objects.get access",
     ],
     Cause.DIVERGED: [
         "FloatingPointError: invalid value (nan) encountered in jit(step)",
         "diverged: the loss is nan at step 27",
+        "epoch 1 step 50, lr: 0.0001, loss: nan",
     ],
     Cause.DATA_MISMATCH: [
+        "AssertionError: <class 'numpy.ndarray'> passed to device_put is not the same on each process.",
         "step 21 has got another batch than the first time, so data may be repeated or skipped from here on",
         "hosts 0-1 share the rows 0-7 of step 1, but have loaded different data for them",
     ],
@@ -138,7 +156,6 @@ ERRORS = {
         "Detected failure SLICE_FAILURE_SW_INJECT_ERROR in session 5a",
     ],
     Cause.UNKNOWN: [
-        "INTERNAL: Core halted unexpectedly: no debugging message found for this tag:pc",
         "RuntimeError: Bad StatusOr access: INTERNAL: Error code: 13",
     ],
 }
@@ -166,8 +183,11 @@ NOISE = [
 EVERY_ERROR = [(cause, text) for cause, texts in ERRORS.items() for text in texts]
 
 
-def traceback(exception, source="step()", function="main"):
-    return f'Traceback (most recent call last):\n  File "train.py", line 7, in {function}\n    {source}\n{exception}\n'
+def traceback(exception, source="step()", function="main", inside=()):
+    """`inside` names the installed package of each further frame."""
+    frames = [f'  File "train.py", line 7, in {function}\n    {source}\n']
+    frames += [f'  File "/env/site-packages/{package}/a.py", line 1, in f\n    g()\n' for package in inside]
+    return f"Traceback (most recent call last):\n{''.join(frames)}{exception}\n"
 
 
 def prefixed(prefix, text):

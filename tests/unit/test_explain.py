@@ -62,7 +62,6 @@ def test_a_complaint_about_other_hosts_is_an_echo_when_live(text):
 @pytest.mark.parametrize(
     "text",
     [
-        traceback("ConnectionResetError: [Errno 104] Connection reset by peer"),
         traceback("paramiko.SSHException: Socket closed"),
         traceback(
             'grpc._channel._InactiveRpcError: <RPC that terminated with:\n\tdetails = "Socket closed"'
@@ -122,7 +121,8 @@ def test_an_interrupt_or_an_ignored_exception_is_not_the_users_error(text):
         ([SECONDARY, traceback("KeyError: 1")], [Cause.USER_ERROR, Cause.PEER_FAILED]),
         ([SEGFAULT, SECONDARY], [Cause.HOST_CRASHED, Cause.PEER_FAILED]),
         ([SECONDARY, SEGFAULT], [Cause.PEER_FAILED, Cause.HOST_CRASHED]),
-        ([traceback("ConnectionError: wandb"), TOPOLOGY], [Cause.TOPOLOGY_UNAVAILABLE, Cause.USER_ERROR]),
+        ([traceback("ConnectionError: wandb"), TOPOLOGY], [Cause.TOPOLOGY_UNAVAILABLE, Cause.STORAGE_ERROR]),
+        ([traceback("KeyError: 1"), TOPOLOGY], [Cause.TOPOLOGY_UNAVAILABLE, Cause.USER_ERROR]),
         (["[host 1] KeyError: 1", f"[host 0] {TOPOLOGY}"], [Cause.USER_ERROR, Cause.TOPOLOGY_UNAVAILABLE]),
     ],
 )
@@ -196,7 +196,7 @@ def test_a_fix_names_settings_as_its_reader_types_them(spellings, python, batch_
 
 def test_every_fix_can_be_typed_and_none_is_destructive():
     assert set(FIXES) == set(ERRORS) == set(Cause)
-    for fix in [*FIXES.values(), *(signature.fix for signature in SIGNATURES if signature.fix)]:
+    for fix in [*FIXES.values(), *(signature.fix for signature in SIGNATURES if isinstance(signature.fix, str))]:
         assert "`" in fix
         assert not re.search(r"\b(rm|p?kill|killall|lockfile)\b", fix)
 

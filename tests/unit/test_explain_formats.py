@@ -1,13 +1,18 @@
 """However a log is packed, wrapped or padded, the answer is the same."""
 
+import csv
 import gzip
 import io
 import json
+import lzma
 import subprocess
 import sys
+import tarfile
 import textwrap
+import zipfile
 
 import pytest
+import yaml
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
@@ -20,6 +25,37 @@ from tpu_ray.diagnosis.signatures import recognise
 
 BUSY = ERRORS[Cause.DEVICE_BUSY][-1]
 PREFIXES = ["", "[host 2] ", "\x1b[36m(Actor pid=1, ip=10.0.0.2)\x1b[0m ", "[rank3]: ", "2026-01-02T03:04:05.678Z "]
+PREFIXES += ["[pod/w-2/main] 2026-01-02T03:04:05.678Z ", "2026-01-02T03:04:05.678+01:00 stderr F "]
+
+
+def entries(text, pod="w-2"):
+    """As Cloud Logging has them."""
+    times = (f"2026-01-02T03:{at // 60:02}:{at % 60:02}.5Z" for at in range(3600))
+    fields = {"insertId": "a", "resource": {"labels": {"pod_name": pod}}}
+    return [{**fields, "textPayload": line, "timestamp": next(times)} for line in text.splitlines()]
+
+
+def as_csv(text):
+    rows = [(own["timestamp"], "w-2", own["textPayload"]) for own in entries(text)]
+    csv.writer(table := io.StringIO()).writerows([("timestamp", "resource.labels.pod_name", "textPayload"), *rows])
+    return table.getvalue().encode()
+
+
+def as_zip(files):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return packed.getvalue()
+
+
+def as_tar(files):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        for name, data in files.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
 PACKINGS = {
     "utf-8": str.encode,
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
@@ -30,6 +66,13 @@ PACKINGS = {
     "two gzips": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
     "invalid bytes": lambda text: b"\xc3\x28\x80\n" + text.encode() + b"\xe2\x82",
     "json": lambda text: json.dumps({"textPayload": "start\n" + text}).encode(),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zip": lambda text: as_zip({"logs/job.log.gz": gzip.compress(text.encode())}),
+    "tar": lambda text: as_tar({"job.log": text.encode()}),
+    "cloud json": lambda text: json.dumps(entries(text), indent=2).encode(),
+    "cloud json lines": lambda text: "\n".join(map(json.dumps, entries(text))).encode(),
+    "cloud yaml": lambda text: yaml.dump_all(entries(text)[::-1], explicit_start=True).encode(),
+    "cloud csv": as_csv,
 }
 
 
@@ -58,6 +101,44 @@ def test_packing_and_prefixes_change_nothing(packing, error, prefix, noise):
     assert first_cause(PACKINGS[packing](prefixed(prefix, "\n".join([*noise, text, *noise, ""])))) is cause
 
 
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_traceback_keeps_its_shape(packing):
+    text = traceback("TypeError: can only concatenate str", source=f'raise ValueError("{BUSY}" + x)')
+    [found] = explain(io.BytesIO(PACKINGS[packing](text)))
+    assert (found.cause, "line 7" in found.evidence) == (Cause.USER_ERROR, True)
+
+
+def test_an_export_is_put_in_order_and_split_by_pod_even_if_it_is_cut_off():
+    ours, theirs = entries(traceback("KeyError: 1"), "w-2"), entries(traceback(ERRORS[Cause.PEER_FAILED][0]), "w-0")
+    newest_first = [entry for pair in zip(theirs, ours, strict=True) for entry in pair][::-1]
+    first, second = explain(io.BytesIO(json.dumps([*newest_first, *entries("cut")], indent=1).encode()[:-30]))
+    assert (first.cause, second.cause) == (Cause.USER_ERROR, Cause.PEER_FAILED)
+    assert first.evidence.splitlines() == [
+        '[pod/w-2] File "train.py", line 7, in main',
+        "[pod/w-2]   step()",
+        "[pod/w-2] KeyError: 1",
+    ]
+
+
+def test_lines_that_are_no_json_may_follow_some_that_are():
+    assert first_cause(f'{{"step": 1}}\n[host 1] {BUSY}\n{{"step": 2'.encode()) is Cause.DEVICE_BUSY
+
+
+def test_the_files_of_several_hosts_are_read_together(tmp_path):
+    crash = "Fatal Python error: Segmentation fault\n"
+    files = {f"pod-w-{rank}.log": f"{ERRORS[Cause.PEER_FAILED][0]}\n{crash}".encode() for rank in (0, 1, 3)}
+    files["pod-w-2.log"] = crash.encode()
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    for logs in ([tmp_path], sorted(tmp_path.iterdir()), [io.BytesIO(as_zip(files))], [io.BytesIO(as_tar(files))]):
+        assert [(found.cause, found.hosts) for found in explain(*logs)] == [("host_crashed", [2]), ("peer_failed", [])]
+
+
+def test_a_damaged_archive_is_never_taken_for_a_log_without_errors():
+    *_, warning = explain(io.BytesIO(as_zip({"a.log": BUSY})[:-30]))
+    assert (warning.severity, "damaged" in warning.summary) == (Severity.WARNING, True)
+
+
 @given(st.sampled_from(EVERY_ERROR), st.sampled_from(PREFIXES), st.integers(50, 120), st.booleans())
 def test_wrapping_changes_nothing(error, prefix, width, at_spaces):
     cause, text = error
@@ -65,7 +146,10 @@ def test_wrapping_changes_nothing(error, prefix, width, at_spaces):
     assert first_cause(prefixed(prefix, "\n".join(lines)).encode()) is cause
 
 
-@given(st.binary(max_size=300), st.sampled_from([b"", b"\x1f\x8b", b"\x1f\x8b\x08\0", b"\xff\xfe", b"[host 1] "]))
+@given(
+    st.binary(max_size=300),
+    st.sampled_from([b"", b"\x1f\x8b", b"\x1f\x8b\x08\0", b"\xff\xfe", b"PK\3\4", b'[{"', b"textPayload\n"]),
+)
 def test_any_bytes_get_an_answer(data, start):
     assert explain(io.BytesIO(start + data))[0].fix
 
@@ -109,7 +193,7 @@ def test_a_cut_off_gzip_is_read_as_far_as_it_goes_and_says_so():
     packed = gzip.compress("\n".join([BUSY, *NOISE]).encode())
     found, warning = explain(io.BytesIO(packed[:-40]))
     assert found.cause is Cause.DEVICE_BUSY
-    assert (warning.severity, "gzip" in warning.summary) == (Severity.WARNING, True)
+    assert (warning.severity, "damaged" in warning.summary) == (Severity.WARNING, True)
 
 
 MEASURE = """

@@ -113,13 +113,16 @@ def execute(
 
 @app.command()
 def explain(
-    file: Annotated[str, typer.Argument(metavar="[FILE]", help="By default, standard input.")] = "-",
+    file: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE]...", help="Logs, archives or folders of one job. By default, standard input."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """The cause and fix for a log from any TPU job. Needs no cluster."""
     from tpu_ray.cli.explain import explain_log
 
-    raise typer.Exit(explain_log(file, as_json))
+    raise typer.Exit(explain_log(file or ["-"], as_json))
 
 
 @app.command()

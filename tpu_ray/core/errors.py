@@ -11,6 +11,7 @@ from typing import Any
 from tpu_ray.core.markup import Cell, Verbatim, table
 from tpu_ray.core.redaction import redact
 from tpu_ray.core.text import SCREEN_COLUMNS, SCREEN_ROWS, clipped, fitted, height, name_hosts, plain, ranges
+from tpu_ray.core.tracebacks import condensed
 
 # Leaves room for what a command prints after a diagnosis.
 _ROWS = SCREEN_ROWS - 4
@@ -36,6 +37,7 @@ class Cause(StrEnum):
 
     HOST_MISSING = "host_missing"
     SLICE_BUSY = "slice_busy"
+    NO_CAPACITY = "no_capacity"
     NO_TPU_DRIVER = "no_tpu_driver"
     DEVICE_BUSY = "device_busy"
     VERSION_MISMATCH = "version_mismatch"
@@ -124,7 +126,8 @@ class Diagnosis:
             lines.append(f"  If this check is wrong about your pod, add '{self.check}' to skip_checks.")
         if self.evidence:
             room = max(rows - height("\n".join(lines)), _BRIEF_EVIDENCE_ROWS)
-            evidence = textwrap.indent(self.evidence.rstrip(), "    ")
+            evidence = self.evidence.rstrip()
+            evidence = textwrap.indent(evidence if height(evidence) <= room else condensed(evidence), "    ")
             lines.insert(1, fitted(evidence, room, f"    [{{}} more lines: see {_WHOLE}]"))
         return "\n".join(lines)
 

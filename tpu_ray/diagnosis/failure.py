@@ -1,16 +1,20 @@
 """Which of the hosts that have failed is the cause, and which have only secondary errors."""
 
+import re
 import signal
 from dataclasses import replace
 
 from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.core.messages import Exited, HostFailure, Raised, Unreachable
 from tpu_ray.core.redaction import redact
-from tpu_ray.diagnosis.signatures import recognise
+from tpu_ray.core.tracebacks import condensed
+from tpu_ray.diagnosis.signatures import judge_exception, recognise
 from tpu_ray.diagnosis.storage import diagnose_storage_exception
 
 _MAX_EVIDENCE = 6000
 _MAX_MESSAGE = 300
+_ON_PURPOSE = ("SystemExit", "KeyboardInterrupt")
+_MAY_PASS = re.compile(r"\b(?:UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED):")
 _SEEN_FROM_OUTSIDE = (Cause.HOST_MISSING, Cause.HOST_STALLED, Cause.HOST_LOST, Cause.PROGRAM_MISMATCH)
 
 
@@ -42,7 +46,7 @@ def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:
 
 
 def _shortened(text: str) -> str:
-    half = _MAX_EVIDENCE // 2
+    half, text = _MAX_EVIDENCE // 2, text if len(text) <= _MAX_EVIDENCE else condensed(text)
     return text if len(text) <= _MAX_EVIDENCE else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
@@ -54,6 +58,10 @@ def _raised(raised: Raised, call: str) -> Diagnosis:
     summary = f"{call} raised {redact(raised.message).splitlines()[0][:_MAX_MESSAGE]}"
     if storage := diagnose_storage_exception(raised.traceback, summary):
         return storage
+    judged = None if raised.message.startswith(_ON_PURPOSE) else judge_exception(raised.traceback)
+    if judged and judged.cause not in (Cause.USER_ERROR, Cause.STORAGE_ERROR):
+        is_permanent = not _MAY_PASS.search(raised.message)
+        return replace(judged, summary=summary, evidence=raised.traceback, permanent=is_permanent)
     if raised.message.startswith("ModuleNotFoundError"):
         fix = "Install the module on every host, name it in the job's runtime_env, or put it beside your script."
     else:

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tpu_ray.core.errors import Cause, Diagnosis
@@ -38,6 +39,7 @@ _DENIED = _any_of(
     _http("401|403"),
     r"Forbidden|PERMISSION_DENIED|PermissionDenied|UNAUTHENTICATED|AccessDenied",
 )
+_TOO_OFTEN = _any_of([], _http("429"), "Too ?Many ?Requests|exceeded the rate limit")
 _MAY_PASS = _any_of(
     [
         *(errno.EIO, errno.EREMOTEIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EPIPE),
@@ -51,27 +53,43 @@ _MAY_PASS = _any_of(
 )
 
 
+def storage_fix(error: str) -> str:
+    if _FULL.search(error) or "ephemeral-storage" in error:
+        return "The disk or its quota is full. Make room there (see `df -h`), or write elsewhere, and run it again."
+    if re.search(r"scope\(s\) are not authorized|insufficient authentication scopes|Insufficient Permission", error):
+        return (
+            "The VM's scopes don't allow this, whatever its account may do. Create it with `--scopes=cloud-platform`."
+        )
+    if lacking := re.search(r"([\w.+-]+@[\w.-]+)?\W*does not have (storage\.[\w.]+)", error):
+        return f"Grant {lacking[1] or 'the account'} a role on that bucket that has `{lacking[2]}`, and run it again."
+    if _DENIED.search(error):
+        return "Access is refused. Give the hosts' user or service account the right to use it, and run it again."
+    if _TOO_OFTEN.search(error):
+        return "The server limits how often it is asked. Have one host alone write each file, or ask less often."
+    return "Check that the disk, bucket or server can be reached from that host, and run it again once it can."
+
+
 def diagnose_storage(error: str, summary: str) -> Diagnosis | None:
     """For the text of an error that is known to come from a read or a write. None if it is of no kind known here."""
-    if _FULL.search(error):
-        fix = "The disk or its quota is full. Make room there (see `df -h`), and run it again."
-    elif _DENIED.search(error):
-        fix = "Access is refused. Give the hosts' user or service account the right to use it, and run it again."
-    elif _MAY_PASS.search(error):
-        fix = "Check that the disk, bucket or server can be reached from that host, and run it again once it can."
-        return Diagnosis(Cause.STORAGE_ERROR, summary, fix)
-    else:
+    is_permanent = bool(_FULL.search(error) or _DENIED.search(error))
+    if not is_permanent and not _MAY_PASS.search(error):
         return None
-    return Diagnosis(Cause.STORAGE_ERROR, summary, fix, permanent=True)
+    return Diagnosis(Cause.STORAGE_ERROR, summary, storage_fix(error), permanent=is_permanent)
+
+
+def diagnose_storage_errors(chain: Sequence[tuple[str, bool]], summary: str) -> Diagnosis | None:
+    """For any exceptions, each with whether the next was only raised while it was being handled."""
+    handled = max((at for at, (_, was_handled) in enumerate(chain) if was_handled), default=-1)
+    # A mistake in an error handler is the code's fault, but libraries do fail while cleaning up after a full disk.
+    errors = [error for at, (error, _) in enumerate(chain) if at > handled or _FULL.search(error)]
+    return diagnose_storage("\n".join(error for error in errors if _FROM_IO.match(error)), summary)
 
 
 def diagnose_storage_exception(traceback: str, summary: str) -> Diagnosis | None:
     """For any exception, with those that it was raised from."""
-    *handled, last = traceback.split(_DURING)
-    errors = _exceptions(last)
-    # A mistake in an error handler is the code's fault, but libraries do fail while cleaning up after a full disk.
-    errors += [error for part in handled for error in _exceptions(part) if _FULL.search(error)]
-    found = diagnose_storage("\n".join(error for error in errors if _FROM_IO.match(error)), summary)
+    parts = traceback.split(_DURING)
+    chain = [(error, at < len(parts)) for at, part in enumerate(parts, 1) for error in _exceptions(part)]
+    found = diagnose_storage_errors(chain, summary)
     return found and replace(found, evidence=traceback)
 
 

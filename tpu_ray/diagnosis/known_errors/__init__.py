@@ -3,10 +3,12 @@
 Start at `signature.py`, which says what an entry holds.
 """
 
-from tpu_ray.diagnosis.known_errors import cluster, installation, running, secondary_errors, starting
+from tpu_ray.diagnosis.known_errors import cluster, installation, memory, programs, running, secondary_errors, starting
 
 SIGNATURES = (
     *starting.SIGNATURES,
+    *memory.SIGNATURES,
+    *programs.SIGNATURES,
     *installation.SIGNATURES,
     *running.SIGNATURES,
     *cluster.SIGNATURES,

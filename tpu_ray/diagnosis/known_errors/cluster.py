@@ -38,6 +38,44 @@ SIGNATURES = (
         alternatives=(Cause.HOST_MISSING,),
         seen_by_peer=True,
     ),
+    Signature(
+        Cause.NO_CAPACITY,
+        Role.CAUSE,
+        "The project's quota does not allow these TPUs or VMs.",
+        [
+            "Quota {limit|metric|} ... {has been exceeded|exceeded. Limit|exhausted. Limit}",
+            "{QUOTA_EXCEEDED|Quota exceeded for quota metric|Insufficient regional quota|GCE quota exceeded}",
+            "You have reached ... limit. Please request an increase",
+            "User does not have permission to submit requests into this queue",
+        ],
+        fix="Ask for more of the quota that the error names, in that region or zone: spot and on-demand each have "
+        "their own. Or free some: `gcloud compute tpus tpu-vm list` and `queued-resources list` show what uses it.",
+    ),
+    Signature(
+        Cause.NO_CAPACITY,
+        Role.CAUSE,
+        "The zone has no such TPUs to give now.",
+        [
+            "There is no more capacity in the zone",
+            "{ZONE_RESOURCE_POOL_EXHAUSTED|GCE_STOCKOUT|Insufficient capacity. Try again|GCE out of resources}",
+            "does not have enough resources available to fulfill the request",
+            "{Reservation not found|Insufficient reserved capacity|ResourcesUnavailableError}",
+        ],
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "Google Cloud has refused this account, or it has no credentials.",
+        [
+            "Permission {tpu.|compute.|container.|iam.} ... denied",
+            "Required {tpu.|compute.|container.} ... permission",
+            "access to project ... was denied",
+            "API has not been used in project",
+            "{DefaultCredentialsError|Reauthentication is needed|Reauthentication failed}",
+        ],
+        fix="See the account and project with `gcloud config list`. Log in again, enable the API, or have the "
+        "permission that the error names granted.",
+    ),
     # JAX's and Ray's generic errors list preemption among their guesses, so the bare word proves nothing.
     Signature(
         Cause.PREEMPTED,
@@ -48,6 +86,7 @@ SIGNATURES = (
             "{DRAIN_NODE_REASON_PREEMPTION|AUTOSCALER_DRAIN_PREEMPTED|compute.instances.preempted}",
             "{state|state:|state=|state is|status:} PREEMPTED",
             "{in response to imminent node shutdown|impending-node-termination}",
+            "ShutdownHook: lame workers found",
             "{TERMINATE_ON_HOST_MAINTENANCE|terminateOnHostMaintenance|UNHEALTHY_MAINTENANCE}",
             "{had|due to|because of} a maintenance event",
             "TPUPollingThread found TPU ... in state {PREEMPTED|TERMINATED}",
@@ -84,6 +123,14 @@ SIGNATURES = (
             "{NodeNotReady|Kubelet stopped posting node status}",
         ],
         alternatives=(Cause.PREEMPTED, Cause.HOST_MEMORY_EXHAUSTED, Cause.NETWORK_BLOCKED),
+        seen_by_peer=True,
+    ),
+    Signature(
+        Cause.HOST_LOST,
+        Role.HINT,
+        "The Ray process that owned an object has gone, most often with its node.",
+        ["ray.exceptions.{OwnerDiedError|ObjectLostError}", "The object's owner has exited"],
+        alternatives=(Cause.PREEMPTED, Cause.HOST_CRASHED, Cause.HOST_MEMORY_EXHAUSTED),
         seen_by_peer=True,
     ),
     Signature(

@@ -10,6 +10,10 @@ FIT_COMMAND = "`python -m pipelines.run +slice=S pipeline=fit`"
 FIXES = {
     Cause.HOST_MISSING: f"Run `tpu-ray status` to see which host is absent. Start the job on all hosts with {_EXEC}.",
     Cause.SLICE_BUSY: "Run `tpu-ray status` to see who holds the slice. Wait for that job, or ask its owner to end it.",
+    Cause.NO_CAPACITY: (
+        "Try another zone or type, or queue for it with `gcloud compute tpus queued-resources create`. "
+        "If you have a reservation, check its name and zone."
+    ),
     Cause.NO_TPU_DRIVER: (
         "Run `ls /dev/accel* /dev/vfio/` on the host. If no chip is listed, recreate the VM with the runtime version "
         "for its TPU generation. A container needs the devices passed in; on GKE, request google.com/tpu."
@@ -54,7 +58,7 @@ FIXES = {
     ),
     Cause.HOST_LOST: f"Run `tpu-ray status` to see which host is gone. Once the slice is whole, {_RESUME}.",
     Cause.PREEMPTED: f"Recreate the slice or wait for it to return (`tpu-ray status`), then {_RESUME}.",
-    Cause.USER_ERROR: f"Correct the code or input that the traceback points to, and run it again with {_EXEC}.",
+    Cause.USER_ERROR: "Correct the code or the input at the last `File` of the traceback that is yours.",
     Cause.UNSUPPORTED_CALL: (
         "Replace the call that the traceback points to. `pip show jax torch_xla` gives the version to look it up in."
     ),
@@ -81,11 +85,10 @@ FIXES = {
         f"/tmp/tpu_logs. Then {_RESUME}."
     ),
     Cause.PEER_FAILED: (
-        "Look for the host that failed first: `cat host-*.log | tpu-ray explain`. "
-        "`tpu-ray status` shows whether one is gone."
+        "Look for the host that failed first: `tpu-ray explain host-*.log`. `tpu-ray status` shows whether one is gone."
     ),
     Cause.UNKNOWN: (
-        "Pass the whole log of every host, with /tmp/tpu_logs: `cat host-*.log | tpu-ray explain`. "
+        "Pass the whole log of every host, with /tmp/tpu_logs: `tpu-ray explain host-*.log /tmp/tpu_logs`. "
         f"{_DOCTOR} checks the slice itself."
     ),
 }

@@ -4,6 +4,12 @@ from tpu_ray.core.errors import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _SLICE_VARIABLE = "{TPU_WORKER_|TPU_PROCESS_|TPU_CHIPS_PER_|TPU_HOST_BOUNDS|TPU_VISIBLE_|TPU_ACCELERATOR_TYPE}"
+_METADATA = "{metadata.google.internal|169.254.169.254}"
+_FRAMEWORKS_OWN_FLAG = (
+    "{xla_latency_hiding_scheduler_rerun|xla_tpu_prefer_async_allgather_to_allreduce|xla_tpu_enable_flash_attention"
+    "|xla_tpu_use_enhanced_launch_barrier|xla_tpu_scheduler_percent_shared_memory_limit|xla_enable_async_all_gather"
+    "|xla_enable_async_collective_permute}"
+)
 _FRAMEWORK = "{jax|jaxlib|torch_xla}"
 
 SIGNATURES = (
@@ -36,7 +42,11 @@ SIGNATURES = (
             "This version of jax requires jaxlib version",
             "Error: ... numpy.dtype size changed",
             "Error: ... {_ARRAY_API not found|numpy.core.multiarray failed to import}",
-            "Op type not registered 'XRT",
+            "Op type not registered",
+            "{is neither a type of a primitive operation|NodeDef mentions attr}",
+            "cloud_tpu_init failed: ... libtpu",
+            "compiled using NumPy 1.x cannot be run in NumPy 2",
+            "Error: ... {Descriptors cannot be created|Descriptors cannot not be|incompatible Protobuf Gencode}",
         ],
     ),
     Signature(
@@ -92,6 +102,18 @@ SIGNATURES = (
             "Failed to retrieve TPU slice name",
         ],
     ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "The metadata server, which tells a host who it is, can't be reached.",
+        [
+            f"Error: ... {_METADATA} ... {{Max retries exceeded|timed out|Failed to|Name or service not known}}",
+            "Failed to get TPU metadata ... {Couldn't connect to server|Couldn't resolve host|Timeout was reached}",
+        ],
+        fix="On a TPU VM, start the container with `--net=host`, and exempt metadata.google.internal from any proxy. "
+        "Or set `TPU_SKIP_MDS_QUERY=1` with the slice's `TPU_*` variables. With no TPU, set `JAX_PLATFORMS=cpu`.",
+        alternatives=(Cause.NETWORK_BLOCKED,),
+    ),
     # libtpu also prints these when it only compiles, and goes on.
     Signature(
         Cause.BAD_ENVIRONMENT,
@@ -106,6 +128,25 @@ SIGNATURES = (
         alternatives=(Cause.NETWORK_BLOCKED,),
     ),
     Signature(
+        Cause.VERSION_MISMATCH,
+        Role.CAUSE,
+        "libtpu doesn't know a flag that the framework sets by itself, so they come from different releases.",
+        [f"Unknown command line flag {_FRAMEWORKS_OWN_FLAG}"],
+        alternatives=(Cause.BAD_ENVIRONMENT,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.CAUSE,
+        "XLA was given a flag that it doesn't know, at least in this release or in that variable.",
+        [
+            "Unknown {flag|flags} in {XLA_FLAGS|TF_XLA_FLAGS|LIBTPU_INIT_ARGS}",
+            "Unknown command line flag {xla_|megascale_|deepsea_|2a886c8_}",
+        ],
+        fix="Find who sets it, with `env | grep -E 'XLA|LIBTPU'` and in the code, and take it out. "
+        "Flags that start with xla_tpu_ belong in `LIBTPU_INIT_ARGS`, and not in `XLA_FLAGS`.",
+        alternatives=(Cause.VERSION_MISMATCH,),
+    ),
+    Signature(
         Cause.BAD_ENVIRONMENT,
         Role.CAUSE,
         "A framework setting is missing or has a value that this version doesn't know.",
@@ -113,8 +154,6 @@ SIGNATURES = (
             "Missing XLA configuration",
             "PJRT_DEVICE is not set",
             "Unknown PJRT_DEVICE",
-            "Unknown {flag|flags} in {XLA_FLAGS|TF_XLA_FLAGS|LIBTPU_INIT_ARGS}",
-            "Unknown command line flag {xla_|megascale_|deepsea_|2a886c8_}",
             "Error: ... is not in the list of known backends",
         ],
         fix="Run `env | grep -E 'XLA|PJRT|JAX|LIBTPU'`, and correct what the error names. "
@@ -127,11 +166,24 @@ SIGNATURES = (
         "A shared library is missing, or the loader can't find it.",
         [
             "{ImportError|^OSError}: ... cannot open shared object file",
+            "ImportError: lib ... .so",
             "error while loading shared libraries",
             "ImportError: ... version {GLIBC_|GLIBCXX_|CXXABI_} ... not found",
         ],
         fix="Install the library, or add its folder to the path: `export LD_LIBRARY_PATH=FOLDER:$LD_LIBRARY_PATH`. For "
         "libpython, `python -c 'import sysconfig; print(sysconfig.get_config_var(\"LIBDIR\"))'` prints the folder.",
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "pip can't install what was asked for.",
+        [
+            "ERROR: {Could not find a version that satisfies|No matching distribution found|ResolutionImpossible}",
+            "is not a supported wheel on this platform",
+        ],
+        fix="Choose a release that exists for this Python and machine: `pip index versions NAME` lists them. "
+        "Nightly builds are removed after a while.",
+        alternatives=(Cause.VERSION_MISMATCH,),
     ),
     # Without 'Error:' this is JAX trying each backend in turn, which is harmless.
     Signature(
@@ -207,25 +259,27 @@ SIGNATURES = (
     Signature(
         Cause.UNSUPPORTED_CALL,
         Role.CAUSE,
-        "This call doesn't work with this backend or mode.",
-        [
-            "XLA backend is not supported with SPMD",
-            "Error: ... {is not supported|not supported|cannot be used} {with|in|under|for} SPMD",
-            "Error: Unsupported nprocs",
-            "Please enable SPMD via",
-            "Multiprocess computations aren't implemented",
-            "Error: ... {not implemented for PJRT|only implemented for PJRT}",
-            "{RuntimeError|Bad StatusOr access|ValueError}: UNIMPLEMENTED:",
-        ],
+        "This needs torch_xla's SPMD mode, which is off.",
+        ["Please enable SPMD via"],
+        fix="Turn SPMD on: call `torch_xla.runtime.use_spmd()` before anything uses a device, or set `XLA_USE_SPMD=1`.",
     ),
     Signature(
         Cause.UNSUPPORTED_CALL,
         Role.CAUSE,
-        "One host asked for the value of an array that is spread over all of them.",
+        "torch_xla.launch starts a process for every chip, or only one.",
+        ["Error: Unsupported nprocs"],
+        fix="Leave `nprocs` out. To use fewer chips, set `TPU_VISIBLE_CHIPS`.",
+    ),
+    Signature(
+        Cause.UNSUPPORTED_CALL,
+        Role.CAUSE,
+        "This call doesn't work with this backend or mode.",
         [
-            "Fetching value for jax.Array that spans non-addressable",
+            "XLA backend is not supported with SPMD",
+            "Error: ... {is not supported|not supported|cannot be used} {with|in|under|for} SPMD",
+            "Multiprocess computations aren't implemented",
+            "Error: ... {not implemented for PJRT|only implemented for PJRT}",
+            "{RuntimeError|Bad StatusOr access|ValueError}: UNIMPLEMENTED:",
         ],
-        fix="Call `multihost_utils.process_allgather(x, tiled=True)` on every host, or read `x.addressable_shards`.",
-        alternatives=(Cause.USER_ERROR,),
     ),
 )

@@ -1,86 +1,12 @@
-"""Errors from a job that has started: memory, programs, checkpoints and chips."""
+"""Errors from a job that has started: collectives, checkpoints and chips."""
 
 from tpu_ray.core.errors import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
+from tpu_ray.diagnosis.storage import storage_fix
 
-_EXHAUSTED = "{RESOURCE_EXHAUSTED|Resource exhausted|ResourceExhaustedError}:"
 _CHECKPOINT_FILE = "{.orbax-checkpoint-tmp|ocdbt.process_|manifest.ocdbt|.distcp|array_metadatas}"
 
 SIGNATURES = (
-    Signature(
-        Cause.HBM_EXHAUSTED,
-        Role.CAUSE,
-        "The program doesn't fit in a chip's memory.",
-        [
-            "Ran out of memory {in memory space hbm|on HBM}",
-            "{Exceeded hbm capacity|exceeds available HBM|CompileTimeHbmOom}",
-            "Attempting to {allocate|reserve} ... That was not possible",
-            f"{_EXHAUSTED} ... {{Error allocating device buffer|Error loading program}}",
-            f"{_EXHAUSTED} ... {{space=hbm|of hbm|in hbm|_HBM0|Failed to allocate request for}}",
-            "Runtime{Buffer|Program}AllocationFailure",
-            "Allocation (size= ... would exceed memory ... space=hbm",
-        ],
-    ),
-    Signature(
-        Cause.HBM_EXHAUSTED,
-        Role.CAUSE,
-        "One operation doesn't fit in the chip's on-core memory (VMEM or SMEM).",
-        [
-            "Ran out of memory in memory space {vmem|smem|cmem|sflag}",
-            "{CompileTimeScopedVmemOom|exceeded scoped vmem limit}",
-            "would exceed memory ... space={vmem|smem}",
-        ],
-        fix="Use smaller blocks in that kernel, or raise its limit: "
-        "`export LIBTPU_INIT_ARGS=--xla_tpu_scoped_vmem_limit_kib=65536`.",
-    ),
-    Signature(
-        Cause.HBM_EXHAUSTED,
-        Role.SYMPTOM,
-        "XLA could not allocate a buffer.",
-        [
-            "{RESOURCE_EXHAUSTED|Resource exhausted}: {Out of memory while trying|OOM when allocating|XLA:TPU compile}",
-            "Allocation (size= ... would exceed memory",
-        ],
-        alternatives=(Cause.HOST_MEMORY_EXHAUSTED,),
-    ),
-    Signature(
-        Cause.HOST_MEMORY_EXHAUSTED,
-        Role.CAUSE,
-        "The host ran out of RAM. This is not the chips' memory.",
-        [
-            "killed due to {the node running low on memory|memory pressure}",
-            "{ray.exceptions.OutOfMemoryError|RayOutOfMemoryError|ray.exceptions.ObjectStoreFullError}",
-            "{Out of memory: Kill|Memory cgroup out of memory|invoked oom-killer|oom-kill:constraint}",
-            "{Reason:|reason=|status:} OOMKilled",
-            "{was OOM killed|was OOMKilled|OOMKilled: true|OOMKilled (exit|oom-kill event|oom_kill event}",
-            "OOMKilled$",
-            "The node was low on resource: memory",
-            "^MemoryError",
-            "{_ArrayMemoryError|ArrowMemoryError|RayTaskError(MemoryError)}",
-            "{instance of|what():|Error:} std::bad_alloc",
-            "[Errno 12] Cannot allocate memory",
-            "DefaultCPUAllocator: {can't allocate memory|not enough memory}",
-            "{RESOURCE_EXHAUSTED|INTERNAL}: ... Out of memory allocating ... bytes",
-            "Ran out of memory in memory space host",
-            "{insufficient|out of} shared memory",
-            "session crashed after using all available RAM",
-            "tried to allocate more memory than is available",
-        ],
-    ),
-    Signature(
-        Cause.HOST_MEMORY_EXHAUSTED,
-        Role.DEATH,
-        "A process was ended by SIGKILL. Most often the kernel did that, for lack of RAM.",
-        [
-            "^Killed$",
-            "Killed {python|/usr/bin/python}",
-            "{terminated with signal|died with <Signals.|killed by signal|was killed by} SIGKILL",
-            "is killed by signal: Killed",
-            "{exit code|exit code:|exit status|exitcode:} {137|-9}",
-        ],
-        fix="Run `sudo dmesg -T | grep -i 'out of memory'` on the host. If it names the process, use less RAM.",
-        alternatives=(Cause.HOST_CRASHED, Cause.PREEMPTED),
-    ),
     Signature(
         Cause.PROGRAM_MISMATCH,
         Role.CAUSE,
@@ -90,7 +16,6 @@ SIGNATURES = (
             "different launch id than the current group leader",
             "likely caused by {running different modules|inconsistent launch order|inconsistent HLO module}",
             "sync_global_devices name mismatch",
-            "passed to device_put is not the same on each process",
             "Detected mismatch between collectives on ranks",
             "op.preamble.length <= op.nbytes",
             "Mismatching rendezvous tags",
@@ -147,19 +72,50 @@ SIGNATURES = (
         alternatives=(Cause.USER_ERROR,),
     ),
     Signature(
+        Cause.STORAGE_NOT_SHARED,
+        Role.CAUSE,
+        "The TPU's hosts can't read the local disk of the machine that drives them.",
+        ["File system scheme [local] not implemented"],
+        fix="Put the data, the model and the checkpoints in a bucket, and give their `gs://` paths.",
+    ),
+    Signature(
+        Cause.STORAGE_NOT_SHARED,
+        Role.SYMPTOM,
+        "A checkpoint's file is missing where several processes look for it. It may be on another host's disk.",
+        ["Exception in device= ... No such file or directory: ... {.ckpt|checkpoint}"],
+        alternatives=(Cause.USER_ERROR,),
+    ),
+    Signature(
         Cause.STORAGE_ERROR,
         Role.SYMPTOM,
-        "A disk or mount is full or failing.",
+        "A disk is full, or a bucket has refused a request.",
         [
-            "OSError: [Errno {28] No space left on device|122] Disk quota exceeded}",
-            "OSError: [Errno {5] Input/output error|116] Stale file handle}",
+            "{[Errno 28]|Error:|failed:|write error:|RESOURCE_EXHAUSTED:} ... No space left on device",
+            "OSError: [Errno {122] Disk quota exceeded|5] Input/output error|116] Stale file handle}",
+            "The node was low on resource: ephemeral-storage",
+            "does not have storage.{objects|buckets}.",
+            "Provided scope(s) are not authorized",
+            "exceeded the rate limit for object mutation",
         ],
+        fix=storage_fix,
     ),
     Signature(
         Cause.DIVERGED,
         Role.SYMPTOM,
         "The model's numbers are no longer finite.",
-        ["FloatingPointError: invalid value ({nan|inf}) encountered in", "diverged: the {loss is|state after step}"],
+        [
+            "FloatingPointError: invalid value ({nan|inf}) encountered in",
+            "diverged: the {loss is|state after step}",
+            "Tensor had {NaN|Inf} values",
+            "{Model diverged with loss|NanLossDuringTrainingError}",
+            "Error: {Loss is nan|Loss is inf|NaN loss|Non-finite loss}",
+        ],
+    ),
+    Signature(
+        Cause.DIVERGED,
+        Role.HINT,
+        "The loss is not a number.",
+        ["{loss:|loss =|loss is} nan"],
     ),
     Signature(
         Cause.DATA_MISMATCH,
@@ -194,17 +150,6 @@ SIGNATURES = (
         ],
         alternatives=(Cause.PEER_FAILED,),
         seen_by_peer=True,
-    ),
-    Signature(
-        Cause.UNKNOWN,
-        Role.AFTERMATH,
-        "A TPU core halted, and the log doesn't say why. A kernel that reads out of bounds does that too.",
-        [
-            "{Core halted unexpectedly|Accelerator device halted prematurely|RuntimeUnexpectedCoreHalt}",
-            "Fatal error occurred during TPU execution",
-            "Halt is unexpected, all pending programs will fail",
-        ],
-        alternatives=(Cause.PROGRAM_MISMATCH, Cause.HARDWARE_FAULT, Cause.USER_ERROR),
     ),
     Signature(
         Cause.HARDWARE_FAULT,

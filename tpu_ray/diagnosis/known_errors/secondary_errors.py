@@ -1,4 +1,4 @@
-"""What healthy hosts print when another one fails."""
+"""What healthy hosts print when another one fails, and what only looks like that."""
 
 from tpu_ray.core.errors import Cause
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
@@ -7,7 +7,7 @@ _BROKEN = "{Connection reset|Connection closed|Socket closed|Broken pipe|Read er
 
 
 def _secondary(summary: str, phrases: list[str], *alternatives: Cause) -> Signature:
-    summary += " This is a secondary error: the cause is on another host."
+    summary += " That usually follows the failure of another process, on this host or another."
     return Signature(Cause.PEER_FAILED, Role.SECONDARY, summary, phrases, alternatives=alternatives, seen_by_peer=True)
 
 
@@ -87,5 +87,27 @@ SIGNATURES = (
         Cause.HOST_CRASHED,
         Cause.PREEMPTED,
         Cause.HARDWARE_FAULT,
+    ),
+    Signature(
+        Cause.UNKNOWN,
+        Role.HARMLESS,
+        "JAX warns like this when process 0 has ended before this one, also after a healthy run.",
+        ["Failed to retrieve preemption notice from coordination service"],
+        fix="Nothing, if the job had finished. Otherwise read the log of process 0: `tpu-ray explain LOG...`.",
+        alternatives=(Cause.PEER_FAILED,),
+    ),
+    Signature(
+        Cause.UNKNOWN,
+        Role.HARMLESS,
+        "The compile cache could not be used. That is only a warning, and the job goes on.",
+        ["Error {writing|reading} persistent compilation cache entry"],
+        fix="To save the next run its compile, make the folder in `jax_compilation_cache_dir` readable and writable.",
+    ),
+    Signature(
+        Cause.UNKNOWN,
+        Role.HARMLESS,
+        "Google's API client logs this about a cache that it does not need, and the job goes on.",
+        ["file_cache is {unavailable when using|only supported with} oauth2client"],
+        fix="Nothing. If the job failed, pass its whole log: `tpu-ray explain LOG...`.",
     ),
 )

@@ -1,5 +1,6 @@
 """What one kind of error looks like, and what it proves."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -21,6 +22,8 @@ class Role(Enum):
     """A healthy host's complaint about another."""
     AFTERMATH = auto()
     """Follows almost any failure."""
+    HARMLESS = auto()
+    """A warning that healthy jobs print. Nothing that it quotes counts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +35,12 @@ class Signature:
     summary: str
     phrases: list[str]
     """Any one is enough. `logs.phrases` has the notation."""
-    fix: str | None = None
-    """None for the cause's usual fix."""
+    fix: str | Callable[[str], str] | None = None
+    """None for the cause's usual fix. A function makes it from the error's text."""
     alternatives: tuple[Cause, ...] = ()
     seen_by_peer: bool = False
     """The host that prints this is not the one at fault."""
     like_a_typo: bool = False
     """A slip in the user's code reads the same, and that is the likelier reading of a live failure."""
+    only_if_fatal: bool = False
+    """It does not count in an exception, where it only wraps the message."""

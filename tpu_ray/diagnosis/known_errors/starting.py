@@ -75,7 +75,8 @@ SIGNATURES = (
             "No TPU {device|devices|chips} {found|detected|were found}",
             "No TPU_SYSTEM device found",
             "No matching devices found for '/device:TPU_SYSTEM",
-            "Error: ... {No TPU platform found|TPU platform not available|Backend 'tpu' provides no devices}",
+            "Error: ... {No TPU platform found|No TPU Platform available|TPU platform not available}",
+            "Error: ... Backend 'tpu' provides no devices",
         ],
         alternatives=(Cause.BAD_ENVIRONMENT, Cause.DEVICE_BUSY),
     ),
@@ -155,7 +156,6 @@ SIGNATURES = (
         [
             "{Failed to|Unable to} connect to GCS {at|within}",
             "Timed out while waiting for GCS to become available",
-            "host='metadata.google.internal' ... {Max retries exceeded|timed out}",
             "Getting metadata[ ... failed for",
             "Failed to connect to remote server at address: grpc://",
         ],
