@@ -56,10 +56,10 @@ def disturb(run: Run, faults: Faults, weights: dict[str, int], count: int, rng: 
     return in_use
 
 
-def leftovers() -> list[int]:
-    """Runtimes, and whatever else holds a snapshot."""
+def leftovers() -> list[list[str]]:
+    """The commands of runtimes, and of whatever else holds a snapshot. It looks at the whole machine."""
     return [
-        process.pid
+        process.info["cmdline"]
         for process in psutil.process_iter(["cmdline"])
         if "runtime/boot.py" in " ".join(process.info["cmdline"] or []) or snapshot_files(process.pid)
     ]
@@ -90,7 +90,7 @@ def soak(bench: Bench, count: int, rng: random.Random, *, is_elastic: bool) -> l
     met = [
         is_elastic or same_weights,
         judge("largest gap in a loss, in millionths", gap * 1e6, at_most=MAX_LOSS_GAP * 1e6 * is_elastic),
-        judge("processes left", len(left), at_most=0),
+        judge(f"processes left {left or ''}", len(left), at_most=0),
     ]
     for moment in ["snapshot", "copy", *["resize"] * is_elastic]:
         met.append(judge(f"faults during a {moment}", faults.moments[moment], at_least=1))
