@@ -26,7 +26,7 @@ def start(monkeypatch):
         asked = []
         hosts = SimpleNamespace(
             nodes=facts,
-            reservation=SimpleNamespace(slices=[SimpleNamespace(shape=spec.shape, emulated=False)]),
+            slices=[SimpleNamespace(shape=spec.shape, emulated=False)],
             ask_one=lambda rank, _: asked.append(rank) or 8482,
         )
         checked = preflight.run_preflight(hosts, spec)
