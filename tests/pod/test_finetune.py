@@ -86,7 +86,8 @@ def test_lora_recovers_on_a_mesh_and_goes_from_a_bucket_to_a_bucket(owner, two_v
         for file in (owner.folder / "base").iterdir():
             gcs.put(f"bucket/base/{file.name}", file.read_bytes())
         cloud = ("workload.model=gs://bucket/base", *(f"runtime.env.{name}={own}" for name, own in gcs.env.items()))
-        run = tune(owner, two_v4_16, *lora, *large, *cloud, "fault=kill:host1:step4").finish()
+        killing = ("fault=kill:host1:step4", "checkpoint.snapshot_every=off")
+        run = tune(owner, two_v4_16, *lora, *large, *cloud, *killing).finish()
         location = run.summary["model"]
         fetched = ModelSource("models:/by_location/1", owner.tracking_uri).fetch(tmp_path / "scratch")
         served = LanguageModel(fetched.model).generate(Request("you may", 5))
