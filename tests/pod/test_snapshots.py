@@ -3,12 +3,12 @@
 import os
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
 
 import tpu_ray
+from benchmarks.faults import snapshot_files
 from tests.pod.test_recovery import Gate
 from tests.pod.test_train import events_of, quirky
 from tests.waiting import wait_until
@@ -26,12 +26,9 @@ def shared_gang(two_v4_16):
 def snapshot_sizes(pids):
     """Of the snapshot files that these processes have open, by inode."""
     sizes = {}
-    for pid in pids:
+    for link in (own for pid in pids for own in snapshot_files(pid)):
         with suppress(OSError):
-            for link in Path(f"/proc/{pid}/fd").iterdir():
-                with suppress(OSError):
-                    if "memfd:tpu-ray-snapshot" in os.readlink(link):
-                        sizes[link.stat().st_ino] = link.stat().st_size
+            sizes[link.stat().st_ino] = link.stat().st_size
     return sizes
 
 

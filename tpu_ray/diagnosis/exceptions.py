@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from tpu_ray.core.errors import Cause
@@ -55,11 +54,12 @@ class Raise(NamedTuple):
 def judge(chain: Sequence[Raise]) -> Signature:
     """The chain has the first cause first."""
     last = chain[-1]
-    said = clipped(redact(last.text.splitlines()[0]), _MAX_MESSAGE)
+    headline = last.text.splitlines()[0]
+    said = clipped(redact(headline), _MAX_MESSAGE)
     package = package_of(last.file or "")
     # Native code has no frames, so its errors seem to come from the line that called it.
     is_own = is_the_users_file(last.file) if last.file else last.type.endswith(("NameError", "AttributeError"))
-    is_own = is_own and not _STATUS.search(last.text.splitlines()[0])
+    is_own = is_own and not _STATUS.search(headline)
     if storage := diagnose_storage_errors([(own.text, own.was_handled) for own in chain], said):
         # A connection that breaks is as often the effect of something else.
         role, others = (Role.SYMPTOM, ()) if storage.permanent else (Role.AFTERMATH, (Cause.NETWORK_BLOCKED,))
@@ -74,7 +74,7 @@ def judge(chain: Sequence[Raise]) -> Signature:
         summary = f"{package} was probably written for another release of what it calls: {said}"
         fix = f"Run `pip check`. Upgrade {package}, or install the release of that other package that it was made for."
         return _signature(Cause.VERSION_MISMATCH, Role.SYMPTOM, summary, fix, (Cause.USER_ERROR,))
-    if not is_own and _LACKING.search(last.text.splitlines()[0]):
+    if not is_own and _LACKING.search(headline):
         summary = f"{package or 'A library'} lacks what was asked of it: {said}"
         return _signature(
             Cause.UNSUPPORTED_CALL, Role.SYMPTOM, summary, None, (Cause.VERSION_MISMATCH, Cause.USER_ERROR)
@@ -88,7 +88,6 @@ def judge(chain: Sequence[Raise]) -> Signature:
     return _signature(Cause.UNKNOWN, Role.HINT, summary, fix, (Cause.USER_ERROR, Cause.VERSION_MISMATCH))
 
 
-@lru_cache(256)
 def _signature(
     cause: Cause, role: Role, summary: str, fix: str | None = None, alternatives: tuple[Cause, ...] = ()
 ) -> Signature:

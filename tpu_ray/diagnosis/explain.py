@@ -17,7 +17,7 @@ _HOST_IN_NAME = re.compile(r"(?:(?<![a-z])(?:host|worker)[-_]?|-w-)(\d{1,4})(?![
 
 def explain(*logs: IO[bytes] | Path) -> list[Diagnosis]:
     """The first cause, then the others found. Never empty."""
-    files = LogFiles(list(logs))
+    files = LogFiles(logs)
     parts = ((_prefix(name), window) for name, text in files.texts() for window in windows(printed_text(text)))
     findings = diagnose(parts) or [Diagnosis(Cause.UNKNOWN, "No known error is in this log.", FIXES[Cause.UNKNOWN])]
     if files.damage:

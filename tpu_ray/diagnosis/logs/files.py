@@ -38,7 +38,7 @@ class LogFiles:
                 continue
             for path in sorted(filter(Path.is_file, log.rglob("*"))) if log.is_dir() else [log]:
                 with path.open("rb") as stream:
-                    yield from self._unpack("" if self._logs == [path] else str(path), stream, 0)
+                    yield from self._unpack("" if path is log and len(self._logs) == 1 else str(path), stream, 0)
 
     def _unpack(self, name: str, stream: Any, depth: int) -> Iterator[tuple[str, Iterator[str]]]:
         source = _Peeked(stream, lambda error: self._note(name, error), is_packed=depth > 0)

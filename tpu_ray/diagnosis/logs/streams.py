@@ -96,9 +96,7 @@ class ProcessLog:
         starts_record = bool(_NEW_RECORD.match(text))
         if self._open and len(self.lines) - self._open.last_line > _MAX_PAUSE_IN_TRACEBACK:
             self._open = None
-        if anywhere := frame or (
-            _NOTEBOOK_FRAME.match(text) if ".py" in text or "In" in text or "<i" in text else None
-        ):
+        if anywhere := frame or _NOTEBOOK_FRAME.match(text):
             self._traceback().frames.append(Frame(anywhere[1], len(self.lines)))
         elif (column is not None and text[column : column + 2] == "  ") or _CODE.match(text):
             if self._open and (frames := self._open.frames) and not frames[-1].source and "❱" not in text:
