@@ -65,3 +65,12 @@ def test_memory_readings_are_passed_on():
     inner.memory = seen.append
     MeteredObserver(inner).memory([])
     assert seen == [[]]
+
+
+def test_the_gauge_of_slices_follows_a_resize(monkeypatch):
+    monkeypatch.setattr(MeteredObserver, "_run", lambda self: None)
+    observer, shown = MeteredObserver(Observer()), []
+    for names in ("ab", "b", "ba"):
+        observer.placed([SimpleNamespace(name=name, emulated=True, members=[0, 1]) for name in names], "job")
+        shown += [value for name, value, _ in observer._samples() if name == "tpu_ray_slices"]
+    assert shown == [2, 1, 2]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tpu_ray.checkpoint.snapshots import SnapshotInterval
 from tpu_ray.frameworks.protocol import Shard
+from tpu_ray.host.snapshots import _batches
 from tpu_ray.runtime.snapshot_file import BLOCK_BYTES, Coverage, SnapshotFile
 
 
@@ -47,6 +48,14 @@ def test_no_damaged_byte_goes_unnoticed(file):
         assert (index := file.index(5)) is None or not file.is_whole(index)
         os.pwrite(file.descriptor, before, at)
     assert file.is_whole(file.index(5))
+
+
+def test_a_peer_is_asked_for_all_of_its_blocks_and_for_at_most_a_block_at_a_time(file):
+    sizes = [2 * BLOCK_BYTES + 3, *[BLOCK_BYTES // 3] * 4]
+    shards = whole({str(at): np.zeros(size, np.uint8) for at, size in enumerate(sizes)})
+    file.write(1, shards, b"")
+    asked = [sum(block.length for _, block in batch) for batch in _batches(file.index(1), list(shards))]
+    assert (sum(asked), max(asked)) == (sum(sizes), BLOCK_BYTES)
 
 
 grids = st.tuples(*[st.sets(st.integers(1, 5)).map(lambda cuts: [0, *sorted(cuts), 6])] * 2)
