@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 import tpu_ray
 from tests.failures import failure_of
 from tests.standins.numpy_framework import all_gather
-from tests.standins.thread_hosts import point, sleep
+from tests.standins.thread_hosts import here, point, sleep
 from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import FAULTS, rank
 from tests.waiting import wait_until
+from tpu_ray.gang.calls import Kind
 from tpu_ray.host.actor import MAX_CALLS
 
 
@@ -27,6 +28,10 @@ def meet():
 def fail_on(*ranks):
     if rank() in ranks:
         raise ValueError("mine")
+
+
+def exit_cleanly():
+    here.runtime.kill(0)
 
 
 def delay_answers(pod, *ranks):
@@ -66,6 +71,15 @@ def test_an_exit_that_overtakes_the_last_reply_does_not_fail_that_call(pod):
     assert call.result() == [0, 1]
     found = failure_of(pod.gang.run, rank)
     assert (found.cause, found.hosts) == ("host_crashed", [1])
+
+
+def test_a_script_may_end_on_one_host_before_another_has_answered_an_earlier_call(pod):
+    [late] = delay_answers(pod, 0)
+    earlier = pod.gang.submit(rank)
+    script = pod.controller.submit(exit_cleanly, kind=Kind.SCRIPT)
+    wait_until(lambda: len(late) >= 2 and 1 in pod.controller.dispatcher._calls[-1].replies)
+    deliver(pod, late)
+    assert (earlier.result(), script.result()) == ([0, 1], [None, None])
 
 
 def test_a_reply_may_take_many_heartbeats_to_arrive(pod):

@@ -254,9 +254,10 @@ class CallDispatcher:
             match message:
                 case (number, outcome):
                     self._on_reply(rank, self._call(number), outcome)
-                case Exited(code=0) if self._calls and self._calls[0].kind is Kind.SCRIPT:
-                    if rank not in self._calls[0].replies:
-                        self._on_reply(rank, self._calls[0], serialization.dumps(None))
+                # A script is the last call, and may end here while another host is still at the one before it.
+                case Exited(code=0) if self._calls and self._calls[-1].kind is Kind.SCRIPT:
+                    if rank not in self._calls[-1].replies:
+                        self._on_reply(rank, self._calls[-1], serialization.dumps(None))
                 case Exited():
                     self._failures.runtime_gone = True
                     self._add_failure(rank, message, "")
