@@ -78,7 +78,8 @@ def recognise(text: str) -> Diagnosis | None:
 
 def judge_exception(traceback: str) -> Diagnosis | None:
     """For one that `recognise` does not know."""
-    return next((_diagnosis([seen]) for seen in _matches_in(traceback) if seen.is_exception), None)
+    seen = next((seen for seen in _matches_in(traceback) if seen.is_exception), None)
+    return None if seen is None or seen.signature.like_a_typo else _diagnosis([seen])
 
 
 def diagnose(log: Iterable[tuple[str, Window]]) -> list[Diagnosis]:
@@ -208,7 +209,7 @@ def _matches(stream: ProcessLog, phrases: dict[Phrase, Signature]) -> Iterator[t
     harmless = {
         line
         for signature, first, _, _ in found
-        if signature.role is Role.HARMLESS
+        if signature.role is Role.HARMLESS and not signature.quotes_nothing
         for line in range(first, min(first + _MESSAGE_LINES_SHOWN, stream.message_end(first)))
     }
     yield from (match for match in found if match[0].role is Role.HARMLESS or match[1] not in harmless)

@@ -14,9 +14,9 @@ _EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(?::.*|$)", re.M | re.S)
 # A KeyError may quote such words too, so the exception must come from input or output.
 _FROM_IO = re.compile(
     r"[\w.]*(?:OSError|Permission|Connect|Timeout|BrokenPipe|HTTP|Http|URLError|IncompleteRead|ChunkedEncoding"
-    r"|ProtocolError|ServerDisconnected|gaierror|ClientError|ClientResponseError|ClientPayloadError"
+    r"|AccessDenied|ProtocolError|ServerDisconnected|gaierror|ClientError|ClientResponseError|ClientPayloadError"
     r"|google\.(?:api_core|auth)\.|tensorflow\.python\.framework\.errors)"
-    r"|.*(?:\[Errno -?\d+\]|\(os error \d+\)|os_error_code=|http_response_code=)",
+    r"|.*(?:\[Errno -?\d+\]|\(os error \d+\)|os_error_code=|http_response_code=|HTTP response code|curl_code=)",
     re.S,
 )
 
@@ -49,8 +49,15 @@ _MAY_PASS = _any_of(
     _http("408|429|500|502|503|504"),
     r"\[Errno 5\]|Connect\w*Error|(?:Read|Connect|FS)Timeout|timed out|Disconnected|Cannot connect to host",
     r"IncompleteRead|ChunkedEncodingError|ProtocolError|ClientPayloadError|TransportError",
+    r"Couldn't resolve host|Timeout was reached",
     r"Temporary failure in name resolution|Service ?Unavailable|Too ?Many ?Requests|UnavailableError",
 )
+_DAMAGED = re.compile(
+    r"PytorchStreamReader failed|Error while deserializing header|(?:corrupted|truncated) record at"
+    r"|Compressed file ended before|pickle data was truncated|invalid load key|DATA_LOSS: Error (?:reading|opening)"
+)
+_DAMAGED_FIX = "A file is damaged or cut short. Copy or download it again, or go back to an earlier checkpoint."
+_BUSY_SERVER = re.compile(_http("500|502|503|504"))
 
 
 def storage_fix(error: str) -> str:
@@ -66,6 +73,8 @@ def storage_fix(error: str) -> str:
         return "Access is refused. Give the hosts' user or service account the right to use it, and run it again."
     if _TOO_OFTEN.search(error):
         return "The server limits how often it is asked. Have one host alone write each file, or ask less often."
+    if _BUSY_SERVER.search(error):
+        return "The server failed or is overloaded. Run it again. If it recurs, read or write less at once."
     return "Check that the disk, bucket or server can be reached from that host, and run it again once it can."
 
 
@@ -82,7 +91,10 @@ def diagnose_storage_errors(chain: Sequence[tuple[str, bool]], summary: str) -> 
     handled = max((at for at, (_, was_handled) in enumerate(chain) if was_handled), default=-1)
     # A mistake in an error handler is the code's fault, but libraries do fail while cleaning up after a full disk.
     errors = [error for at, (error, _) in enumerate(chain) if at > handled or _FULL.search(error)]
-    return diagnose_storage("\n".join(error for error in errors if _FROM_IO.match(error)), summary)
+    found = diagnose_storage("\n".join(error for error in errors if _FROM_IO.match(error)), summary)
+    if not found and any(map(_DAMAGED.search, errors)):
+        return Diagnosis(Cause.STORAGE_ERROR, summary, _DAMAGED_FIX, permanent=True)
+    return found
 
 
 def diagnose_storage_exception(traceback: str, summary: str) -> Diagnosis | None:

@@ -47,6 +47,7 @@ SIGNATURES = (
             "{QUOTA_EXCEEDED|Quota exceeded for quota metric|Insufficient regional quota|GCE quota exceeded}",
             "You have reached ... limit. Please request an increase",
             "User does not have permission to submit requests into this queue",
+            "ERROR: (gcloud. ... ) RESOURCE_EXHAUSTED: Quota",
         ],
         fix="Ask for more of the quota that the error names, in that region or zone: spot and on-demand each have "
         "their own. Or free some: `gcloud compute tpus tpu-vm list` and `queued-resources list` show what uses it.",
@@ -70,11 +71,94 @@ SIGNATURES = (
             "Permission {tpu.|compute.|container.|iam.} ... denied",
             "Required {tpu.|compute.|container.} ... permission",
             "access to project ... was denied",
+            "ERROR: (gcloud. ... ) PERMISSION_DENIED",
             "API has not been used in project",
             "{DefaultCredentialsError|Reauthentication is needed|Reauthentication failed}",
         ],
         fix="See the account and project with `gcloud config list`. Log in again, enable the API, or have the "
         "permission that the error names granted.",
+    ),
+    Signature(
+        Cause.NO_CAPACITY,
+        Role.HINT,
+        "The request is queued until TPUs or quota are free.",
+        ["state: WAITING_FOR_RESOURCES", "couldn't assign flavors to pod set ... insufficient"],
+        fix="Wait, or ask in another zone or for a smaller slice. `gcloud compute tpus queued-resources list` or "
+        "`kubectl get workloads` shows the queue.",
+        alternatives=(Cause.SLICE_BUSY,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "Google Cloud doesn't know or allow something in the request.",
+        [
+            "Cloud TPU received {an invalid argument|a bad request}",
+            "ERROR: (gcloud. ... tpus. ... ) {INVALID_ARGUMENT|NOT_FOUND|ALREADY_EXISTS}",
+            "Constraint constraints/ ... violated",
+        ],
+        fix="Check the name, the project and the zone, and the setting that the error names. "
+        "`gcloud compute tpus tpu-vm accelerator-types list` and `versions list` show what a zone offers.",
+        alternatives=(Cause.USER_ERROR, Cause.NO_CAPACITY),
+    ),
+    Signature(
+        Cause.NETWORK_BLOCKED,
+        Role.HINT,
+        "The VM doesn't answer on the SSH port.",
+        ["ssh: connect to host ... {timed out|Connection refused|No route to host|Network is unreachable}"],
+        fix="Check that the TPU is READY and that the firewall allows port 22. With no external address, use "
+        "`gcloud alpha compute tpus tpu-vm ssh --tunnel-through-iap`.",
+        alternatives=(Cause.HOST_LOST, Cause.PREEMPTED),
+        seen_by_peer=True,
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.HINT,
+        "The host has refused the SSH key.",
+        ["Permission denied (publickey"],
+        fix="Load the key with `ssh-add ~/.ssh/google_compute_engine`, and check the user's name and OS Login role.",
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.HINT,
+        "apt is in use, most often by the upgrades that a new VM runs by itself.",
+        ["E: Could not get lock /var/lib/{dpkg|apt}"],
+        fix="Wait for them to end, as `apt-get -o DPkg::Lock::Timeout=600` does.",
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.HINT,
+        "Kubernetes can't start the pod as it is written.",
+        [
+            "{ImagePullBackOff|ErrImagePull|Failed to pull image}",
+            "{GKE Warden rejected the request|tpu-accelerator-topology-constraints}",
+        ],
+        fix="`kubectl describe` says why. Check the image's name and the nodes' right to pull it. A TPU pod must "
+        "select an accelerator and a topology, and request all of a node's google.com/tpu.",
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.HINT,
+        "Ray is not running on this host, and no address was given.",
+        ["Could not find any running Ray instance"],
+        fix="Start the cluster with `tpu-ray up`, or set `RAY_ADDRESS` to its head.",
+        alternatives=(Cause.HOST_MISSING,),
+    ),
+    Signature(
+        Cause.HOST_MISSING,
+        Role.HINT,
+        "No Kubernetes node fits the pod, and none is being added.",
+        ["nodes are available: ... didn't match Pod's node affinity", "pod didn't trigger scale-up"],
+        fix="Compare the pod's accelerator and topology with `kubectl get nodes --show-labels`, and check the node "
+        "pool's largest size.",
+        alternatives=(Cause.BAD_ENVIRONMENT, Cause.SLICE_BUSY, Cause.NO_CAPACITY),
+        seen_by_peer=True,
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.HINT,
+        "Ray could not build the job's runtime_env.",
+        ["RuntimeEnvSetupError: Failed to set up runtime environment"],
+        fix="Correct the package or path that it names. The node's `runtime_env_setup-*.log` has the details.",
     ),
     # JAX's and Ray's generic errors list preemption among their guesses, so the bare word proves nothing.
     Signature(
@@ -140,6 +224,7 @@ SIGNATURES = (
         [
             "Aborted: Session ... is not found",
             "Cancelled by TearDown",
+            "{^|errors_impl.}UnavailableError: ... Socket closed",
             "{Unavailable:|UnavailableError:} From /job:{tpu_worker|worker}",
         ],
         alternatives=(Cause.PREEMPTED, Cause.PEER_FAILED),

@@ -6,6 +6,10 @@ _DOCTOR = "`tpu-ray doctor --slice S`"
 _EXEC = "`tpu-ray exec --slice S script.py`"
 _RESUME = "go on from the last checkpoint, with `resume=True` and the same `checkpoint_dir`"
 FIT_COMMAND = "`python -m pipelines.run +slice=S pipeline=fit`"
+OTHER_RELEASE = (
+    "Install releases of the same age: upgrade the older of the package that asks for the name and the one that lacks "
+    "it, or pin the release that the code was written for. `pip list` shows both. In your own code, use the new name."
+)
 
 FIXES = {
     Cause.HOST_MISSING: f"Run `tpu-ray status` to see which host is absent. Start the job on all hosts with {_EXEC}.",

@@ -1,6 +1,7 @@
 """Errors from packages, variables, and calls that this version or mode lacks."""
 
 from tpu_ray.core.errors import Cause
+from tpu_ray.diagnosis.known_errors.fixes import OTHER_RELEASE
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _SLICE_VARIABLE = "{TPU_WORKER_|TPU_PROCESS_|TPU_CHIPS_PER_|TPU_HOST_BOUNDS|TPU_VISIBLE_|TPU_ACCELERATOR_TYPE}"
@@ -28,6 +29,7 @@ SIGNATURES = (
             "version incompatibility between the Mosaic kernel and the compiler",
             "{GetPjrtApi not found in|not available in this library}",
             "libtpu.so: undefined symbol",
+            "Error: Unable to initialize backend 'tpu': module ... has no attribute",
         ],
     ),
     Signature(
@@ -40,14 +42,40 @@ SIGNATURES = (
             "jaxlib is version ... but this version of jax requires",
             "jaxlib version ... is newer than and incompatible with jax",
             "This version of jax requires jaxlib version",
-            "Error: ... numpy.dtype size changed",
-            "Error: ... {_ARRAY_API not found|numpy.core.multiarray failed to import}",
             "Op type not registered",
             "{is neither a type of a primitive operation|NodeDef mentions attr}",
             "cloud_tpu_init failed: ... libtpu",
+            "operator torchvision::nms does not exist",
+        ],
+    ),
+    Signature(
+        Cause.VERSION_MISMATCH,
+        Role.CAUSE,
+        "A package was built for another release of NumPy or protobuf.",
+        [
+            "Error: ... numpy.dtype size changed",
+            "Error: ... {_ARRAY_API not found|numpy.core.multiarray failed to import}",
             "compiled using NumPy 1.x cannot be run in NumPy 2",
             "Error: ... {Descriptors cannot be created|Descriptors cannot not be|incompatible Protobuf Gencode}",
         ],
+        fix="Upgrade the package that was being imported, or install the NumPy or protobuf that it was built for, "
+        "such as `pip install 'numpy<2'`. `pip check` lists conflicts.",
+    ),
+    Signature(
+        Cause.VERSION_MISMATCH,
+        Role.SYMPTOM,
+        "The code or the model was made for another release of a library.",
+        [
+            "but Transformers does not recognize this architecture",
+            "Keras 3, but this is not yet supported",
+            "{JAX only supports TPU VMs|colab_tpu.setup_tpu() was required for older JAX}",
+            "AttributeError: Config object has no attribute define_",
+            "AttributeError: Unrecognized config option: jax_",
+            "AttributeError: ArrayImpl object has no attribute device_buffer",
+            "RuntimeError: Numpy is not available",
+        ],
+        fix="Install the release that it was made for, or update it as the error says. `pip list` shows what you have.",
+        alternatives=(Cause.UNSUPPORTED_CALL,),
     ),
     Signature(
         Cause.VERSION_MISMATCH,
@@ -70,6 +98,14 @@ SIGNATURES = (
     Signature(
         Cause.VERSION_MISMATCH,
         Role.SYMPTOM,
+        "Since PyTorch 2.6, torch.load reads only tensors by default, and this file holds other objects.",
+        ["UnpicklingError: Weights only load failed"],
+        fix="Upgrade the library that loads it. Or, if you trust the file, give `weights_only=False`.",
+        alternatives=(Cause.USER_ERROR,),
+    ),
+    Signature(
+        Cause.VERSION_MISMATCH,
+        Role.SYMPTOM,
         "Code asks for a name that the installed framework doesn't have.",
         [
             "AttributeError: {partially initialized |}module {jax|_XLAC|torch_xla} ... has no attribute",
@@ -77,6 +113,7 @@ SIGNATURES = (
             "AttributeError: jax. ... was {removed|deprecated} in JAX",
             f"No module named {_FRAMEWORK}.",
         ],
+        fix=OTHER_RELEASE,
         alternatives=(Cause.UNSUPPORTED_CALL, Cause.USER_ERROR),
         like_a_typo=True,
     ),
@@ -100,6 +137,7 @@ SIGNATURES = (
             "unsupported worker-network-endpoints format",
             "environment variable {MASTER_ADDR|MASTER_PORT|RANK|WORLD_SIZE} expected, but not set",
             "Failed to retrieve TPU slice name",
+            "{In K8s, cluster automatic bootstrap only supports|To enable automatic bootstrap in a K8s cluster}",
         ],
     ),
     Signature(
@@ -125,7 +163,10 @@ SIGNATURES = (
             "common_lib.cc ... Failed to fetch URL on try",
             "Error: ... {404|Not Found} ... /computeMetadata/v1/instance/attributes/",
         ],
-        alternatives=(Cause.NETWORK_BLOCKED,),
+        fix="A 404 means that this machine has no TPU metadata: run on the TPU VM itself, or on GKE in a pod that "
+        "requests google.com/tpu. Or set `TPU_SKIP_MDS_QUERY=1` with the slice's `TPU_*` variables. "
+        "With no TPU, set `JAX_PLATFORMS=cpu`.",
+        alternatives=(Cause.NO_TPU_DRIVER, Cause.NETWORK_BLOCKED),
     ),
     Signature(
         Cause.VERSION_MISMATCH,
@@ -155,6 +196,7 @@ SIGNATURES = (
             "PJRT_DEVICE is not set",
             "Unknown PJRT_DEVICE",
             "Error: ... is not in the list of known backends",
+            "Error: Unable to initialize backend {'tpu_driver'|'cuda'}",
         ],
         fix="Run `env | grep -E 'XLA|PJRT|JAX|LIBTPU'`, and correct what the error names. "
         "torch_xla needs `PJRT_DEVICE=TPU`.",
@@ -178,12 +220,69 @@ SIGNATURES = (
         Role.SYMPTOM,
         "pip can't install what was asked for.",
         [
-            "ERROR: {Could not find a version that satisfies|No matching distribution found|ResolutionImpossible}",
+            "ERROR: {Could not find a version that satisfies|No matching distribution found}",
+            "ERROR: {HTTP error 404 while getting|HTTP error 403 while getting}",
+            "ERROR: Package ... requires a different Python",
             "is not a supported wheel on this platform",
         ],
         fix="Choose a release that exists for this Python and machine: `pip index versions NAME` lists them. "
         "Nightly builds are removed after a while.",
         alternatives=(Cause.VERSION_MISMATCH,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "The packages that were asked for need conflicting releases.",
+        [
+            "{ERROR: ResolutionImpossible|package versions have conflicting dependencies}",
+            "No solution found when resolving",
+        ],
+        fix="Correct or loosen the pins that the installer names. `pip install --dry-run` tries them out.",
+        alternatives=(Cause.VERSION_MISMATCH,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "pip could not build a package from its sources.",
+        [
+            "error: {metadata-generation-failed|subprocess-exited-with-error|legacy-install-failure}",
+            "ERROR: {Failed building wheel for|Could not build wheels for|Failed to build installable wheels}",
+        ],
+        fix="The build's own output says why. Choose a release of that package that has a wheel for this Python "
+        "(`pip install --only-binary NAME NAME`), or upgrade the package that pulls it in.",
+        alternatives=(Cause.VERSION_MISMATCH,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "The model or data set is gated, and this host has no token that may read it.",
+        ["{GatedRepoError:|Cannot access gated repo|You are trying to access a gated repo}"],
+        fix="Accept its terms on the Hugging Face Hub, and set `HF_TOKEN` on every host.",
+        alternatives=(Cause.STORAGE_ERROR,),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.HINT,
+        "The process has reached its limit of open files or threads.",
+        [
+            "{[Errno 24]|Error:} Too many open files",
+            "RuntimeError: {received 0 items of ancdata|can't start new thread}",
+        ],
+        fix="Raise `ulimit -n` or `ulimit -u` before the job starts, or use fewer loader workers.",
+        alternatives=(Cause.USER_ERROR, Cause.HOST_MEMORY_EXHAUSTED),
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "This installation has no support for TPUs, or was not told which TPU to use.",
+        [
+            "No OpKernel was registered to support Op {ConfigureDistributedTPU|TPUReplicate}",
+            "{Please provide a TPU Name to connect to|Could not lookup TPU metadata from name}",
+            "RuntimeError: Failed to infer device type",
+        ],
+        fix="Run on a TPU VM with the TPU build, such as `tensorflow-tpu` or `vllm-tpu`. "
+        "There, TensorFlow takes `TPUClusterResolver(tpu='local')`.",
+        alternatives=(Cause.NO_TPU_DRIVER, Cause.VERSION_MISMATCH),
     ),
     # Without 'Error:' this is JAX trying each backend in turn, which is harmless.
     Signature(
@@ -236,13 +335,17 @@ SIGNATURES = (
         "The runtime was started before a call that has to come first.",
         [
             "Runtime is already initialized. Do not use the XLA device",
+            "spawn ... Runtime {is |}already initialized",
+            "Can't change device type after XLA runtime is initialized",
+            "Accelerator should only be initialized inside your training function",
+            "config should be updated before backends are initialized",
             "jax.distributed.initialize() must be called before",
             "distributed.initialize should only be called once",
             "Cannot replicate if number of devices",
             "Check failed: ... InitializeComputationClient() can only be called once",
         ],
         fix="Call `torch_xla.launch` or `jax.distributed.initialize()` once, "
-        "before anything uses a device, imports included.",
+        "before anything uses a device, imports included. In a notebook, restart the kernel first.",
         alternatives=(Cause.USER_ERROR,),
     ),
     Signature(

@@ -29,7 +29,7 @@ def _hbm_fix(error: str) -> str:
             "Enough is free, but not in one piece. Delete the arrays that are no longer needed before this step, "
             "donate the state to it, or lower `batch_size`."
         )
-    if free:
+    if free or "Error allocating device buffer" in error:
         return (
             "Look for arrays that are kept on the chip, or that land whole on one chip, such as weights that are "
             f"loaded before they are sharded. {FIXES[Cause.HBM_EXHAUSTED]}"
@@ -44,7 +44,8 @@ def _vmem_fix(error: str) -> str:
     if used := _sizes("Used SIZE of SIZE vmem", error):
         return (
             f"{_SMALLER_BLOCKS}, so that it needs under {used[1] / 2**20:g}M. If the chip has more VMEM than that, "
-            f"raise the kernel's `vmem_limit_bytes` above {math.ceil(used[0])} instead."
+            f"raise the kernel's `vmem_limit_bytes` above {math.ceil(used[0])} instead; for an operation of XLA's own, "
+            "set `--xla_tpu_scoped_vmem_limit_kib` in `LIBTPU_INIT_ARGS`."
         )
     return f"{_SMALLER_BLOCKS}, or raise its `vmem_limit_bytes` as far as the chip's VMEM allows."
 
@@ -94,15 +95,40 @@ SIGNATURES = (
             "{RESOURCE_EXHAUSTED|Resource exhausted}: {Out of memory while trying|OOM when allocating|XLA:TPU compile}",
             "Allocation (size= ... would exceed memory",
             "{RESOURCE_EXHAUSTED|Resource exhausted}: ... {Failed to allocate|ran out of memory|Error allocating}",
-            "{No available memory for the cache blocks|larger than the available KV cache memory}",
+            "{RESOURCE_EXHAUSTED|Resource exhausted}: Attempting to {allocate|reserve}",
         ],
         alternatives=(Cause.HOST_MEMORY_EXHAUSTED,),
+    ),
+    Signature(
+        Cause.HBM_EXHAUSTED,
+        Role.SYMPTOM,
+        "The model leaves too little of the chips' memory for vLLM's cache.",
+        [
+            "{No available memory for the cache blocks|larger than the available KV cache memory}",
+            "maximum number of tokens that can be stored in KV cache",
+            "Error: ... exceeds total_hbm_limit_cap",
+        ],
+        fix="Lower `--max-model-len`, or raise `--tensor-parallel-size` or `--gpu-memory-utilization`.",
+    ),
+    # The end of the compiler's report, whose first line may have been cut off.
+    Signature(
+        Cause.HBM_EXHAUSTED,
+        Role.HINT,
+        "This lists what did not fit in the chip's vector memory (VMEM).",
+        ["Allocation type: scoped"],
+        fix=_vmem_fix,
+    ),
+    Signature(
+        Cause.HBM_EXHAUSTED,
+        Role.HINT,
+        "This lists what did not fit in a chip's memory.",
+        ["Allocation type: HLO temp"],
     ),
     Signature(
         Cause.HOST_MEMORY_EXHAUSTED,
         Role.CAUSE,
         "The host's shared memory, /dev/shm, is full. A container has only 64 MB by default.",
-        ["{insufficient|out of} shared memory", "unable to write to file </torch_"],
+        ["{insufficient|out of} shared memory", "unable to write to file </torch_", "is killed by signal: Bus error"],
         fix="Give the container more, with `docker run --shm-size=16g` or a volume of medium Memory at /dev/shm. "
         "Or use fewer loader workers.",
     ),
@@ -122,6 +148,8 @@ SIGNATURES = (
             "{_ArrayMemoryError|ArrowMemoryError|RayTaskError(MemoryError)}",
             "{instance of|what():|Error:} std::bad_alloc",
             "[Errno 12] Cannot allocate memory",
+            "{unable to mmap|Error: mmap} ... Cannot allocate memory",
+            "LLVM ERROR: out of memory",
             "DefaultCPUAllocator: {can't allocate memory|not enough memory}",
             "{RESOURCE_EXHAUSTED|INTERNAL}: ... Out of memory allocating ... bytes",
             "Ran out of memory in memory space host",

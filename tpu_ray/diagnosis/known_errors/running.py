@@ -19,6 +19,7 @@ SIGNATURES = (
             "Detected mismatch between collectives on ranks",
             "op.preamble.length <= op.nbytes",
             "Mismatching rendezvous tags",
+            "ArrayMetadata Store contains different",
         ],
         seen_by_peer=True,
     ),
@@ -64,6 +65,7 @@ SIGNATURES = (
             "NOT_FOUND: Error {writing|opening|reading} ... local file",
             "Timed out waiting for array_metadatas base directory creation",
             "Directory path mismatch in multi-process save",
+            "ArrayMetadata Store contains metadata from just one process",
             "Unable to set up cluster storage",
             "Check that all nodes in the cluster have read/write access",
             f"No such file or directory: ... {_CHECKPOINT_FILE}",
@@ -86,6 +88,42 @@ SIGNATURES = (
         alternatives=(Cause.USER_ERROR,),
     ),
     Signature(
+        Cause.USER_ERROR,
+        Role.SYMPTOM,
+        "The checkpoint holds other names or shapes than the state that it is restored into.",
+        [
+            "is not compatible with the stored shape",
+            "restore item and on-disk value metadata tree structures do not match",
+            "The target dict keys and state dict keys do not match",
+            "NotFoundError: ... Key ... not found in checkpoint",
+        ],
+        fix="Build the model and the optimizer with the settings that the checkpoint was saved with, or restore only "
+        "the part that fits. For a new run, use a new `checkpoint_dir`.",
+        alternatives=(Cause.VERSION_MISMATCH,),
+    ),
+    Signature(
+        Cause.USER_ERROR,
+        Role.SYMPTOM,
+        "Orbax takes only an absolute path, and does not write over a checkpoint.",
+        [
+            "Checkpoint path should be absolute",
+            "{ValueError: Destination|StepAlreadyExistsError: Checkpoint for step} ... already exists",
+        ],
+        fix="Give an absolute path or a `gs://` one that is not in use yet. To go on with a run, restore it first.",
+    ),
+    Signature(
+        Cause.USER_ERROR,
+        Role.SYMPTOM,
+        "There is no finished checkpoint at that path.",
+        [
+            "Found incomplete checkpoint at",
+            "No structure could be identified for the checkpoint",
+            "TensorSliceReader constructor: Failed to find any matching files",
+        ],
+        fix="Give the folder of a step that was saved whole. End a job that saves with `wait_until_finished()`.",
+        alternatives=(Cause.STORAGE_NOT_SHARED, Cause.STORAGE_ERROR),
+    ),
+    Signature(
         Cause.STORAGE_ERROR,
         Role.SYMPTOM,
         "A disk is full, or a bucket has refused a request.",
@@ -98,6 +136,17 @@ SIGNATURES = (
             "exceeded the rate limit for object mutation",
         ],
         fix=storage_fix,
+    ),
+    Signature(
+        Cause.STORAGE_ERROR,
+        Role.SYMPTOM,
+        "A bucket kept failing or refusing requests.",
+        [
+            "retry attempts failed ... HTTP response code {408|429|500|502|503|504}",
+            "Permission denied: Error executing an HTTP request: HTTP response code {401|403}",
+        ],
+        fix=storage_fix,
+        alternatives=(Cause.NETWORK_BLOCKED,),
     ),
     Signature(
         Cause.DIVERGED,
@@ -115,7 +164,10 @@ SIGNATURES = (
         Cause.DIVERGED,
         Role.HINT,
         "The loss is not a number.",
-        ["{loss:|loss =|loss is} nan"],
+        [
+            "{loss:|loss =|loss is|loss became} nan",
+            "{NaN loss detected|NaN detected in loss|NaN or Inf found in input}",
+        ],
     ),
     Signature(
         Cause.DATA_MISMATCH,

@@ -1,14 +1,26 @@
 """What healthy hosts print when another one fails, and what only looks like that."""
 
+import re
+
 from tpu_ray.core.errors import Cause
+from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _BROKEN = "{Connection reset|Connection closed|Socket closed|Broken pipe|Read error|Timed out|timeout}"
+_SILENT = re.compile(r"task:(\d+) heartbeat timeout")
+_LISTED = re.compile(r"(?:Timed out task names|timed out task names|sending heartbeats\)):((?:\s*/job:\S+)+)")
+
+
+def _peer_fix(error: str) -> str:
+    listed = _LISTED.search(error)
+    tasks = sorted({int(task) for task in re.findall(r"task:(\d{1,9})", listed[1] if listed else "")})
+    named = ", ".join(map(str, tasks[:8])) or "".join(_SILENT.findall(error)[:1])
+    return f"Read the log of process {named} first, which did not answer. " * bool(named) + FIXES[Cause.PEER_FAILED]
 
 
 def _secondary(summary: str, phrases: list[str], *alternatives: Cause) -> Signature:
     summary += " That usually follows the failure of another process, on this host or another."
-    return Signature(Cause.PEER_FAILED, Role.SECONDARY, summary, phrases, alternatives=alternatives, seen_by_peer=True)
+    return Signature(Cause.PEER_FAILED, Role.SECONDARY, summary, phrases, _peer_fix, alternatives, seen_by_peer=True)
 
 
 SIGNATURES = (
@@ -45,11 +57,15 @@ SIGNATURES = (
             "{tasks are unhealthy|stopped sending heartbeats|The tasks have crashed}",
             "Failed to {send RPC to|disconnect from} coordination service",
             "Coordination service has stopped",
+            "Use error polling to propagate the following error",
+            "{WatchTasksAsync|WatchJobStateAsync} failed",
+            "CoordinationService/WatchTasks",
             "{tried to connect with a different incarnation|Incarnation ID mismatch|wrong service incarnation}",
             # A bare 'Socket closed' could come from any client.
             "gRPC Socket closed ... grpc_status:14",
             "{Additional GRPC error information|^:UNKNOWN:Error received from peer} ... Socket closed",
             "RuntimeError: {Bad StatusOr access: |}UNAVAILABLE: ... {Socket closed|Connection reset by peer}",
+            "RuntimeError: {Bad StatusOr access: |}UNAVAILABLE: failed to connect to all addresses",
         ],
         Cause.HOST_CRASHED,
         Cause.PREEMPTED,
@@ -109,5 +125,36 @@ SIGNATURES = (
         "Google's API client logs this about a cache that it does not need, and the job goes on.",
         ["file_cache is {unavailable when using|only supported with} oauth2client"],
         fix="Nothing. If the job failed, pass its whole log: `tpu-ray explain LOG...`.",
+    ),
+    Signature(
+        Cause.UNKNOWN,
+        Role.AFTERMATH,
+        "vLLM's engine process failed. This is only the server's report of that.",
+        ["{Engine core initialization failed|Engine process failed to start|EngineCore encountered an issue}"],
+        fix="Pass the whole log, with the earlier lines that start with `(EngineCore`: `tpu-ray explain LOG...`.",
+        alternatives=(Cause.PEER_FAILED,),
+    ),
+    Signature(
+        Cause.UNKNOWN,
+        Role.AFTERMATH,
+        "A Ray task gave no result in time. It was slow, or it never started.",
+        ["ray.exceptions.GetTimeoutError:"],
+        fix="See whether it is pending with `ray status`, and read its worker's log.",
+        alternatives=(Cause.HOST_STALLED, Cause.SLICE_BUSY, Cause.HOST_MISSING),
+        seen_by_peer=True,
+    ),
+    Signature(
+        Cause.UNKNOWN,
+        Role.HARMLESS,
+        "No known error is in this log, only a notice that healthy jobs print too.",
+        [
+            "tcmalloc: large alloc",
+            "Transparent hugepages are not enabled",
+            "Could not load dynamic library {libcu|libnv}",
+            "Unable to register {cuDNN|cuFFT|cuBLAS} factory",
+            "failed call to cuInit",
+        ],
+        fix=f"Nothing, if the job goes on. {FIXES[Cause.UNKNOWN]}",
+        quotes_nothing=True,
     ),
 )

@@ -44,3 +44,5 @@ class Signature:
     """A slip in the user's code reads the same, and that is the likelier reading of a live failure."""
     only_if_fatal: bool = False
     """It does not count in an exception, where it only wraps the message."""
+    quotes_nothing: bool = False
+    """It is harmless, but an error beside it still counts."""

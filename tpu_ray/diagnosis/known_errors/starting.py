@@ -1,6 +1,7 @@
 """Errors from opening the chips and joining the other hosts."""
 
 from tpu_ray.core.errors import Cause
+from tpu_ray.diagnosis.known_errors.fixes import FIXES
 from tpu_ray.diagnosis.known_errors.signature import Role, Signature
 
 _DEVICE = "{/dev/accel|/dev/vfio/}"
@@ -65,6 +66,7 @@ SIGNATURES = (
             "Couldn't open vfio container",
             "was requested but no hardware is found",
         ],
+        fix=f"{FIXES[Cause.NO_TPU_DRIVER]} If chips are listed, libtpu may be older than they are: upgrade it.",
         alternatives=(Cause.BAD_ENVIRONMENT, Cause.VERSION_MISMATCH),
     ),
     Signature(
@@ -77,6 +79,7 @@ SIGNATURES = (
             "No matching devices found for '/device:TPU_SYSTEM",
             "Error: ... {No TPU platform found|No TPU Platform available|TPU platform not available}",
             "Error: ... Backend 'tpu' provides no devices",
+            "Error: ... TpuPlatform is not available",
         ],
         alternatives=(Cause.BAD_ENVIRONMENT, Cause.DEVICE_BUSY),
     ),
@@ -90,6 +93,7 @@ SIGNATURES = (
             "Mesh build {failed|was incomplete}",
             "Failed to {get|fetch|discover|retrieve} {the |}TPU topology",
             "SLICE_FAILURE_INIT_ERROR",
+            "Global core array does not contain host cores",
         ],
         alternatives=(Cause.HOST_MISSING, Cause.NO_TPU_DRIVER, Cause.VERSION_MISMATCH, Cause.HARDWARE_FAULT),
     ),
@@ -158,8 +162,35 @@ SIGNATURES = (
             "Timed out while waiting for GCS to become available",
             "Getting metadata[ ... failed for",
             "Failed to connect to remote server at address: grpc://",
+            "UnavailableError: ... failed to connect to all addresses",
         ],
         alternatives=(Cause.HOST_MISSING, Cause.BAD_ENVIRONMENT),
+    ),
+    Signature(
+        Cause.NETWORK_BLOCKED,
+        Role.HINT,
+        "The Hugging Face Hub could not be reached.",
+        ["OSError: We couldn't connect to https://huggingface.co"],
+        fix="Check the model's name. A VM with no external address needs Cloud NAT, or a copy in `HF_HOME`.",
+        alternatives=(Cause.STORAGE_ERROR, Cause.USER_ERROR),
+    ),
+    Signature(
+        Cause.NETWORK_BLOCKED,
+        Role.AFTERMATH,
+        "Nothing answers at an address that the job needs.",
+        ["failed to connect to all addresses"],
+        fix=f"Read the log of the process that should listen there: it may have ended. {FIXES[Cause.NETWORK_BLOCKED]}",
+        alternatives=(Cause.PEER_FAILED, Cause.HOST_MISSING),
+        seen_by_peer=True,
+        only_if_fatal=True,
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
+        Role.SYMPTOM,
+        "The port that the hosts are to meet at is taken, most often by an earlier run.",
+        ["server socket has failed to listen on any local network address"],
+        fix="See who has it with `ss -ltnp`. End that process if it is yours, or set another `MASTER_PORT`.",
+        alternatives=(Cause.DEVICE_BUSY,),
     ),
     Signature(
         Cause.CPU_FALLBACK,
