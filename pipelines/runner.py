@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from pipelines import validation
 from pipelines.job import Job
 from pipelines.preparation import prepare
-from pipelines.saved_config import logged_params, save_config, secrets_in_config
+from pipelines.saved_config import logged_params, save_config
 from pipelines.stages import Stage, find_stage
 from pipelines.stages.register import note_registration
 from pipelines.sweep import CheckpointFolders
@@ -28,7 +28,7 @@ from tpu_ray.app import (
     sqlite_file,
     warnings_shown,
 )
-from tpu_ray.core import Cause, redact_tree, remember_all
+from tpu_ray.core import Cause, redact_tree, remember_all, secrets_in_config
 
 _WITHOUT_CLUSTER = ("fit",)
 

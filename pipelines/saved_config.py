@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +10,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from tpu_ray.app import RunFolder
-from tpu_ray.core import MASK, is_credential_name, redact_tree, secrets_in_env, secrets_in_uri
-
-
-def secrets_in_config(tree: Any, name: str = "") -> Iterator[str]:
-    """Passwords in URIs, and the values of keys that are named like secrets, wherever they are."""
-    if isinstance(tree, Mapping):
-        for key, value in tree.items():
-            # Variables have rules of their own.
-            yield from (
-                secrets_in_env(value) if (name, key) == ("runtime", "env") else secrets_in_config(value, str(key))
-            )
-    elif isinstance(tree, list):
-        for item in tree:
-            yield from secrets_in_config(item, name)
-    elif isinstance(tree, str):
-        yield from secrets_in_uri(tree)
-        if is_credential_name(name):
-            yield tree
+from tpu_ray.core import MASK, redact_tree
 
 
 def logged_params(config: Mapping[str, Any], raw: DictConfig) -> dict[str, Any]:

@@ -13,10 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipelines.config import Config, RecoverySection, TrainSection
 from pipelines.recipe import BUILT_IN
-from pipelines.saved_config import secrets_in_config
 from tpu_ray import TrainConfig
 from tpu_ray.app import GangSpec, resolve_slice, training_modules
-from tpu_ray.core import InputError, Timeouts
+from tpu_ray.core import InputError, Timeouts, secrets_in_config
 
 _MINIMUMS = {"stall_timeout_s": 1, "register.max_gib": 0}
 _TRAIN_KEYS = {

@@ -77,6 +77,12 @@ def server(server_folder):
         yield url
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_config_folder(tmp_path_factory):
+    """`up` remembers its pod there."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
 @pytest.fixture(autouse=True)
 def _librarys_own_spellings():
     """The pipeline sets its own for the whole process."""

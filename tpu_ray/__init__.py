@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tpu_ray.frameworks.partitioning import specs_by_path
     from tpu_ray.gang.calls import per_host
     from tpu_ray.gang.gang import reserve
-    from tpu_ray.runtime.context import current_host, device_memory, report
+    from tpu_ray.runtime.context import current_host, device_memory, log_params, report
     from tpu_ray.training.api import train
     from tpu_ray.training.config import TrainConfig
     from tpu_ray.workload import Rows, Workload
@@ -24,6 +24,7 @@ __all__ = [
     "device_memory",
     "emulate",
     "load_weights",
+    "log_params",
     "per_host",
     "read_checkpoint",
     "report",
@@ -42,6 +43,7 @@ _HOMES = {
     "device_memory": "runtime.context",
     "emulate": "emulator.pod",
     "load_weights": "checkpoint.reading",
+    "log_params": "runtime.context",
     "per_host": "gang.calls",
     "read_checkpoint": "checkpoint.reading",
     "report": "runtime.context",

@@ -74,6 +74,7 @@ class Session:
             gone = " (gone with the emulated pod; `tpu-ray emulate` keeps one up)" if self._pod else ""
             self._dashboard_note = f"Dashboard: {url}{gone}"
         gang = self._resources.enter_context(closing(GangController(spec, self.observer)))
+        gang.observer.run_name = str(self.folder.path)
         gang.on_head_lost = lambda lost: self._end_without_head(gang, lost)
         gang.reserve()
         self.record.placed(gang.slices[0].shape, gang.emulated)

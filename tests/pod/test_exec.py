@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 import textwrap
 
 import psutil
@@ -27,7 +28,7 @@ def diagnosed(run):
 def test_the_one_line_device_check_just_works(user, v4_32):
     run = user.exec("v4-32", v4_32, "-c", "import jax; print(jax.device_count(), '[bold]devices\\x1b[2J')").finish()
     assert re.fullmatch(r"(\[hosts? [\d, -]+\] 16 \[bold\]devices\n)+", run.stdout)
-    assert run.stderr == ""
+    assert run.stderr == "Running with jax, since the script imports jax. --framework chooses another.\n"
 
 
 def test_a_script_behaves_as_under_python(user, two_v4_16):
@@ -60,6 +61,44 @@ def test_a_script_behaves_as_under_python(user, two_v4_16):
     assert "at exit" in run.stdout
     written = {str(path.relative_to(run.folder)): path.read_text() for path in run.folder.glob("files/*/**/*.*")}
     assert written == {"files/host0/model.bin": "0a=b", "files/host1/model.bin": "1a=b"}
+
+
+def test_a_script_gets_its_repository_and_large_results_are_fetched_later(user, two_v4_16):
+    script(user, "SIZE = 65 * 2**20", "sizes.py")
+    script(user, "*.log", ".gitignore")
+    script(user, "", "old.log")
+    code = """
+        import os, sys
+        sys.path.append(os.path.dirname(sys.path[0]))
+        import sizes
+        print("log shipped:", os.path.exists("../old.log"))
+        open("model.bin", "wb").write(b"w" * (sizes.SIZE if os.environ["TPU_WORKER_ID"] == "1" else 1))
+    """
+    script(user, code, "examples/train.py")
+    subprocess.run(["git", "init", "-q", user.folder], check=True)
+    run = user.exec("v4-16", two_v4_16, "train.py", cwd=user.folder / "examples").finish()
+    assert ("log shipped: False" in run.stdout, "old.log (ignored)" in run.stderr) == (True, True)
+    assert [path.parent.name for path in run.folder.glob("files/*/model.bin")] == ["host0"]
+    assert f"tpu-ray fetch {run.folder}" in run.stdout
+    user.tpu_ray("fetch", run.folder, "--cluster", two_v4_16).finish()
+    assert (run.folder / "files/host1/model.bin").read_bytes() == b"w" * 65 * 2**20
+
+
+def test_a_script_on_two_slices_has_a_named_run_with_its_parameters_and_step_times(user, two_v4_16):
+    body = f"""
+        import argparse, dataclasses
+        Model = dataclasses.make_dataclass("Model", ["width"], slots=True)
+        tpu_ray.log_params(argparse.Namespace(lr=0.5, hf_token="hushed"), model=Model(8))
+        for step in (1, 3):
+            time.sleep(0.4)
+            tpu_ray.report(step, hosts={SUM})
+    """
+    options = ("--num-slices", "2", "--experiment", "mine", "--run-name", "first")
+    run = user.exec("v4-16", two_v4_16, *options, script(user, IMPORTS + textwrap.dedent(body))).finish()
+    stored = user.mlflow().get_run(run.summary["mlflow_run_id"])
+    assert (user.mlflow().get_experiment(stored.info.experiment_id).name, stored.info.run_name) == ("mine", "first")
+    assert {"lr": "0.5", "hf_token": "***", "model.width": "8"}.items() <= stored.data.params.items()
+    assert (stored.data.metrics["train/hosts"], stored.data.metrics["train/step_time_s"] >= 0.2) == (4, True)
 
 
 def test_a_module_that_fails_on_one_host_stops_all(user, two_v4_16):

@@ -180,6 +180,21 @@ def test_a_timeout_names_the_host_that_is_not_in_the_collective(gang, rank, inst
     assert "process_allgather" in others
 
 
+def test_a_call_without_a_timeout_ends_when_a_host_has_skipped_a_collective(two_v4_16, user):
+    code = f"""
+import ray, tpu_ray
+from tpu_ray.deploy.connect import joined
+def skip_on_host_0():
+    from jax.experimental.multihost_utils import sync_global_devices
+    for _ in range(1 + tpu_ray.current_host().rank):
+        sync_global_devices("all")
+with joined({two_v4_16!r}), tpu_ray.reserve("v4-16", timeouts={{"collective_s": 3}}) as gang:
+    gang.run(skip_on_host_0)
+"""
+    assert "program_mismatch on host 1" in (failed := user.python("-c", code).finish(1)).stderr
+    assert "raise the timeout collective_s" in failed.stderr
+
+
 def test_no_host_is_named_when_all_agree(gang):
     found = failure_of(gang.run, lambda: time.sleep(999), timeout_s=1)
     assert (found.cause, found.hosts) == ("host_stalled", [])

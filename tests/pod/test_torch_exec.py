@@ -17,6 +17,14 @@ for device in xm.get_xla_supported_devices():
     tensor = torch.randn(2, 2, device=device)
     print(xm.get_memory_info(device))
 """
+SAVES = """
+import os, signal, threading, torch_xla.runtime as xr
+stopped = threading.Event()
+signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+os.write(1, b"ready %d\\n" % xr.global_ordinal())
+stopped.wait()
+open(f"{xr.global_ordinal()}.pt", "w").close()
+"""
 
 
 def hosts_that_printed(command, text):
@@ -72,9 +80,43 @@ def test_launched_children_are_part_of_the_host_in_a_python_without_tpu_ray(user
     python = python_with_only(tmp_path / "env", "torch", "torch_xla")
     command = user.exec("v4-16", two_v4_16, "--python", python, SCRIPTS / "styles.py", "launch").finish()
     for rank in range(2):
-        for ordinal in range(4):
-            assert f"rank {rank} ordinal {ordinal}: weight -4.5, 6, [0, 1, 2, 3], 4 readings" in command.stdout
-    assert reported_weights(command) == [(1, -1.5), (2, -3.0), (3, -4.5)]
+        for ordinal in range(4 - 4 * rank, 8 - 4 * rank):  # Process 0 is the last host.
+            assert f"rank {rank} ordinal {ordinal}: weight -10.5, 14, {list(range(8))}, 4 readings" in command.stdout
+    assert reported_weights(command) == [(1, -3.5), (2, -7.0), (3, -10.5)]
+    assert warnings_of(command) == []
+
+
+def test_replicas_that_train_apart_are_told_and_one_that_saves_alone_is_named(user, two_v4_16):
+    command = user.exec("v4-16", two_v4_16, SCRIPTS / "styles.py", "mistakes").finish(1)
+    [warning], diagnosis = warnings_of(command), command.summary["diagnosis"]
+    assert (warning["cause"], "xm.optimizer_step" in warning["fix"]) == ("hosts_independent", True)
+    assert (diagnosis["cause"], diagnosis["hosts"]) == ("program_mismatch", [0])
+    assert re.match(r"replica 5 .* at styles.py:\d+", diagnosis["summary"])
+
+
+@pytest.mark.parametrize(
+    "words", [[SCRIPTS / "styles.py", "until stopped"], ["--launch", "-c", SAVES]], ids=["own launch", "ours"]
+)
+def test_launched_children_get_their_time_to_save(user, two_v4_16, words):
+    command = user.exec("v4-16", two_v4_16, *words)
+    command.wait_for(lambda: command.stdout.count("] ready") == 8)
+    command.process.terminate()
+    assert "has not ended" not in command.finish(130).output
+    assert sorted(int(path.stem) for path in command.folder.glob("files/*/*.pt")) == list(range(8))
+
+
+def test_a_script_of_accelerate_alone_is_told_to_launch(user, two_v4_16):
+    command = user.exec("v4-16", two_v4_16, SCRIPTS / "hugging_face.py").finish(1)
+    assert "Running with torch_xla, since the script imports torch" in command.stderr
+    assert "--launch" in command.summary["diagnosis"]["fix"]
+
+
+def test_accelerate_and_trainer_train_one_model_on_the_whole_slice(user, two_v4_16):
+    command = user.exec("v4-16", two_v4_16, "--launch", SCRIPTS / "hugging_face.py").finish()
+    # One step of size 1 takes the mean of the rows, 0 to 15, off the weight.
+    for name in ("accelerate", "trainer"):
+        weights = re.findall(rf"{name} (\d) of 8: (\S+)", command.stdout)
+        assert sorted(weights) == [(str(replica), "-7.5") for replica in range(8)]
     assert warnings_of(command) == []
 
 

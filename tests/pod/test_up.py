@@ -130,13 +130,23 @@ def test_every_host_gets_this_python_these_versions_and_the_requirements(vms, fi
 
 
 def test_the_printed_commands_train_in_a_fresh_login(vms, first_up):
-    login, *commands = re.search(r"To train:\n((?:  .*\n)+)", first_up)[1].splitlines()
+    login, *commands = re.search(r"Or on the pod:\n((?:  .*\n)+)", first_up)[1].splitlines()
     typed = "\n".join(commands) + " train.steps=3 train.eval_batches=1 model.num_layers=1 hydra.run.dir=run\n"
     done = vms.on_laptop("sh", "-c", login, stdin=typed)
     assert done.returncode == 0, done.stdout
     summary = json.loads(vms.ssh("vm0", "cat run/summary.json"))
     assert [summary[key] for key in ("status", "steps", "hosts", "devices")] == ["finished", 3, 4, 16]
     assert "the hosts share no folder" in done.stdout
+
+
+def test_the_laptop_submits_through_a_tunnel_of_its_own(vms, first_up):
+    (vms.folder / "job").mkdir()
+    (vms.folder / "job/where.py").write_text("import mine, socket; print('on', socket.gethostname(), mine.word)")
+    output = tpu_ray(vms, "submit", "--follow", "--slice", "v4-32", "job/where.py")
+    assert sorted(re.findall(r"\] on (\w+) first", output)) == vms.names
+    assert vms.ssh("vm0", "cat .tpu-ray/token") not in output
+    [job] = json.loads(vms.ssh("vm0", ".tpu-ray/envs/jax/bin/tpu-ray jobs --json"))["jobs"]
+    assert (job["state"], job["command"]) == ("succeeded", "--slice v4-32 job/where.py")
 
 
 def test_the_dashboard_takes_the_printed_tunnel_and_token_and_nothing_less(vms, first_up):
@@ -213,3 +223,4 @@ def test_down_undoes_up_and_nothing_else(vms, first_up, strangers_ray):
     assert vms.on_all("ls -d .tpu-ray* /tmp/tpu-ray-up-* 2>/dev/null || true") == [""] * 4
     assert vms.ssh("vm0", "ls here") == "here"
     assert "nothing to undo" in tpu_ray(vms, "down", *GCLOUD)
+    assert "No cluster is known here" in tpu_ray(vms, "jobs", expected=2)

@@ -83,6 +83,22 @@ def test_an_exit_answers_every_call_even_one_that_is_half_sent(actor):
     assert [(type(message), message.code) for message in messages] == [(Exited, -signal.SIGKILL)]
 
 
+def test_busy_threads_are_read_without_the_signal_that_could_crash_them(actor, monkeypatch):
+    def start_spinning():
+        def spin():
+            while True:
+                sorted(range(9), key=lambda number: -number)
+
+        threading.Thread(target=spin, daemon=True).start()
+        if os.fork() == 0:
+            spin()
+
+    call(actor, 0, start_spinning)
+    monkeypatch.setattr("tpu_ray.host.probes.stack.catches", lambda pid, number: False)
+    monkeypatch.setattr("tpu_ray.host.probes.stack._ask_py_spy", lambda pid: [])
+    wait_until(lambda: any("in spin" in frame for child in actor.inspect()[1].children for frame in child.frames))
+
+
 def test_a_request_for_an_earlier_runtime_never_reaches_the_next(actor):
     for generation in range(2, 12):
         actor.start(generation, LAUNCH, [])

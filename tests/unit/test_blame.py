@@ -113,8 +113,10 @@ def test_stacks_are_read_where_py_spy_may_not_attach(tmp_path, monkeypatch):
     (tmp_path / "py-spy").write_text("#!/bin/sh\necho 'Permission Denied' >&2; exit 1")
     (tmp_path / "py-spy").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    code = "from tpu_ray.runtime.main import *\nshow_stack_on_signal()\ndef spin(): sum(range(10**15))\nspin()"
-    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+    code = (
+        "from tpu_ray.runtime.stacks import *\nshow_stack_on_signal(Path.cwd())\ndef spin(): sum(range(10**15))\nspin()"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as process:
         try:
             wait_until(lambda: read_stack(process.pid, tmp_path).frames[-1:] == ("<string>:3 in spin",))
             process.send_signal(signal.SIGSTOP)
@@ -125,15 +127,15 @@ def test_stacks_are_read_where_py_spy_may_not_attach(tmp_path, monkeypatch):
 
 
 def test_a_loader_that_hangs_is_shown_in_place_of_the_thread_that_waits_for_it(tmp_path):
-    code = """from tpu_ray.runtime.main import *
+    code = """from tpu_ray.runtime.stacks import *
 import numpy, threading, tpu_ray, tpu_ray.training.loader as loading
 class Hangs:
     def batch(self, rows): return numpy.zeros(1) if rows.step == 1 else threading.Event().wait()
-show_stack_on_signal()
+show_stack_on_signal(Path.cwd())
 rows, config = tpu_ray.Rows(0, 1, "train", 1, (0,)), tpu_ray.TrainConfig(steps=2, batch_size=1)
 loader = loading.BatchLoader(Hangs(), rows, config, print)
 loader.load_ahead(), loader.advance(), loader.peek()"""
-    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as process:
         try:
             wait_until(lambda: "<string>:4 in batch" in read_stack(process.pid, tmp_path).frames)
         finally:

@@ -4,8 +4,7 @@ import pytest
 
 from pipelines.config import Config
 from tests.unit.test_docs import keys
-from tpu_ray.core import is_credential_name
-from tpu_ray.core.redaction import inherited_secrets, redact, remember_env, secrets_in_arguments
+from tpu_ray.core.redaction import inherited_secrets, is_credential_name, redact, remember_env, secrets_in_arguments
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ ALONE = RuntimeConfig(
     0, 1, resolve_slice("v4-8"), "torch_xla", True, "127.0.0.1", 0, ("127.0.0.1", 0), frozenset(), {}, (), False
 )
 ON_A_POD = replace(ALONE, rank=2, num_hosts=4, shape=resolve_slice("v4-32"), for_script=True)
+# Otherwise an emulated `launch` would wait for the other hosts.
+UNLINKED = replace(ON_A_POD, isolated=True)
 PER_HOST = {
     "TPU_PROCESS_BOUNDS": "1,1,4",
     "TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1",
@@ -75,7 +77,7 @@ def test_the_module_imports_no_torch():
     ],
 )
 def test_the_framework_follows_the_imports(imports, expected):
-    assert frameworks.imported_in(imports) == expected
+    assert frameworks.imported_in(imports)[0] == expected
 
 
 def test_preloading_touches_no_device_and_nothing_imports_jax(run, make):
@@ -230,9 +232,24 @@ def test_only_a_pod_is_warned_of_training_alone(run, make, launch, warnings):
     assert run(step_twice) == ["hosts_independent"] * warnings
 
 
+def test_dynamo_traces_through_what_watches_a_scripts_collectives(run, make):
+    def compiled():
+        import torch
+        import torch_xla.core.xla_model as xm
+
+        xm.all_reduce = lambda kind, inputs: inputs * 2
+        make(replace(ON_A_POD, emulated=False))[0].start_on_import(when_imported)
+        return torch.compile(lambda own: xm.all_reduce("sum", own), backend="eager", fullgraph=True)(
+            torch.ones(())
+        ).item()
+
+    assert run(compiled) == 2
+
+
 def test_emulated_threads_of_launch_have_collectives(run, make):
     def launch_threads():
         import torch
+        import torch_xla
         import torch_xla.core.xla_model as xm
         from torch_xla._internal import pjrt
 
@@ -240,14 +257,15 @@ def test_emulated_threads_of_launch_have_collectives(run, make):
             own = torch.arange(4.0).to("xla") + xm.runtime.global_ordinal()
             with pytest.raises(RuntimeError, match="unsupported_call"):
                 xm.all_to_all(own, 0, 0, 4)
+            in_one_graph = torch_xla.compile(xm.all_reduce, full_graph=True)
             results = (
-                xm.all_reduce("max", own[:1], groups=[[0, 1], [2, 3]]),
+                in_one_graph("max", own[:1], groups=[[0, 1], [2, 3]]),
                 xm.all_gather(own[:1], pin_layout=False),
                 xm.reduce_scatter("sum", own, 0.5, 0, 4),
             )
             return [result.tolist() for result in results]
 
-        make(ON_A_POD)[0].start_on_import(when_imported)
+        make(UNLINKED)[0].start_on_import(when_imported)
         return pjrt._run_thread_per_device(0, 1, collectives, pjrt.initialize_multiprocess)
 
     assert run(launch_threads) == {i: [[i | 1], [0, 1, 2, 3], [3 + 2 * i]] for i in range(4)}
@@ -261,7 +279,7 @@ def test_each_child_of_launch_gets_its_own_chip_and_port(run, make, cleared):
 
         os.environ.update(PER_HOST, TPU_SKIP_MDS_QUERY="true", TPU_ACCELERATOR_TYPE="v4-32")
         if cleared:
-            make(ON_A_POD)[0].start_on_import(when_imported)
+            make(UNLINKED)[0].start_on_import(when_imported)
             torch_xla.launch(int, start_method="fork")
         inherited, children = dict(os.environ), []
         for local_rank in range(4):
@@ -290,7 +308,7 @@ def test_variables_that_one_process_needs_or_the_user_chose_are_kept(run, make):
         import torch_xla
 
         os.environ.update(PER_HOST)
-        launch = replace(ON_A_POD, shape=resolve_slice("tpu7x-32"), user_variables=frozenset({"CLOUD_TPU_TASK_ID"}))
+        launch = replace(UNLINKED, shape=resolve_slice("tpu7x-32"), user_variables=frozenset({"CLOUD_TPU_TASK_ID"}))
         make(launch)[0].start_on_import(when_imported)
         for_script = PER_HOST.keys() & os.environ.keys()
         os.environ["TPU_VISIBLE_CHIPS"] = "1"

@@ -22,7 +22,7 @@ def keep_pod_up(slice_name: str, num_slices: int) -> int:
 
         with ray_kept_quiet(), emulate(shape.name, num_slices) as pod:
             folder = registry.pods()[pod.address]
-            registry.offer(folder)
+            registry.offer(folder, dashboard_url() or "")
             variables = registry.client_variables(folder, pod.address)
             exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items() if value)
             terminal.say(

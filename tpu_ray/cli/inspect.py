@@ -27,7 +27,7 @@ def show_status(cluster: str, as_json: bool) -> int:
                 "or `tpu-ray emulate v4-32`."
             )
         with joined(address):
-            slices = survey(silent_nodes(survey()))
+            slices = survey(silent_nodes(survey()), with_runs=True)
         report.fields["slices"] = [
             {
                 "name": live.name,

@@ -32,6 +32,8 @@ Python = Annotated[str | None, typer.Option(metavar="PATH", help="The runtimes' 
 Skip = Annotated[list[str] | None, typer.Option("--skip-check", metavar="NAME", help="Turns a check off. Repeatable.")]
 Timeout = Annotated[list[str] | None, typer.Option(metavar="NAME=SECONDS", help="Changes a deadline. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="One JSON object on standard output.")]
+Address = Annotated[str | None, typer.Option(metavar="URL", help="A dashboard. By default, that of `emulate` or `up`.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Shows the output until the job ends.")]
 
 Tpu = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A TPU VM or pod, reached through gcloud.")]
 Zone = Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="The TPU's zone.")]
@@ -102,13 +104,81 @@ def execute(
     max_restarts: Annotated[int, typer.Option(metavar="N", min=0, help="For scripts that keep checkpoints.")] = 0,
     run_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default, below outputs/.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Shows XLA's own log lines too.")] = False,
+    num_slices: Annotated[int, typer.Option(metavar="N", min=1)] = 1,
+    working_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default, the git root.")] = None,
+    experiment: Annotated[str | None, typer.Option(metavar="NAME", help="MLflow's. By default, tpu_ray.")] = None,
+    run_name: Annotated[str | None, typer.Option(metavar="NAME", help="MLflow's. By default, the script.")] = None,
+    launch: Annotated[
+        bool, typer.Option("--launch", help="Once for each chip, as Trainer and accelerate need.")
+    ] = False,
 ) -> None:
     """An unmodified script on every host, with one log."""
-    from tpu_ray.cli.execute import run_script
+    from tpu_ray.cli.execute import ScriptOptions, run_script
 
     timeouts = [*(timeout or []), *([] if stall_timeout is None else [f"stall_s={stall_timeout}"])]
-    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeouts)
-    raise typer.Exit(run_script(options, program, tracking_uri, max_restarts, run_dir, verbose))
+    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeouts, num_slices)
+    own = ScriptOptions(working_dir, max_restarts, run_dir, verbose, tracking_uri, experiment, run_name, launch)
+    raise typer.Exit(run_script(options, program, own))
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def submit(
+    context: typer.Context,
+    words: Annotated[
+        list[str], typer.Argument(metavar="OVERRIDES... | --slice NAME [exec's options] SCRIPT [ARGS]...")
+    ],
+    address: Address = None,
+    working_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default, the git root.")] = None,
+    save_time: Annotated[float, typer.Option(metavar="SECONDS", min=0, max=86400, help="After `cancel`.")] = 180,
+    follow: Follow = False,
+) -> None:
+    """Runs the pipeline or a script on the cluster, and returns. These options come first."""
+    from tpu_ray.cli.jobs import submit_job
+
+    is_script = any(word.partition("=")[0] == "--slice" for word in words)
+    execute = context.find_root().command.commands["exec"]  # type: ignore[attr-defined]
+    as_script = execute.make_context("tpu-ray submit", list(words)).params if is_script else None
+    raise typer.Exit(submit_job(words, as_script, address, working_dir, save_time, follow))
+
+
+@app.command()
+def jobs(address: Address = None, as_json: Json = False) -> None:
+    """The cluster's submitted jobs, and which of them wait for a slice."""
+    from tpu_ray.cli.jobs import list_jobs
+
+    raise typer.Exit(list_jobs(address, as_json))
+
+
+@app.command()
+def logs(
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="By default, the newest.")] = None,
+    address: Address = None,
+    follow: Follow = False,
+) -> None:
+    """A submitted job's output."""
+    from tpu_ray.cli.jobs import show_logs
+
+    raise typer.Exit(show_logs(job, address, follow))
+
+
+@app.command()
+def cancel(job: Annotated[str, typer.Argument(metavar="JOB")], address: Address = None) -> None:
+    """Has a submitted job save and stop, and waits for that."""
+    from tpu_ray.cli.jobs import cancel_job
+
+    raise typer.Exit(cancel_job(job, address))
+
+
+@app.command()
+def fetch(
+    folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")],
+    host: Annotated[list[int] | None, typer.Option(metavar="RANK", help="Only this host's. Repeatable.")] = None,
+    cluster: Cluster = "auto",
+) -> None:
+    """Gets the large results that a script has left on its hosts."""
+    from tpu_ray.cli.fetch import fetch_results
+
+    raise typer.Exit(fetch_results(folder, cluster, host))
 
 
 @app.command()
@@ -160,7 +230,8 @@ def up(
     dry_run: DryRun = False,
 ) -> None:
     """Installs this tpu_ray on a pod's VMs, starts Ray and runs the doctor. Safe to repeat."""
-    from tpu_ray.cli.up import PodOptions, pod_up
+    from tpu_ray.cli.up import pod_up
+    from tpu_ray.deploy.pod_options import PodOptions
 
     options = PodOptions(name, zone, project, hosts, step_timeout)
     raise typer.Exit(pod_up(options, framework, requirements, force, dry_run))
@@ -176,7 +247,8 @@ def down(
     dry_run: DryRun = False,
 ) -> None:
     """Undoes `up`: stops its Ray, with any job on it, and removes its files. The VMs stay."""
-    from tpu_ray.cli.up import PodOptions, pod_down
+    from tpu_ray.cli.up import pod_down
+    from tpu_ray.deploy.pod_options import PodOptions
 
     raise typer.Exit(pod_down(PodOptions(name, zone, project, hosts, step_timeout), dry_run))
 

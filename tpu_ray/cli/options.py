@@ -27,6 +27,7 @@ class SliceOptions:
     python: str | None
     skip_checks: list[str] | None
     timeouts: list[str] | None
+    num_slices: int = 1
 
     def spec(self, **default_timeouts: float) -> "GangSpec":
         from tpu_ray.core.timeouts import Timeouts
@@ -40,4 +41,4 @@ class SliceOptions:
             raise InputError(f"A --timeout takes a number of seconds: {error}.") from None
         skipped = [name for names in self.skip_checks or [] for name in names.split(",")]
         shape, env = resolve_slice(self.slice_name), _pairs(self.env, "--env")
-        return GangSpec(shape, self.framework, env, self.python, 1, skipped, Timeouts.of(timeouts))
+        return GangSpec(shape, self.framework, env, self.python, self.num_slices, skipped, Timeouts.of(timeouts))

@@ -22,6 +22,7 @@ OLDEST_RELEASE = "2.49"
 FIRST_UNSUPPORTED_RELEASE = "3"
 FIRST_RELEASE_WITH_TPU7X = "2.54"
 _GCS_TIMEOUT_S = 30
+_NOTES, _NOTE_TIMEOUT_S = b"tpu_ray", 1
 
 
 def is_at_least(release: str) -> bool:
@@ -101,6 +102,20 @@ def gcs_ping() -> Callable[[float], bool | None]:
         return True
 
     return ping
+
+
+def set_job_note(job_id: str, text: str | None) -> None:
+    """Any client of the cluster can read it. None removes it."""
+    own: Any = worker.global_worker
+    if text is None:
+        own.gcs_client.internal_kv_del(job_id.encode(), False, _NOTES, _NOTE_TIMEOUT_S)
+    else:
+        own.gcs_client.internal_kv_put(job_id.encode(), text.encode(), True, _NOTES, _NOTE_TIMEOUT_S)
+
+
+def job_note(job_id: str) -> str:
+    own: Any = worker.global_worker
+    return str((own.gcs_client.internal_kv_get(job_id.encode(), _NOTES, _GCS_TIMEOUT_S) or b"").decode())
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:

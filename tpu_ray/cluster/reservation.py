@@ -1,6 +1,7 @@
 """Takes whole slices with a placement group for each, so that one can go and the others stay."""
 
 import getpass
+import math
 import os
 import random
 import socket
@@ -90,7 +91,8 @@ def reserve_slices(
                 raise GangError(findings[0], findings)
             reason = findings[0].summary + ("; the autoscaler has been asked for one" if growing else "")
             if waited_s > _MIN_WAIT_S and (reason != shown or time.monotonic() - shown_at > _REMINDER_S):
-                status(f"Waiting for a {shape.name} ({waited_s:.0f} of {limit_s:.0f} s): {reason}")
+                limit = f" of {limit_s:.0f}" * math.isfinite(limit_s)
+                status(f"Waiting for a {shape.name} ({waited_s:.0f}{limit} s): {reason}")
                 shown, shown_at = reason, time.monotonic()
             time.sleep(_POLL_S)
 

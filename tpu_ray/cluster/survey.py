@@ -17,26 +17,29 @@ def _is_tpu_resource(name: str) -> bool:
     return name == "TPU" or (name.startswith("TPU-") and name.endswith("-head"))
 
 
-def _group_holders(request: PlacementGroup | None) -> dict[str, str | None]:
+def _group_holders(request: PlacementGroup | None, with_runs: bool) -> dict[str, str | None]:
     """None for a node on which only our own request to the autoscaler has landed."""
     holders: dict[str, str | None] = {}
     for group in ray.util.placement_group_table().values():
         if group["state"] not in ("CREATED", "RESCHEDULING"):
             continue
         job = group["placement_group_id"][-8:]
+        run = plain(ray_internals.job_note(job)) if with_runs else ""
         for index, node_id in group["bundles_to_node_id"].items():
             if request and group["placement_group_id"] == request.id.hex():
                 holders.setdefault(node_id, None)
             elif any(map(_is_tpu_resource, group["bundles"][index])):
-                holders[node_id] = f"{plain(group['name']) or 'a placement group'} (Ray job {job})"
+                holders[node_id] = f"{plain(group['name']) or 'a placement group'} (Ray job {job}){run and f', {run}'}"
     return holders
 
 
-def survey(avoid: Collection[str] = (), request: PlacementGroup | None = None) -> list[LiveSlice]:
-    """`avoid` holds the ids of nodes that are not to be used again."""
+def survey(
+    avoid: Collection[str] = (), request: PlacementGroup | None = None, *, with_runs: bool = False
+) -> list[LiveSlice]:
+    """`avoid` holds the ids of nodes that are not to be used again. `with_runs` adds each holder's run and step."""
     leaving = ray_internals.draining_nodes() | set(avoid)
     free = ray_internals.free_resources_by_node()
-    holders = _group_holders(request)
+    holders = _group_holders(request, with_runs)
     nodes = []
     for node in ray.nodes():
         node_id, resources = node["NodeID"], node["Resources"]

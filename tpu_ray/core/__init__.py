@@ -6,12 +6,10 @@ The names here are those that `pipelines` uses.
 from tpu_ray.core.errors import Cause, Diagnosis, InputError, Severity, newer_format
 from tpu_ray.core.redaction import (
     MASK,
-    is_credential_name,
     redact,
     redact_tree,
     remember_all,
-    secrets_in_env,
-    secrets_in_uri,
+    secrets_in_config,
 )
 from tpu_ray.core.settings import OPTION_SPELLINGS, use_spellings
 from tpu_ray.core.text import SCREEN_COLUMNS, clipped, columns, host_and_port, size, unicode_encoding
@@ -29,13 +27,11 @@ __all__ = [
     "clipped",
     "columns",
     "host_and_port",
-    "is_credential_name",
     "newer_format",
     "redact",
     "redact_tree",
     "remember_all",
-    "secrets_in_env",
-    "secrets_in_uri",
+    "secrets_in_config",
     "size",
     "unicode_encoding",
     "use_spellings",

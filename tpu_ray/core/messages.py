@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpu_ray.core.errors import Diagnosis
 
@@ -78,8 +78,29 @@ class Progress:
     new_inputs: NewInputs | None = None
     ended: bool = False
     """Its script has ended, though its process may be waiting for the others to exit."""
+    child_ended: bool = False
+    """One of the processes that it has launched for its chips has returned."""
+    has_forked: bool = False
+    """After its devices had started."""
     isolated: bool = False
     """Its runtime has no peers, so it is in no collective with them."""
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What a runtime says of itself. The defaults stand for no answer."""
+
+    expects_sigterm: bool = True
+    process_index: int | None = None
+    awaits_peers: bool | None = None
+    """Whether work that spans hosts is pending on its devices, if the framework can tell."""
+
+
+class Thread(NamedTuple):
+    """Where a thread of a child process is, in the terms of `Stack`."""
+
+    frames: tuple[str, ...]
+    source_line: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,6 +113,11 @@ class Stack:
     stopped: bool = False
     on_lock: bool = False
     """The kernel has the main thread waiting for another thread, as a collective would."""
+    children: tuple[Thread, ...] = ()
+    """Its child processes' threads that run the user's code, without repeats."""
+    cpu_s: float = 0
+    """So far, with its children. It grows while they work, and hardly while they wait."""
+    inside: Inside = Inside()
 
 
 @dataclass(frozen=True)
@@ -168,6 +194,15 @@ class Reported:
 
     step: int
     metrics: dict[str, float]
+    at_s: float = 0
+    """By its host's monotonic clock."""
+
+
+@dataclass(frozen=True)
+class ParamsLogged:
+    """User code has called `log_params`."""
+
+    params: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,23 @@ def secrets_in_env(env: Mapping[str, str]) -> Iterator[str]:
             yield value
 
 
+def secrets_in_config(tree: Any, name: str = "") -> Iterator[str]:
+    """Passwords in URIs, and the values of keys that are named like secrets, wherever they are."""
+    if isinstance(tree, Mapping):
+        for key, value in tree.items():
+            # Variables have rules of their own.
+            yield from (
+                secrets_in_env(value) if (name, key) == ("runtime", "env") else secrets_in_config(value, str(key))
+            )
+    elif isinstance(tree, list):
+        for item in tree:
+            yield from secrets_in_config(item, name)
+    elif isinstance(tree, str):
+        yield from secrets_in_uri(tree)
+        if is_credential_name(name):
+            yield tree
+
+
 def inherited_secrets(env: Mapping[str, str]) -> Iterator[str]:
     """Of a machine's own variables, most of which are harmless, so that only a name can tell."""
     for name, value in env.items():

@@ -1,10 +1,12 @@
 """Signal handlers that forked children don't inherit, and what Ctrl-C, SIGTERM and SIGHUP do to a driver."""
 
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -18,6 +20,14 @@ def handle_in_this_process(number: int, handler: Handler) -> Any:
     """As `signal.signal`."""
     _ours[number] = handler
     return signal.signal(number, handler)
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether a process has a handler for the signal."""
+    with suppress(OSError):
+        caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())
+        return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+    return False
 
 
 def _block() -> None:

@@ -28,6 +28,10 @@ class Timeouts:
     """For Ray's head to answer again; four times that if its port is open. Raise it if heads get restarted."""
     stall_s: float = 120
     """For a training step. Ten times the longest recent step is allowed if that is more."""
+    collective_s: float = 40
+    """For hosts that wait in a collective after others have finished. Raise it if one computation takes longer."""
+    save_s: float = 30
+    """For a script to save and exit after SIGTERM."""
     silence_s: float = 120
     """For any sign of progress from a call that has no deadline. It only brings a warning, and then doubles."""
     slow_phase_s: float = 1800

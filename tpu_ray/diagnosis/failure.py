@@ -26,9 +26,9 @@ def diagnose_failure(rank: int, failure: HostFailure, call: str) -> Diagnosis:
             diagnosis = _exited(failure)
         case Unreachable():
             diagnosis = _unreachable(failure)
-    # These errors come from a host that waited, and say nothing about whom it waited for.
+    # These errors come from a host that waited, and only tpu_ray's own can say whom it waited for.
     is_peer = not isinstance(failure, Unreachable) and diagnosis.cause in _SEEN_FROM_OUTSIDE
-    return replace(diagnosis, hosts=[] if is_peer else [rank], evidence=_shortened(diagnosis.evidence))
+    return replace(diagnosis, hosts=diagnosis.hosts if is_peer else [rank], evidence=_shortened(diagnosis.evidence))
 
 
 def first_causes(findings: list[Diagnosis]) -> list[Diagnosis]:

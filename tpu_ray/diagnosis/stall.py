@@ -2,25 +2,29 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from tpu_ray.core import settings
 from tpu_ray.core.errors import Cause, Diagnosis
 from tpu_ray.core.messages import HostView, Phase
 from tpu_ray.core.text import name_hosts
+from tpu_ray.core.tracebacks import is_the_users_file
 
 _FRAMEWORK_FRAME = re.compile(r"/(?:jax|jaxlib|orbax|torch_xla|torch/distributed|tpu_ray/frameworks)/")
 _WAITING_LINE = re.compile(r"block_until_ready|device_get|all_?reduce|all_?gather|barrier|psum|\.item\(")
+_FETCHING_LINE = re.compile(r"^(?!.*(?:sleep|wait)\().*(?:\b(?:float|int|print)|\.(?:cpu|numpy|tolist|backward))\(")
 _SAVING_FRAME = re.compile(
     r"/orbax/|/safetensors/|/torch/serialization|/checkpoint/| in \w*(?:checkpoint|save|restore)"
 )
+_OUR_FRAME = re.compile(r"/tpu_ray/(?:frameworks|training|checkpoint)/")
+_LAUNCH_FRAME = " in run_multiprocess"
 _MAX_FRAMES = 8
 
 
 def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
     """`what` says what did not happen in time, and `setting` names the deadline that would allow more."""
-    evidence = _describe_hosts(views)
+    evidence = describe_hosts(views)
     if silent := [view.rank for view in views if view.stack is None]:
         summary = f"{what}; no answer from {name_hosts(silent)}"
         fix = "See whether the VM is up with `tpu-ray status`."
@@ -46,13 +50,13 @@ def diagnose_stall(views: list[HostView], what: str, setting: str) -> Diagnosis:
             others = [Cause.PROGRAM_MISMATCH] if skipped or rule in (_still_running, _odd_stack) else []
             summary = f"{what}; {name_hosts(hosts)} {_are(hosts)} {reason}"
             return Diagnosis(Cause.HOST_STALLED, summary, fix, hosts, evidence, others)
-    in_collective = all(map(_in_collective, views))
+    all_wait = all(map(in_collective, views))
     return Diagnosis(
         Cause.HOST_STALLED,
         f"{what}; no host stands out",
         f"Look at the stacks above. If the work just takes this long, raise {setting}.",
         evidence=evidence,
-        alternatives=[Cause.PROGRAM_MISMATCH, Cause.NETWORK_BLOCKED, Cause.HARDWARE_FAULT] if in_collective else [],
+        alternatives=[Cause.PROGRAM_MISMATCH, Cause.NETWORK_BLOCKED, Cause.HARDWARE_FAULT] if all_wait else [],
     )
 
 
@@ -68,6 +72,10 @@ def suspect_silent_hosts(views: list[HostView], secondary: Diagnosis, complainin
     summary = "the other hosts gave up waiting for it in a collective"
     fix = "Every host must make the same collective calls, at about the same time. Look at this host's stack."
     evidence = "\n".join([stall.evidence, *secondary.evidence.splitlines()[-1:]])
+    if all(view.progress.ended for view in views if view.rank in suspects):
+        summary = "its script finished while the other hosts waited for it in a collective"
+        fix = "Every host must make the same collective calls. Give all the same number of steps."
+        return Diagnosis(Cause.PROGRAM_MISMATCH, summary, fix, suspects, secondary.evidence)
     return Diagnosis(Cause.HOST_STALLED, summary, fix, suspects, evidence, [Cause.PROGRAM_MISMATCH])
 
 
@@ -79,7 +87,7 @@ def is_saving(views: list[HostView]) -> bool:
 
 def diagnose_start(views: list[HostView], waited_s: float) -> Diagnosis:
     """For runtimes that never finished starting."""
-    evidence = _describe_hosts(views)
+    evidence = describe_hosts(views)
     what = f"the runtimes had not started after {waited_s:.0f} s"
     absent = [view.rank for view in views if view.stack is None or view.stack.stopped] or [
         view.rank for view in views if view.progress.phase not in (Phase.JOINING, Phase.FINDING_DEVICES, None)
@@ -116,7 +124,7 @@ def diagnose_start(views: list[HostView], waited_s: float) -> Diagnosis:
     )
 
 
-def _describe_hosts(views: list[HostView]) -> str:
+def describe_hosts(views: list[HostView]) -> str:
     """Every host's steps and stack, equal ones grouped and the rarest first."""
     groups: dict[str, list[int]] = defaultdict(list)
     for view in views:
@@ -137,8 +145,23 @@ def _describe(view: HostView) -> str:
         facts.append("stopped by a signal")
     if view.idle:
         return "; ".join([*facts, "returned from the call"])
-    frames = [*view.stack.frames[-_MAX_FRAMES:], f"  {view.stack.source_line}"] if view.stack.frames else ["no stack"]
+    frames = [*_innermost(view.stack.frames), f"  {view.stack.source_line}"] if view.stack.frames else ["no stack"]
+    for child in view.stack.children:
+        frames += [
+            "in a child process:",
+            *(f"  {own}" for own in (*_innermost(child.frames), f"  {child.source_line}")),
+        ]
     return "\n  ".join(["; ".join(facts), *frames]).rstrip()
+
+
+def users_frame(frames: Sequence[str]) -> str:
+    """The innermost, or nothing."""
+    return next((own for own in reversed(frames) if is_the_users_file(own) and not _OUR_FRAME.search(own)), "")
+
+
+def _innermost(frames: tuple[str, ...]) -> tuple[str, ...]:
+    own, last = users_frame(frames), frames[-_MAX_FRAMES:]
+    return last if not own or own in last else (own, "...", *last[2:])
 
 
 Verdict = tuple[list[int], str]
@@ -158,12 +181,25 @@ def _ranks(views: list[HostView], test: Callable[[HostView], bool]) -> list[int]
     return [view.rank for view in views if test(view)]
 
 
-def _in_collective(view: HostView) -> bool:
+def in_collective(view: HostView) -> bool:
     if view.idle or not view.stack or not view.stack.frames:
         return False
+    if any(_LAUNCH_FRAME in frame for frame in view.stack.frames):
+        children = view.stack.children
+        return bool(children) and all(is_in_framework(own.frames) or _waits_at(own.source_line) for own in children)
     if _FRAMEWORK_FRAME.search(view.stack.frames[-1]):
         return view.progress.phase is not Phase.COMPILING
-    return bool(_WAITING_LINE.search(view.stack.source_line)) if view.stack.source_line else view.stack.on_lock
+    return _waits_at(view.stack.source_line) if view.stack.source_line else view.stack.on_lock
+
+
+def _waits_at(line: str) -> bool:
+    """A value comes from a device in native code, which has no frame."""
+    return bool(_WAITING_LINE.search(line) or _FETCHING_LINE.search(line))
+
+
+def is_in_framework(frames: tuple[str, ...]) -> bool:
+    """It may be blocked on one of Python's own locks there."""
+    return bool(_FRAMEWORK_FRAME.search(next((own for own in reversed(frames) if "/threading.py" not in own), "")))
 
 
 def _is_stopped(view: HostView) -> bool:
@@ -181,13 +217,13 @@ def _behind(views: list[HostView]) -> Verdict:
     last = min(positions.values())
     behind = [view for view in views if positions[view.rank] == last]
     # Hosts that wait for one that ran ahead, skipping a collective, are behind through no fault of theirs.
-    if all(map(_in_collective, behind)) and not all(map(_in_collective, views)):
+    if all(map(in_collective, behind)) and not all(map(in_collective, views)):
         return _NOBODY
     return [view.rank for view in behind], "behind the others"
 
 
 def _outside_collective(views: list[HostView]) -> Verdict:
-    return _ranks(views, lambda view: not _in_collective(view)), "not in the collective that the others wait in"
+    return _ranks(views, lambda view: not in_collective(view)), "not in the collective that the others wait in"
 
 
 def _still_running(views: list[HostView]) -> Verdict:

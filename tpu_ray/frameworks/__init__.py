@@ -14,6 +14,14 @@ _FRAMEWORKS = {
     "jax": ("jax", "tpu_ray.frameworks.jax.framework:Jax"),
     "torch_xla": ("torch", "tpu_ray.frameworks.torch_xla.framework:TorchXla"),
 }
+# The first that a script imports decides. A torch_xla script may use JAX for kernels, and a JAX script torch for its
+# loader and transformers for its tokenizer. The last rows' libraries import torch_xla on a script's behalf.
+_IMPLIED = (
+    ("torch_xla", ("torch_xla",)),
+    ("jax", ("jax", "flax", "optax", "equinox", "orbax", "haiku", "haliax", "levanter", "MaxText", "maxtext", "tunix")),
+    ("torch_xla", ("torch", "accelerate", "trl", "peft", "lightning", "pytorch_lightning", "lightning_fabric")),
+    ("torch_xla", ("transformers", "diffusers", "sentence_transformers", "timm", "torchvision")),
+)
 
 
 @cache
@@ -29,11 +37,6 @@ def converters() -> list[Callable[[Any], Any]]:
     return [framework_class(name).portable for name, (module, _) in _FRAMEWORKS.items() if module in sys.modules]
 
 
-def imported_in(modules: Collection[str]) -> str:
-    """The framework for a script with these imports. JAX comes last, since other frameworks' scripts use it too."""
-    named = [name for name in reversed(_FRAMEWORKS) if name in modules]
-    if not named and {"flax", "optax", "equinox", "orbax"} & set(modules):
-        return "jax"  # Such a script has torch only for its data loader.
-    # Accelerate and Lightning import torch_xla on a script's behalf.
-    implied = [name for name, (module, _) in _FRAMEWORKS.items() if module in modules]
-    return [*named, *implied, "jax"][0]
+def imported_in(modules: Collection[str]) -> tuple[str, str | None]:
+    """The framework for a script with these imports, and the import that decides it."""
+    return next(((framework, own) for framework, names in _IMPLIED for own in names if own in modules), ("jax", None))

@@ -46,6 +46,7 @@ class RuntimeConfig:
     """Imported ahead of time. None of them may touch a device."""
     for_script: bool
     check_devices: bool = True
+    check_storage: bool = True
     isolated: bool = False
     """The runtime has this host's chips alone, and meets no other."""
     spellings: Mapping[str, str] = field(default_factory=dict)
@@ -105,6 +106,8 @@ class Phases(Protocol):
     def warn(self, diagnosis: Diagnosis) -> None: ...
 
     def give_up(self, raised: Raised) -> None: ...
+
+    def end(self) -> None: ...
 
 
 class Engine(Protocol):
@@ -215,6 +218,9 @@ class Framework(Protocol):
     def start_in_child(self, when_imported: ImportHook) -> None:
         """The same in a process that a script has started, if `scripts_start_children`."""
 
+    def launch(self, function: Callable[..., None], *args: Any) -> None:
+        """Calls it once for each replica on this host."""
+
     def process_index(self) -> int: ...
 
     def wait_for_devices(self) -> None:
@@ -222,6 +228,12 @@ class Framework(Protocol):
 
     def sum_over_devices(self, value: int) -> int:
         """One collective, to which each of this host's devices adds the value."""
+
+    def expects_sigterm(self) -> bool:
+        """Whether a script may save on SIGTERM although it has no handler of its own."""
+
+    def awaits_peers(self, is_idle: bool) -> bool | None:
+        """Whether work that spans hosts is pending, or any if `is_idle`. None if unknown. Another thread may ask."""
 
     def has_started_devices(self) -> bool:
         """In this process. Asking imports and starts nothing."""

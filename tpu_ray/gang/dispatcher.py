@@ -20,6 +20,7 @@ from tpu_ray.core.messages import (
     GaveUp,
     HostView,
     MemoryRead,
+    ParamsLogged,
     PreemptionNotice,
     Raised,
     Reported,
@@ -33,6 +34,7 @@ from tpu_ray.diagnosis.pace import diagnose_recompiling
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start, is_saving, suspect_silent_hosts
 from tpu_ray.gang.actors import ActorGroup
 from tpu_ray.gang.calls import GangCall, Kind, Packed
+from tpu_ray.gang.deadlock_watch import DeadlockWatch
 from tpu_ray.gang.failures import FailureDecision, FailureTracker
 from tpu_ray.gang.observer import Observer
 from tpu_ray.gang.output import HostOutput
@@ -46,6 +48,7 @@ _TICK_S = 0.4
 _FAILING_TICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5
 _MAX_WARNINGS = 8
+_QUIET_S = 5
 # Hosts that are lost together rarely go in the same instant.
 _LOST_TOGETHER_S = 1
 _HOST_GONE = (Cause.HOST_LOST, Cause.PREEMPTED)
@@ -101,6 +104,8 @@ class CallDispatcher:
         """Why the runtimes were stopped."""
         self.notices: dict[int, PreemptionNotice] = {}
         self.unreachable: set[int] = set()
+        self.is_saving = False
+        """Set while a script has its time to save. One that ends meanwhile does not stop the others."""
         self._actors, self._generation, self._timeouts = actors, generation, timeouts
         self._observer, self._output, self._clock = observer, output, clock
         self._hosts = [_Host() for _ in actors.nodes]
@@ -113,6 +118,8 @@ class CallDispatcher:
         self._now = 0.0
         self._watchdog = Watchdog(timeouts, len(self._hosts), self._now)
         self._failures = FailureTracker(len(self._hosts))
+        self._deadlock: tuple[int, DeadlockWatch] | None = None
+        """With the number of its call."""
         self._warnings: list[Diagnosis] = []
         self._warned_of_recompiling = False
         self._thread = threading.Thread(target=self._run, name="tpu-ray-dispatcher", daemon=True)
@@ -263,8 +270,10 @@ class CallDispatcher:
                     self._add_failure(rank, message, "")
                 case Started(pid):
                     self._observer.event("runtime_started", rank=rank, pid=pid)
-                case Reported(step, metrics):
-                    self._observer.event("report", rank=rank, step=step, metrics=metrics)
+                case Reported(step, metrics, at_s):
+                    self._observer.event("report", rank=rank, step=step, metrics=metrics, at_s=at_s)
+                case ParamsLogged(params):
+                    self._observer.event("script_params", rank=rank, params=params)
                 case MemoryRead(readings):
                     self._observer.memory(readings)
                 case Warned(diagnosis) if len(self._warnings) < _MAX_WARNINGS and diagnosis not in self._warnings:
@@ -307,7 +316,7 @@ class CallDispatcher:
     def _resolve_failures(self) -> None:
         """Ends the calls as soon as the cause is known, and whether the runtimes can stay."""
         failures = self._failures
-        match FailureDecision.WAIT if self.failure else failures.decide(self._calls, self._now):
+        match FailureDecision.WAIT if self.failure or self.is_saving else failures.decide(self._calls, self._now):
             case FailureDecision.STOP:
                 self._stop(failures.findings)
             case FailureDecision.SUSPECT_SILENT_HOSTS:
@@ -322,6 +331,8 @@ class CallDispatcher:
                 failed.future.set_exception(GangError(failures.findings[0], failures.findings))
 
     def _check_deadlines(self) -> None:
+        if self.is_saving:
+            return
         rank, quietest = min(enumerate(self._hosts), key=lambda pair: pair[1].heard_at)
         if self._now - quietest.heard_at > self._timeouts.heartbeat_s:
             self._on_host_lost(rank, TimeoutError(f"no heartbeat for {self._timeouts.heartbeat_s:g} s"))
@@ -329,11 +340,27 @@ class CallDispatcher:
             self._resolve_failures()
         elif mismatch := diagnose_new_inputs(self._watchdog.progress):
             self._stop([mismatch])
+        elif abandoned := self._look_for_deadlock():
+            self._stop([abandoned])
         elif self._calls and (alarm := self._watchdog.check(self._calls[0], self._now)):
             self._handle_alarm(alarm)
         elif not self._warned_of_recompiling and (warning := diagnose_recompiling(self._watchdog.progress)):
             self._warned_of_recompiling = True
             self._observer.warning(warning)
+
+    def _look_for_deadlock(self) -> Diagnosis | None:
+        """tpu_ray's own calls have their deadlines."""
+        call = self._calls[0] if self._calls else None
+        if call is None or call.kind not in (Kind.PLAIN, Kind.SCRIPT) or call.own_deadline:
+            return None
+        # A look interrupts the hosts, so there must be a reason for it.
+        progress, is_quiet = self._watchdog.progress, self._watchdog.quiet_s(call, self._now) > _QUIET_S
+        if not (call.replies or any(own.ended or own.child_ended or (own.has_forked and is_quiet) for own in progress)):
+            return None
+        if self._deadlock is None or self._deadlock[0] != call.number:
+            self._deadlock = call.number, DeadlockWatch(self._timeouts.collective_s, self._now)
+        watch = self._deadlock[1]
+        return watch.look(self._inspect(), self._now) if watch.is_due(self._now) else None
 
     def _handle_alarm(self, alarm: Alarm) -> None:
         views = self._inspect()

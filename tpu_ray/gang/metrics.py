@@ -4,14 +4,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.metrics import Gauge
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tpu_ray.cluster.ray_internals import DRIVERS_KEEP_EXPORTING
+from tpu_ray.cluster.ray_internals import DRIVERS_KEEP_EXPORTING, set_job_note
 from tpu_ray.core.errors import Diagnosis
 from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.gang.observer import Observer
@@ -106,6 +107,8 @@ class MeteredObserver(Observer):
 
     def __init__(self, inner: Observer) -> None:
         self.latest = GangMetrics()
+        self.run_name: str | None = None
+        """For `tpu-ray status`."""
         self._inner = inner
         self._listeners: tuple[Callable[..., None], ...] = ()
         self._labels: list[dict[str, str]] = []
@@ -166,10 +169,17 @@ class MeteredObserver(Observer):
         while ray.is_initialized():
             last, began = self._closed.is_set(), time.monotonic()
             publish(self._samples())
+            self._note_run(is_over=last)
             if last:
                 return
             work_s = time.monotonic() - began
             self._closed.wait(min(max(_MIN_PAUSE_S, _PAUSE_PER_WORK * work_s), _MAX_PAUSE_S))
+
+    def _note_run(self, *, is_over: bool) -> None:
+        step = self.latest.step
+        parts = [self.run_name and f"run {self.run_name}", None if step is None else f"at step {step}"]
+        with suppress(RayError, AttributeError):  # Ray may be shutting down.
+            set_job_note(self._labels[0]["job_id"], None if is_over else " ".join(filter(None, parts)))
 
     def _samples(self) -> list[Sample]:
         latest, by_rank = self.latest, self._labels

@@ -62,6 +62,7 @@ def runtime_configs(hosts: ActorGroup, spec: GangSpec, found: list[Mapping[str, 
             preload=spec.preload,
             for_script=spec.for_script,
             check_devices="devices" not in spec.skip_checks,
+            check_storage="storage" not in spec.skip_checks,
             isolated=spec.isolated,
             spellings=spellings(),
         )

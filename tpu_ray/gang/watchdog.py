@@ -60,6 +60,10 @@ class Watchdog:
     def excuse(self, now: float) -> None:
         self._eased_at = self._warned_at = now
 
+    def quiet_s(self, call: GangCall, now: float) -> float:
+        """Since any host last printed or got on."""
+        return now - max(call.began, self._printed_at, *self._moved_at)
+
     def check(self, call: GangCall, now: float) -> Alarm | None:
         """For the oldest call in flight."""
         if call.number != self._call_number:
@@ -81,11 +85,10 @@ class Watchdog:
             alarm = self._check_steps(max(moved_at, self._eased_at), now)
             excusable = not all_watched and now - moved_at < self._timeouts.slow_phase_s
             return alarm and replace(alarm, quietest=quietest, excusable=excusable)
-        since = max(call.began, self._printed_at, *self._moved_at)
-        if now - since > self._silence_allowed_s:
+        if (quiet_s := self.quiet_s(call, now)) > self._silence_allowed_s:
             self._silence_allowed_s *= 2
-            what = f"{call.name} has been silent for {now - since:.0f} s"
-            return Alarm(False, now - since, what, "the timeout silence_s", call.kind is Kind.START)
+            what = f"{call.name} has been silent for {quiet_s:.0f} s"
+            return Alarm(False, quiet_s, what, "the timeout silence_s", call.kind is Kind.START)
         return None
 
     def _check_script_start(self, busy: list[int], now: float) -> Alarm | None:

@@ -13,13 +13,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tpu_ray.core import redaction
-from tpu_ray.core.messages import Call, Exited, PreemptionNotice, Progress, Stack
+from tpu_ray.core.messages import Call, Exited, PreemptionNotice, Progress, Raised, Stack
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.probes.network import Listeners
 from tpu_ray.host.probes.preemption import preemption_notice
@@ -154,8 +155,18 @@ class HostActor:
     def inspect(self) -> tuple[Progress, Stack]:
         stack = Stack()
         if self._runtime and self._server and not self._buffer.exited:
-            stack = read_stack(self._runtime.pid or self._server.process.pid, self._folder)
+            pid = self._runtime.pid or self._server.process.pid
+            # A script that is exiting drops its handler at any moment, and the signal would then kill it.
+            if not self._buffer.progress().ended:
+                stack = read_stack(pid, self._folder, emulated=self._runtime.is_emulated)
+            stack = replace(stack, inside=self._runtime.inquire())
         return self._buffer.progress(), stack
+
+    def expects_sigterm(self) -> bool:
+        return bool(self._runtime and not self._buffer.exited and self._runtime.inquire().expects_sigterm)
+
+    def terminate(self, wait_s: float) -> Raised | bool:
+        return self._runtime is None or self._runtime.terminate(wait_s)
 
     def stop(self) -> tuple[str, Exited | None]:
         """Returns the runtime's last output, and its exit if it had died by itself."""

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ import cloudpickle
 import psutil
 
 import tpu_ray
-from tpu_ray.core.messages import Call, Exited, Started
+from tpu_ray.core.messages import Call, Exited, Inside, Raised, Started
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.probes.memory import out_of_memory_kills
 from tpu_ray.host.probes.stack import is_dead
@@ -28,6 +29,8 @@ _BOOT = Path(tpu_ray.__file__).parent / "runtime" / "boot.py"
 _BORROWED = {module.__name__: str(Path(module.__file__ or "").parents[1]) for module in (tpu_ray, cloudpickle)}
 _PIPE_BYTES = 2**16
 _LAST_MESSAGES_S = 0.5
+_INQUIRY_S = 0.5
+_POLL_S = 0.05
 
 
 def in_background(work: Callable[[], None]) -> threading.Thread:
@@ -116,17 +119,23 @@ class RuntimeProcess:
     ) -> None:
         """The buffer gets the runtime's messages, and last of all its exit."""
         self.pid: int | None = None
+        self.is_emulated = config.emulated
         self._server = server
         self._output = output
         self._post = buffer.post
-        self._next_call = 0
+        self._next_call = self._replies = 0
+        self._raised: Raised | None = None
         self._ended = False
         self._turn = threading.Condition()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
         watched, self._alive_pipe = os.pipe()
-        server.fork(config, [theirs.fileno(), watched, *buffer.slot.descriptors, *snapshots.descriptors])
+        self._inquiries, answers = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._inquiries.settimeout(_INQUIRY_S)
+        own = [theirs.fileno(), watched, answers.fileno()]
+        server.fork(config, [*own, *buffer.slot.descriptors, *snapshots.descriptors])
         theirs.close()
+        answers.close()
         os.close(watched)
         self._life = in_background(self._live)
 
@@ -142,6 +151,27 @@ class RuntimeProcess:
     def has_died(self) -> bool:
         """The kernel knows it a while before the buffer does."""
         return self.pid is not None and is_dead(self.pid)
+
+    def inquire(self) -> Inside:
+        """An answer that comes too late for an earlier question is passed over."""
+        question = os.urandom(8)
+        with suppress(OSError):
+            self._inquiries.send(question)
+            while answer := self._inquiries.recv(_PIPE_BYTES):
+                if answer.startswith(question):
+                    inside: Inside = pickle.loads(answer[len(question) :])
+                    return inside
+        return Inside()
+
+    def terminate(self, wait_s: float) -> Raised | bool:
+        """Sends SIGTERM. Gives what its script has raised, or else whether that has ended in time."""
+        if self.pid is not None and not self._ended:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+        deadline = time.monotonic() + wait_s
+        while not (is_over := self._ended or self._replies == self._next_call) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        return self._raised or is_over
 
     def stop(self) -> None:
         if self.pid is None:
@@ -162,6 +192,7 @@ class RuntimeProcess:
         if code is None:
             code = self._server.end()
         os.close(self._alive_pipe)
+        self._inquiries.close()
         relay.join(_LAST_MESSAGES_S)
         # A process that has escaped the kill may still hold the other end.
         self._channel.hang_up()
@@ -190,5 +221,7 @@ class RuntimeProcess:
         while message := self._channel.receive():
             if isinstance(message, tuple):
                 self._server.flush_output()
+                self._raised = next((part for part in message if isinstance(part, Raised)), None)
+                self._replies += 1
             self._post(message)
             del message  # It may be a large result.

@@ -23,6 +23,7 @@ from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.runtime import context
 from tpu_ray.runtime.imports import load_libpython, when_imported
 from tpu_ray.runtime.progress import ProgressReporter
+from tpu_ray.runtime.stacks import show_stack_on_request, show_stack_on_signal
 
 _MAX_MESSAGE = 2**18
 _REPORTS_REMEMBERED = 4096
@@ -48,7 +49,11 @@ def adopt_children(runtime: context.Runtime) -> None:
             theirs.send(b"")
             thread.join(_LAST_MESSAGES_S)
 
-    _pass_down(runtime.config, runtime.code_folder, theirs, relay.reporters.clear)
+    def on_start() -> None:
+        relay.reporters.clear()
+        runtime.progress.show_child_ended(False)
+
+    _pass_down(runtime.config, runtime.code_folder, theirs, on_start)
 
 
 def _pass_down(config: RuntimeConfig, code_folder: Path, upward: socket.socket, on_start: Callable[[], None]) -> None:
@@ -57,14 +62,14 @@ def _pass_down(config: RuntimeConfig, code_folder: Path, upward: socket.socket, 
     def prepare_with_runtime(name: str) -> dict[str, Any]:
         """A spawned child unpickles this before it imports the script, and ignores keys that it doesn't know."""
         on_start()
-        steps = [_OnArrival(exec, _BORROW, {}), _OnArrival(_begin_spawned, config, code_folder, upward)]
+        steps = [OnArrival(exec, _BORROW, {}), OnArrival(_begin_spawned, config, code_folder, upward)]
         return {**prepare(name), "tpu_ray": steps}
 
     spawn.get_preparation_data = prepare_with_runtime
     os.register_at_fork(before=on_start, after_in_child=lambda: _begin(config, code_folder, upward))
 
 
-class _OnArrival:
+class OnArrival:
     """Calls a function in the process that unpickles it."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
@@ -75,6 +80,8 @@ class _OnArrival:
 
 
 def _begin_spawned(config: RuntimeConfig, code_folder: Path, upward: socket.socket) -> None:
+    show_stack_on_signal(code_folder.parent)
+    show_stack_on_request(code_folder.parent)
     load_libpython()
     _pass_down(config, code_folder, upward, lambda: None)
     _begin(config, code_folder, upward)
@@ -114,8 +121,10 @@ class _Relay:
         while datagram := self._socket.recv(_MAX_MESSAGE):
             pid, thread, message = pickle.loads(datagram)
             match message:
-                case Progress(phase=phase):
+                case Progress(phase=phase, ended=ended):
                     self._show_phase(pid, phase)
+                    if ended:
+                        self._runtime.progress.show_child_ended(True)
                 case Reported(step, metrics):
                     # The children of one host take the same steps, and one speaks for all.
                     if self.reporters.setdefault((step, *metrics), (pid, thread)) == (pid, thread):

@@ -3,13 +3,13 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from tpu_ray.core.messages import DeviceMemory, MemoryRead, PreemptionNotice, Reported
+from tpu_ray.core.messages import DeviceMemory, MemoryRead, ParamsLogged, PreemptionNotice, Reported
 from tpu_ray.core.signals import handle_in_this_process
 from tpu_ray.frameworks.protocol import Framework, RuntimeConfig
 from tpu_ray.runtime.channel import Sender
@@ -63,6 +63,10 @@ class Runtime:
     code_folder: Path
     snapshot_descriptors: Sequence[int] = ()
     call_number: int = 0
+    is_idle: bool = True
+    """None of the user's code is running."""
+    process_index: int | None = None
+    """As last seen, since a script's devices are gone while it exits."""
     attachments: list[bytes] = field(default_factory=list)
     objects: dict[int, Any] = field(default_factory=dict)
     memory_meter: MemoryMeter = field(default_factory=MemoryMeter)
@@ -107,9 +111,25 @@ def report(step: int, **metrics: Any) -> None:
     # Converting waits for the device, so the step has really finished by the time it is reported.
     values = {name: _number(name, value) for name, value in metrics.items()}
     _runtime.progress.finished(int(step), dispatched=int(step), reported_in=_runtime.call_number)
-    _runtime.channel.send(Reported(int(step), values))
+    _runtime.channel.send(Reported(int(step), values, time.monotonic()))
     if _runtime.framework:
         _runtime.memory_meter.read_if_due(_runtime.framework, _runtime.channel)
+
+
+def log_params(params: Mapping[str, Any] | Any = None, /, **more: Any) -> None:
+    """Records a script's settings: a mapping, a dataclass or argparse's result. Off a host it does nothing."""
+    if _runtime is not None:
+        given = params if hasattr(params, "items") or is_dataclass(params) else vars(params) if params else {}
+        _runtime.channel.send(ParamsLogged(_plain(given) | _plain(more)))
+
+
+def _plain(value: Any) -> Any:
+    """The driver may lack the script's classes."""
+    if is_dataclass(value) and not isinstance(value, type):
+        value = {own.name: getattr(value, own.name, None) for own in fields(value)}
+    if hasattr(value, "items") and not isinstance(value, type):  # ml_collections' configs are no `Mapping`.
+        return {str(name): _plain(own) for name, own in value.items()}
+    return value if type(value) in (bool, int, str, type(None)) else str(value)
 
 
 def _number(name: str, value: Any) -> float:

@@ -4,14 +4,17 @@ import gc
 import os
 import pickle
 import socket
+import tempfile
 import warnings
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 from tpu_ray import frameworks
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.runtime.imports import load_libpython
-from tpu_ray.runtime.main import serve, show_stack_on_signal
+from tpu_ray.runtime.main import serve
+from tpu_ray.runtime.stacks import show_stack_on_signal
 
 _MAX_REQUEST = 2**20
 _MAX_DESCRIPTORS = 16
@@ -45,7 +48,7 @@ def main(control_descriptor: int) -> None:
             os._exit(0)
         config: RuntimeConfig = pickle.loads(request)
         if first is None:
-            show_stack_on_signal()
+            show_stack_on_signal(Path(tempfile.gettempdir()))
             _prepare(config)
             first = config
         # A gang that is left with one slice must not look for the others.

@@ -1,10 +1,8 @@
 """A runtime's life: take a call, run it, reply."""
 
-import faulthandler
 import importlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -23,11 +21,9 @@ from tpu_ray.runtime import context, serialization
 from tpu_ray.runtime.channel import Channel, ProgressSlot
 from tpu_ray.runtime.children import adopt_children
 from tpu_ray.runtime.imports import when_imported
+from tpu_ray.runtime.inquiry import answer_inquiries
 from tpu_ray.runtime.progress import ProgressReporter
-
-# Not SIGUSR1 or SIGUSR2, which users' own code may want.
-STACK_SIGNAL = signal.SIGRTMIN + 4
-STACK_FILE = "stack.txt"
+from tpu_ray.runtime.stacks import show_stack_on_request
 
 # When the actor dies, however it dies, its end of the alive_pipe closes and the whole process group is killed.
 _KILL_WITH_ACTOR = "exec 3<&0; (trap '' HUP INT TERM; read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &"
@@ -38,15 +34,14 @@ class Finished(BaseException):
     """Ends the runtime as a script ends: after its threads and exit handlers."""
 
 
-def show_stack_on_signal() -> None:
-    """The handler is native code, so it works while the GIL is held, and needs no right to trace."""
-    stacks = os.open(Path(tempfile.gettempdir(), STACK_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    faulthandler.register(STACK_SIGNAL, stacks)
-    faulthandler.enable(all_threads=False)
-
-
 def serve(
-    config: RuntimeConfig, channel_descriptor: int, alive_pipe: int, inlet: int, outlet: int, *snapshots: int
+    config: RuntimeConfig,
+    channel_descriptor: int,
+    alive_pipe: int,
+    inquiries: int,
+    inlet: int,
+    outlet: int,
+    *snapshots: int,
 ) -> None:
     os.setsid()
     for descriptor in snapshots:
@@ -65,6 +60,10 @@ def serve(
     sys.path.insert(0, str(code_folder))
     runtime = context.Runtime(config, framework, channel, progress, code_folder, snapshots)
     context.activate(runtime)
+    answer_inquiries(inquiries, runtime)
+    show_stack_on_request(code_folder.parent)
+    if framework:
+        os.register_at_fork(after_in_parent=lambda: progress.show_fork() if framework.has_started_devices() else None)
     progress.announce()
     try:
         while fields := channel.receive():
@@ -101,6 +100,7 @@ def write_code(chunk: transfer.Chunk) -> None:
 
 def run_call(runtime: context.Runtime, call: Call) -> bytes | Raised:
     runtime.call_number, runtime.attachments = call.number, call.payloads[1:]
+    runtime.is_idle = False
     try:
         for key in call.released:
             runtime.objects.pop(key, None)
@@ -111,7 +111,7 @@ def run_call(runtime: context.Runtime, call: Call) -> bytes | Raised:
     except BaseException as error:
         return _describe(error)
     finally:
-        runtime.attachments = []
+        runtime.attachments, runtime.is_idle = [], True
 
 
 def _describe(error: BaseException) -> Raised:

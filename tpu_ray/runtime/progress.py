@@ -50,6 +50,12 @@ class ProgressReporter:
     def end(self) -> None:
         self._update(reported_in=None, ended=True)
 
+    def show_child_ended(self, ended: bool) -> None:
+        self._update(child_ended=ended)
+
+    def show_fork(self) -> None:
+        self._update(has_forked=True)
+
     def hold(self, inputs: NewInputs | None) -> None:
         self._update(new_inputs=inputs)
 

@@ -55,7 +55,7 @@ class TerminalObserver(Observer):
             self._folder.writes.drain()
 
     def event(self, name: str, **fields: Any) -> None:
-        if self._folder and name not in ("report", "code"):
+        if self._folder and name not in ("report", "code", "script_params"):
             self._record(self._folder, name, fields)
         if listener := self.listeners.get(name):
             listener(**fields)

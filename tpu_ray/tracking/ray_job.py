@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tpu_ray.core.settings import setting
 
-_STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
+STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
 
 
 def is_temporary(path: Path) -> bool:
@@ -29,9 +29,9 @@ def ray_job_warnings(run_folder: Path, store: Path | None, *, saves: bool) -> li
         if path and is_temporary(path)
     ]
     # Ray's job supervisor reads it, so it is too late to set it here.
-    if saves and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and _STOP_WAIT not in os.environ:
+    if saves and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and STOP_WAIT not in os.environ:
         warnings.append(
             "`ray job stop` will kill this job after 3 s, which may cut its last save short. To allow more, submit "
-            f"""with --runtime-env-json '{{"env_vars": {{"{_STOP_WAIT}": "300"}}}}'."""
+            f"""with --runtime-env-json '{{"env_vars": {{"{STOP_WAIT}": "300"}}}}'."""
         )
     return warnings

@@ -36,6 +36,10 @@ class Terminal:
     def say(self, text: str, style: str = "") -> None:
         self.writes.put(partial(self._say, text, style), _LINE_WAIT_S)
 
+    def remark(self, text: str) -> None:
+        """On standard error, so that it stays out of a script's piped output."""
+        self.writes.put(partial(self._complain, text, ""), _LINE_WAIT_S)
+
     def warn(self, text: str) -> None:
         self.writes.put(partial(self._complain, f"Warning: {text}", "yellow"), _LINE_WAIT_S)
 

@@ -1,6 +1,8 @@
 """Trains a little in the style that its argument names."""
 
+import signal
 import sys
+import threading
 
 import torch
 import torch.distributed as dist
@@ -56,6 +58,27 @@ def on_each_device(index):
     say(f"rank {host.rank} ordinal {index}: weight {weight}, {mean:g}, {gathered}, {len(readings)} readings")
 
 
+def with_mistakes(index):
+    train(torch.ones(8).to(torch_xla.device()))
+    if index == 5:
+        xm.rendezvous("saved")
+
+
+def until_stopped(index):
+    say("ready", index)
+    stopped.wait()
+    torch.save({}, f"{index}.pt")
+
+
+if sys.argv[1] == "until stopped":
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+
 if __name__ == "__main__":
     say("untouched", not torch_xla._XLAC._xla_runtime_is_initialized() and not xr.is_spmd())
-    {"plain": plain, "spmd": spmd, "launch": lambda: torch_xla.launch(on_each_device)}[sys.argv[1]]()
+    if launched := {"launch": on_each_device, "mistakes": with_mistakes, "until stopped": until_stopped}.get(
+        sys.argv[1]
+    ):
+        torch_xla.launch(launched)
+    else:
+        {"plain": plain, "spmd": spmd}[sys.argv[1]]()

@@ -1,6 +1,7 @@
 """A script's working folder on a host. These functions run in the actor."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from tpu_ray.core.transfer import File, files_below, folder_on_this_host
@@ -21,16 +22,20 @@ def folder_name(execution_id: str) -> str:
     return f"~/.cache/tpu-ray/exec/{execution_id}"
 
 
-def written_files(name: str, shipped: list[File], max_bytes: int) -> list[File] | str:
-    """What the script wrote; or, if that is too much, where it is."""
+def written_files(name: str, start: str, shipped: list[File]) -> list[File]:
+    """What the script wrote, named from its working folder `start`. What lies outside of that is below `project`."""
     folder, times = folder_on_this_host(name), {file.name: file.mtime_ns or 0 for file in shipped}
-    written = [
-        file
+
+    def renamed(file: File) -> File:
+        path = Path(file.name)
+        return replace(file, name=str(path.relative_to(start) if path.is_relative_to(start) else "project" / path))
+
+    return [
+        renamed(file)
         for file in files_below(Path(folder))
         if "__pycache__" not in Path(file.name).parts
         and abs((file.mtime_ns or 0) - times.get(file.name, 0)) > _SAME_TIME_NS
     ]
-    return folder if sum(file.num_bytes for file in written) > max_bytes else written
 
 
 def remove(name: str) -> None:

@@ -53,6 +53,8 @@ class LocalNode:
         private = {
             "HOME": str(self.folder / "home"),
             "TMPDIR": str(self.folder / "tmp"),
+            # A Ray job's `python` is this one, as on a pod that `up` has made.
+            "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local")),
             **({"PYTHONPATH": os.pathsep.join(search_path)} if search_path else {}),
         }

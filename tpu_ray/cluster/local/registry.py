@@ -38,9 +38,14 @@ def register(folder: Path, address: str) -> None:
     (folder / "address").write_text(address)
 
 
-def offer(folder: Path) -> None:
+def offer(folder: Path, dashboard_url: str) -> None:
     """Lets `--cluster auto` pick this pod. A pod that a job started for itself may vanish at any time."""
-    (folder / "offered").touch()
+    (folder / "offered").write_text(dashboard_url)
+
+
+def dashboard_of(address: str) -> str:
+    """Of an offered pod."""
+    return (pods()[address] / "offered").read_text()
 
 
 def pods() -> dict[str, Path]:

@@ -48,6 +48,7 @@ SIGNATURES = (
             "You have reached ... limit. Please request an increase",
             "User does not have permission to submit requests into this queue",
             "ERROR: (gcloud. ... ) RESOURCE_EXHAUSTED: Quota",
+            "quota metrics exceed quota limits",
         ],
         fix="Ask for more of the quota that the error names, in that region or zone: spot and on-demand each have "
         "their own. Or free some: `gcloud compute tpus tpu-vm list` and `queued-resources list` show what uses it.",

@@ -1,6 +1,8 @@
 """Starts JAX on one host of a slice."""
 
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -12,6 +14,8 @@ from tpu_ray.core.errors import GangError
 from tpu_ray.core.messages import DeviceMemory, Devices, Phase
 from tpu_ray.core.text import host_and_port
 from tpu_ray.diagnosis.agreement import diagnose_devices
+from tpu_ray.frameworks.jax.pending import PendingWork
+from tpu_ray.frameworks.jax.script_checkpoints import watch_orbax
 from tpu_ray.frameworks.protocol import Engine, ImportHook, Phases, RuntimeConfig
 from tpu_ray.frameworks.rendezvous import await_coordinator
 from tpu_ray.slices.layout import Layout
@@ -36,6 +40,7 @@ class Jax:
         self._config = config
         self._phases = phases
         self._peaks: dict[int, int] = {}
+        self._pending = PendingWork(config.emulated)
 
     @staticmethod
     def variables(config: RuntimeConfig) -> dict[str, str]:
@@ -73,11 +78,16 @@ class Jax:
 
     def start_on_import(self, when_imported: ImportHook) -> None:
         when_imported("jax", self._join_for_script)
+        if self._config.check_storage and self._config.num_hosts > 1 and not self._config.isolated:
+            when_imported("orbax.checkpoint", watch_orbax)
 
     def _join_for_script(self, jax: ModuleType) -> None:
         from jax._src import xla_bridge
 
+        handler = signal.getsignal(signal.SIGTERM)
         self._join(jax)
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # JAX has put its own in place of the script's.
         backends = xla_bridge.backends
 
         def start_backends_watched() -> Any:
@@ -107,6 +117,9 @@ class Jax:
 
     def start_in_child(self, when_imported: ImportHook) -> None:
         """A host has one JAX process, and that is the script's own."""
+
+    def launch(self, function: Callable[..., None], *args: Any) -> None:
+        function(*args)
 
     def _join(self, jax: ModuleType) -> None:
         """Starts no backend, so a script's XLA_FLAGS and jax.config calls still take effect."""
@@ -161,6 +174,13 @@ class Jax:
         from tpu_ray.frameworks.jax.devices import sum_over_devices
 
         return sum_over_devices(value)
+
+    def expects_sigterm(self) -> bool:
+        # These ask JAX's own handler, which swallows the signal.
+        return any(name in sys.modules for name in ("orbax.checkpoint", "jax.experimental.multihost_utils"))
+
+    def awaits_peers(self, is_idle: bool) -> bool | None:
+        return self._pending.has_queued_work() if is_idle else self._pending.spans_hosts()
 
     def has_started_devices(self) -> bool:
         bridge = sys.modules.get("jax._src.xla_bridge")

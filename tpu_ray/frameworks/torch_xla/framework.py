@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from tpu_ray.workload import Workload
 
 
+def _without_index(index: int, function: Callable[..., None], *args: Any) -> None:
+    function(*args)
+
+
 class TorchXla:
     """The `Framework` for torch_xla."""
 
@@ -24,8 +28,8 @@ class TorchXla:
     training_modules: ClassVar[tuple[str, ...]] = ("tpu_ray.frameworks.torch_xla.engine",)
     scripts_start_children: ClassVar[bool] = True
     emulated_script_note: ClassVar[str | None] = (
-        "In the emulator, torch_xla hosts are not linked: each sees only its own devices, and its collectives stay "
-        "within it. On a TPU they span the slice."
+        "In the emulator, torch_xla hosts are not linked except under `launch`: otherwise each sees only its own "
+        "devices, and its collectives stay within it. On a TPU they span the slice."
     )
     _is_on_host: ClassVar[bool] = False
 
@@ -76,6 +80,11 @@ class TorchXla:
     def start_in_child(self, when_imported: ImportHook) -> None:
         ScriptWatch(self._config, self._phases, lambda: None).install(when_imported)
 
+    def launch(self, function: Callable[..., None], *args: Any) -> None:
+        import torch_xla
+
+        torch_xla.launch(_without_index, (function, *args))
+
     def process_index(self) -> int:
         # Asking torch_xla would start the devices, which a script that goes on to `launch` must not do.
         if self._config.emulated or not devices_started():
@@ -93,6 +102,12 @@ class TorchXla:
         from tpu_ray.frameworks.torch_xla.devices import sum_over_devices
 
         return sum_over_devices(self._slice_mesh, value)
+
+    def expects_sigterm(self) -> bool:
+        return False
+
+    def awaits_peers(self, is_idle: bool) -> bool | None:
+        return None
 
     def has_started_devices(self) -> bool:
         return devices_started()

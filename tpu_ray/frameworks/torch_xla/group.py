@@ -24,18 +24,23 @@ _ATTEMPTS = 1
 
 def join_hosts(config: RuntimeConfig) -> None:
     """With explicit ranks: `xla://` would serve the store from whichever host the slice made process 0."""
-    host, port = config.coordinator
     # Left alone, gloo looks the machine's name up and listens there, which other hosts may not reach.
     if interface := _interface_with(config.address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    store = open_store(config)
+    dist.init_process_group("gloo", store=store, rank=config.process_id, world_size=config.num_hosts, timeout=_NEVER)
+
+
+def open_store(config: RuntimeConfig) -> TCPStore:
+    """Process 0 serves it."""
+    host, port = config.coordinator
     listener = None
     if config.process_id == 0:  # The store's own socket would listen on every address.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server(config.coordinator, family=family).detach()
     await_coordinator(config)
-    with _without_dns() if interface == "lo" else nullcontext():
-        store = TCPStore(host, port, config.num_hosts, config.process_id == 0, _NEVER, master_listen_fd=listener)
-    dist.init_process_group("gloo", store=store, rank=config.process_id, world_size=config.num_hosts, timeout=_NEVER)
+    with _without_dns() if is_loopback(config.address) else nullcontext():
+        return TCPStore(host, port, config.num_hosts, config.process_id == 0, _NEVER, master_listen_fd=listener)
 
 
 @contextmanager
