@@ -6,7 +6,7 @@ OFFLINE := $(shell unshare --net ip link set lo up 2>/dev/null && echo "unshare 
 OLDEST_RAY := $(shell sed -n 's/.*"ray\[default\]>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 RAY ?= $(OLDEST_RAY)
 GANG_TESTS := tests/unit/test_boundaries.py tests/unit/test_releases.py \
-	$(addprefix tests/pod/test_,gang.py drivers.py isolated.py serving.py shared_cluster.py unemulated.py)
+	$(addprefix tests/pod/test_,gang.py drivers.py isolated.py jobs.py serving.py shared_cluster.py unemulated.py)
 
 # Dozens of processes import the same modules.
 unexport PYTHONDONTWRITEBYTECODE

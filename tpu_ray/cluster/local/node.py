@@ -72,7 +72,8 @@ class LocalNode:
             "object_store_memory": _OBJECT_STORE_BYTES,
             "min_worker_port": 0,
             "max_worker_port": 0,
-            "dashboard_agent_listen_port": 0,
+            # A job's logs come through this port, and Ray 2.49 records a 0 as it is.
+            "dashboard_agent_listen_port": free_port(LOOPBACK) if ray_parameters.get("include_dashboard") else 0,
             # The nodes share a log folder, so every node's monitor would forward every line.
             "include_log_monitor": ray_parameters["head"],
             "plasma_store_socket_name": str(self.folder / "plasma"),
