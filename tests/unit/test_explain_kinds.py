@@ -97,11 +97,11 @@ def test_a_kind_has_its_cause_and_fix(cause, text, words):
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        ("/work/vllm/vllm/worker.py", "unknown"),
-        ("/work/transformers/src/transformers/trainer.py", "unknown"),
+        ("/opt/vllm/vllm/worker.py", "unknown"),
+        ("/opt/transformers/src/transformers/trainer.py", "unknown"),
         ("tpu_inference/runner/a.py", "unknown"),
-        ("/work/jax/_src/api.py", "unknown"),
-        ("/work/vllm/examples/chat.py", "user_error"),
+        ("/opt/jax/_src/api.py", "unknown"),
+        ("/opt/vllm/examples/chat.py", "user_error"),
         ("/home/ray/project/train.py", "user_error"),
         ("/home/me/jax/train.py", "user_error"),
     ],
