@@ -111,6 +111,7 @@ def submit_job(
         else:
             bundle, command = _pipeline_command(words, working_dir)
         start, name = shlex.quote(bundle.program.folder), f"{datetime.now():%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+        shown = safe_command(words)
         with _client(address) as client, TemporaryDirectory() as folder:
             for chunk in bundle.chunks:
                 transfer.write(Path(folder), chunk)
@@ -118,9 +119,9 @@ def submit_job(
             Path(folder, _START_FILE).write_bytes(os.fsencode(script))
             report.show(bundle.note or "No files are shipped.")
             client.submit_job(
-                entrypoint=f"exec sh {_START_FILE} {shlex.quote(safe_command(words))}",
+                entrypoint=f"exec sh {_START_FILE} {shlex.quote(shown)}",
                 submission_id=name,
-                metadata={_COMMAND: safe_command(words)},
+                metadata={_COMMAND: shown},
                 runtime_env={"working_dir": folder, "env_vars": {STOP_WAIT: str(round(save_s + _TIDYING_S))}},
             )
             report.show(f"Submitted {name}\n  tpu-ray logs --follow {name}\n  tpu-ray cancel {name}")

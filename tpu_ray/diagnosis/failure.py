@@ -13,7 +13,7 @@ from tpu_ray.diagnosis.storage import diagnose_storage_exception
 
 _MAX_EVIDENCE = 6000
 _MAX_MESSAGE = 300
-_ON_PURPOSE = ("SystemExit", "KeyboardInterrupt")
+ON_PURPOSE = ("SystemExit", "KeyboardInterrupt")
 _MAY_PASS = re.compile(r"\b(?:UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED):")
 _SEEN_FROM_OUTSIDE = (Cause.HOST_MISSING, Cause.HOST_STALLED, Cause.HOST_LOST, Cause.PROGRAM_MISMATCH)
 
@@ -58,7 +58,7 @@ def _raised(raised: Raised, call: str) -> Diagnosis:
     summary = f"{call} raised {redact(raised.message).splitlines()[0][:_MAX_MESSAGE]}"
     if storage := diagnose_storage_exception(raised.traceback, summary):
         return storage
-    judged = None if raised.message.startswith(_ON_PURPOSE) else judge_exception(raised.traceback)
+    judged = None if raised.message.startswith(ON_PURPOSE) else judge_exception(raised.traceback)
     if judged and judged.cause not in (Cause.USER_ERROR, Cause.STORAGE_ERROR):
         is_permanent = not _MAY_PASS.search(raised.message)
         return replace(judged, summary=summary, evidence=raised.traceback, permanent=is_permanent)

@@ -21,7 +21,7 @@ from tpu_ray.core.redaction import remember_all, secrets_in_config
 from tpu_ray.core.signals import Interrupts
 from tpu_ray.core.text import name_hosts, size
 from tpu_ray.core.transfer import download, folder_on_this_host, upload
-from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
+from tpu_ray.diagnosis.failure import ON_PURPOSE, diagnose_failure, first_causes
 from tpu_ray.gang.actors import probe
 from tpu_ray.gang.calls import Kind, per_host
 from tpu_ray.gang.controller import GangController
@@ -33,7 +33,7 @@ from tpu_ray.runtime.script import run_program
 _COLLECT_TIMEOUT_S = 60
 _ANSWER_S = 5
 _POLL_S = 0.05
-_WAYS_TO_STOP = ("SystemExit", "KeyboardInterrupt", "BrokenProcessPool")
+_WAYS_TO_STOP = (*ON_PURPOSE, "BrokenProcessPool")
 
 
 def retry_policy(max_restarts: int) -> RetryPolicy:

@@ -5,6 +5,7 @@ import subprocess
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -68,13 +69,18 @@ class _IgnoreRules:
     """Those of .rayignore, and those of .gitignore for what git does not track."""
 
     def __init__(self, root: Path) -> None:
-        self._top = git_root(root) or root
+        self._root, self._top = root, git_root(root) or root
         self._specs: dict[Path, GitIgnoreSpec | None] = {}
-        self._tracked: set[Path] = set()
+
+    @cached_property
+    def _tracked(self) -> set[Path]:
+        """With their folders."""
+        root, tracked = self._root, set[Path]()
         with suppress(OSError, subprocess.SubprocessError):
             listed = subprocess.run(["git", "ls-files", "-z"], cwd=root, capture_output=True, timeout=_GIT_TIMEOUT_S)
             for path in (root / os.fsdecode(name) for name in listed.stdout.split(b"\0") if name):
-                self._tracked.update((path, *path.parents))
+                tracked.update((path, *path.parents))
+        return tracked
 
     def git_ignores(self, path: Path) -> bool:
         return path not in self._tracked and self.matches(path, ".gitignore")

@@ -30,7 +30,7 @@ def watch_orbax(orbax: ModuleType) -> None:
             is_for_all = getattr(self, "_primary_host", None) is not None and not getattr(
                 self, "_active_processes", True
             )
-            if is_for_all and not vars(self).setdefault("_tpu_ray_checked", False):
+            if is_for_all and not hasattr(self, "_tpu_ray_checked"):
                 self._tpu_ray_checked = True
                 _require_shared(os.fspath(directory), f"tpu_ray/folder/{next(numbers)}")
             return original(self, directory, *args, **kwargs)

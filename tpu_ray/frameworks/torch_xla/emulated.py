@@ -8,7 +8,7 @@ import operator
 import pickle
 import threading
 import traceback
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import reduce, wraps
@@ -165,9 +165,10 @@ def _users_line() -> str:
 
 
 def _mismatch(offers: list[_Offer]) -> Diagnosis:
-    counts = Counter((offer.call, offer.line) for offer in offers)
-    ordinals = {key: [at for at, own in enumerate(offers) if (own.call, own.line) == key] for key in counts}
-    odd = ordinals[min(counts, key=counts.__getitem__)]
+    ordinals: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for ordinal, offer in enumerate(offers):
+        ordinals[offer.call, offer.line].append(ordinal)
+    odd = min(ordinals.values(), key=len)
     return Diagnosis(
         Cause.PROGRAM_MISMATCH,
         f"replica {ranges(odd)} made other collective calls than the rest{offers[odd[0]].line}, which hangs on a TPU",
