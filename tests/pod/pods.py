@@ -35,3 +35,8 @@ def live_placement_groups():
     import ray
 
     return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+def evict(pod, rank):
+    """As Kubernetes does it. Ray's own handler then drains the node."""
+    pod._hosts[rank]._process.terminate()

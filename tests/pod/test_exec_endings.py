@@ -7,9 +7,9 @@ import textwrap
 import pytest
 
 import tpu_ray
+from tests.pod.pods import evict
 from tests.pod.test_exec import diagnosed, script
 from tests.standins.metadata import fake_metadata
-from tpu_ray.cluster.ray_internals import drain_node
 from tpu_ray.cluster.survey import survey
 
 JAX = """
@@ -137,7 +137,7 @@ def test_a_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(user):
         run = user.exec("v4-16", pod.address, "--max-restarts", "1", script(user, code))
         run.wait_for(lambda: run.stdout.count("] up") == 2)
         first = next(live for live in survey() if live.state == "busy")
-        drain_node(pod.address, first.nodes[0].node_id)
+        evict(pod, 2 * int(first.name[-1]))
         run.wait_for(lambda: run.stdout.count("] up") == 4)
         (cloud_b, cloud_a)[int(first.name[-1])].set("instance/preempted", "TRUE")
         assert diagnosed(run) == ("preempted", [1])

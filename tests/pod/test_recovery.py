@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.pod.pods import is_running
+from tests.pod.pods import evict, is_running
 from tests.standins.gcs import fake_gcs
 from tests.standins.metadata import fake_metadata
 from tests.standins.mlflow_server import OutageProxy
@@ -195,7 +195,6 @@ def test_a_lost_node_and_then_a_bucket_alone_carry_a_run_to_a_slice_of_another_s
 
 def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturbed, user):
     import tpu_ray
-    from tpu_ray.cluster.ray_internals import drain_node
     from tpu_ray.cluster.survey import survey
 
     def busy():
@@ -211,7 +210,7 @@ def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturb
             gate.wait_for(run)
             first = busy()
             index = int(first.name[-1])
-            drain_node(pod.address, first.nodes[0].node_id)
+            evict(pod, 2 * index)
             (cloud_b, cloud_a)[index].set("instance/preempted", "TRUE")
             gate.open()
             run.wait_for(lambda: len(run.events("restart")) == 2 and "Waiting for a v4-16" in run.stdout)

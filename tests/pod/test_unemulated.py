@@ -1,17 +1,13 @@
 """Ray nodes that do not say they are emulated take the path for real TPUs. With no chips, it must fail and say why."""
 
-import threading
 
 import pytest
 import ray
-from ray.core.generated import autoscaler_pb2
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import tpu_ray
 from tests.failures import failure_of
 from tests.pod.pods import live_placement_groups
 from tests.pod.scraping import exporting_often, scrape_when
-from tests.waiting import wait_until
 from tpu_ray.cluster.local import registry
 from tpu_ray.cluster.local.node import LocalNode
 from tpu_ray.emulator.hardware import host_variables, install_chips
@@ -38,29 +34,17 @@ def cloud():
             machine.kill()
 
 
-def test_an_autoscaler_is_asked_for_a_slice_and_its_nodes_decide_what_the_name_leaves_open(cloud, caplog):
-    group = autoscaler_pb2.NodeGroupConfig(name="tpu", resources={"TPU": 4, "TPU-v5litepod-8-head": 1}, max_count=4)
-    config = autoscaler_pb2.ClusterConfig(node_group_configs=[group])
-    internal_kv_get_gcs_client().report_cluster_config(config.SerializeToString())
-
-    def autoscale():
-        wait_until(lambda: any(g["bundles"] == {0: {"TPU-v5litepod-8-head": 1}} for g in live_placement_groups()))
-        for worker_id in range(2):
-            cloud("v5e-8", worker_id, chips=4)
-
-    autoscaler = threading.Thread(target=autoscale)
-    autoscaler.start()
+def test_a_slices_nodes_decide_what_its_name_leaves_open(cloud):
+    for worker_id in range(2):
+        cloud("v5e-8", worker_id, chips=4)
     # These two VMs share one address, which preflight would rightly refuse.
-    options = {"skip_checks": ["variables", "network"], "timeouts": {"slice_join_s": 0, "new_slice_s": 100}}
+    options = {"skip_checks": ["variables", "network"]}
     with tpu_ray.reserve("v5e-8", framework=None, **options) as gang:
         assert gang.num_hosts == 2
         assert len(live_placement_groups()) == 1
         gang.run(tpu_ray.report, 3)
         [step] = scrape_when(ray.get_runtime_context().get_job_id(), step=3)["step"]
         assert (step.labels["slice"], step.labels["emulated"]) == ("real-v5e-8", "false")
-    autoscaler.join()
-    assert "Waiting for a v5e-8" in caplog.text
-    assert "the autoscaler has been asked for one" in caplog.text
 
 
 def test_jax_never_falls_back_to_the_cpu(cloud, tmp_path):

@@ -21,7 +21,10 @@ def test_rays_private_api_is_used_in_one_module():
 def test_ray_still_has_every_private_name_that_we_use():
     source = Path(ray_internals.__file__).read_text()
     used = set(
-        re.findall(r"(?<![\w.])(?:ray_constants|services|state|utils|worker|Config|autoscaler_pb2)(?:\.\w+)+", source)
+        re.findall(
+            r"(?<![\w.])(?:ray_constants|services|state|utils|worker|Config|autoscaler_pb2|usage_constants)(?:\.\w+)+",
+            source,
+        )
     )
     assert len(used) > 8
     for dotted in used:

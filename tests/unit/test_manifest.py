@@ -1,46 +1,27 @@
-"""The manifest against KubeRay's ray.io/v1 types, Kubernetes' pod spec and GKE's node labels."""
+"""The manifest against GKE's node labels, and as Ray and its autoscaler read it."""
 
+import os
 import re
+import subprocess
+import sys
 from importlib.metadata import version
 from math import prod
+from pathlib import Path
 
 import pytest
 import yaml
-from ray.autoscaler._private.kuberay.autoscaling_config import _get_ray_resources_from_group_spec
+from ray._private.accelerators import TPUAcceleratorManager
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from typer.testing import CliRunner
 
 from tpu_ray.cli.main import app
-from tpu_ray.slices.inventory import head_resource
+from tpu_ray.core.files import default_cache_dir
+from tpu_ray.emulator.hardware import host_variables
+from tpu_ray.tracking.ray_job import records_folder
+from tpu_ray.slices.inventory import POD_TYPE_LABEL, head_resource
 from tpu_ray.slices.shape import resolve_slice
 
 IMAGE = "example.com/team/tpu-ray:1"
-STRINGS = "a map of strings to strings"
-# Some of the fields that each type has, and their types.
-TEMPLATE = {
-    "spec": {
-        "nodeSelector": STRINGS,
-        "tolerations": [{"key": str, "operator": str, "value": str, "effect": str}],
-        "containers": [{"name": str, "image": str, "resources": {"requests": STRINGS, "limits": STRINGS}}],
-    }
-}
-GROUP = {
-    "groupName": str,
-    **dict.fromkeys(["replicas", "minReplicas", "maxReplicas", "numOfHosts", "idleTimeoutSeconds"], int),
-    "rayStartParams": STRINGS,
-    "template": TEMPLATE,
-}
-CLUSTER = {
-    "apiVersion": str,
-    "kind": str,
-    "metadata": {"name": str, "namespace": str},
-    "spec": {
-        "rayVersion": str,
-        "authOptions": {"mode": str},
-        "enableInTreeAutoscaling": bool,
-        "headGroupSpec": {"rayStartParams": STRINGS, "serviceType": str, "template": TEMPLATE},
-        "workerGroupSpecs": [GROUP],
-    },
-}
 ON_GKE = [
     ("v3-8", "tpu-v3-device", "2x2", 1, 4),
     ("v3-32", "tpu-v3-slice", "4x4", 4, 4),
@@ -68,23 +49,9 @@ def manifest(*arguments):
     return yaml.safe_load(done.stdout)
 
 
-def assert_fits(value, schema):
-    if schema is STRINGS:
-        assert all(isinstance(text, str) for pair in value.items() for text in pair), value
-    elif isinstance(schema, dict):
-        for field, item in value.items():
-            assert_fits(item, schema[field])
-    elif isinstance(schema, list):
-        for item in value:
-            assert_fits(item, schema[0])
-    else:
-        assert type(value) is schema, value
-
-
 @pytest.mark.parametrize(("name", "accelerator", "topology", "hosts", "chips"), ON_GKE)
 def test_the_worker_group_selects_one_whole_slice(name, accelerator, topology, hosts, chips):
     cluster = manifest(name)
-    assert_fits(cluster, CLUSTER)
     [group] = cluster["spec"]["workerGroupSpecs"]
     pod = group["template"]["spec"]
     assert pod["nodeSelector"] == {
@@ -101,11 +68,48 @@ def test_the_worker_group_selects_one_whole_slice(name, accelerator, topology, h
 
 
 @pytest.mark.parametrize("name", [row[0] for row in ON_GKE if not row[0].startswith("v3")])
-def test_rays_autoscaler_reads_the_group_as_the_slice_that_we_ask_for(name):
-    [group] = manifest(name, "--worker-group")
-    resources = _get_ray_resources_from_group_spec(group, is_head=False)
-    assert resources[head_resource(resolve_slice(name))] == 1
-    assert resources["TPU"] == resolve_slice(name).chips_per_host
+def test_rays_autoscaler_reads_the_group_as_the_slice_that_we_ask_for(name, monkeypatch):
+    cluster, shape = manifest(name, "--max-slices", "3"), resolve_slice(name)
+    cluster["metadata"]["namespace"] = "default"
+    node_type = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"][f"tpu-{shape.name}"]
+    assert (node_type["min_workers"], node_type["max_workers"]) == (0, 3 * shape.hosts)
+    assert node_type["resources"][head_resource(shape)] == 1
+    assert node_type["resources"]["TPU"] == shape.chips_per_host
+
+    # The group's labels override those that Ray gives the node, so they must be the same.
+    for variable, value in host_variables(shape, "slice", 0).items():
+        monkeypatch.setenv(variable, value)
+    own = TPUAcceleratorManager.get_current_node_accelerator_labels()
+    assert node_type["labels"] == {POD_TYPE_LABEL: own[POD_TYPE_LABEL]}
+
+
+def variables_of(template):
+    return {entry["name"]: entry["value"] for entry in template["spec"]["containers"][0]["env"]}
+
+
+def test_ray_reads_a_drain_time_that_ends_just_before_kubernetes_kills_the_pod():
+    [group] = manifest("v4-32", "--worker-group")
+    code = (
+        "import ray; print(ray._private.ray_constants.RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, "
+        "ray._config.worker_niceness())"
+    )
+    env = os.environ | variables_of(group["template"])
+    drain_s, niceness = map(float, subprocess.check_output([sys.executable, "-c", code], env=env).split())
+    assert 300 < drain_s < group["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert niceness == 0
+
+
+def test_runs_of_submitted_jobs_and_the_caches_go_to_the_volume(monkeypatch, tmp_path):
+    head = manifest("v4-32", "--volume", "my-runs")["spec"]["headGroupSpec"]["template"]
+    [container], [volume] = head["spec"]["containers"], head["spec"]["volumes"]
+    [mount] = container["volumeMounts"]
+    assert volume == {"name": mount["name"], "persistentVolumeClaim": {"claimName": "my-runs"}}
+    for name, value in variables_of(head).items():
+        monkeypatch.setenv(name, value)
+    (job := tmp_path / "runtime_resources/working_dir_files/job").mkdir(parents=True)
+    monkeypatch.chdir(job)
+    for folder in (container["workingDir"], records_folder(), default_cache_dir()):
+        assert Path(folder).is_relative_to(mount["mountPath"])
 
 
 def test_the_cluster_needs_a_token_and_keeps_its_dashboard_on_loopback():
@@ -137,6 +141,10 @@ def test_a_group_takes_a_name_and_an_unusual_topology():
         (["v4-32", "--topology", "1x1x16"], "divide by a host's 2x2x1"),
         (["v4-32", "--name", "My_Cluster"], "can't be the name"),
         (["v4-32", "--image", "a\nkind: Pod"], "not the name of a container image"),
+        (["v4-32", "--volume", "My Runs"], "not the name of a PersistentVolumeClaim"),
+        (["v4-32", "--volume", "runs", "--worker-group"], "--volume is for the head"),
+        (["v4-32", "--max-slices", "0"], "--max-slices"),
+        (["v3-32", "--max-slices", "2"], "does not know GKE's v3"),
     ],
 )
 def test_bad_input_prints_no_manifest(arguments, complaint):

@@ -260,11 +260,13 @@ def manifest(
     worker_group: Annotated[bool, typer.Option("--worker-group", help="Only the entry for workerGroupSpecs.")] = False,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The cluster's, or the group's.")] = None,
     topology: Annotated[str | None, typer.Option(metavar="AxBxC", help="If the node pool's is unusual.")] = None,
+    max_slices: Annotated[int | None, typer.Option(metavar="N", min=1, help="Autoscale from no slice to N.")] = None,
+    volume: Annotated[str | None, typer.Option(metavar="CLAIM", help="A PersistentVolumeClaim for the runs.")] = None,
 ) -> None:
     """A KubeRay RayCluster for GKE."""
     from tpu_ray.cli.manifest import print_manifest
 
-    raise typer.Exit(print_manifest(slice_name, image, name, topology, worker_group))
+    raise typer.Exit(print_manifest(slice_name, image, name, topology, worker_group, max_slices, volume))
 
 
 def main() -> None:

@@ -3,18 +3,22 @@
 import inspect
 import json
 import os
+import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from packaging.version import Version
+from ray._common.usage import usage_constants
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._raylet import Config, GcsClient  # type: ignore[attr-defined]
+from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated import autoscaler_pb2, gcs_pb2
 
 # The first that labels a TPU host with its slice and its place there.
@@ -23,6 +27,7 @@ FIRST_UNSUPPORTED_RELEASE = "3"
 FIRST_RELEASE_WITH_TPU7X = "2.54"
 _GCS_TIMEOUT_S = 30
 _NOTES, _NOTE_TIMEOUT_S = b"tpu_ray", 1
+_OWN_TYPE = re.compile("node_[0-9a-f]{56}")
 
 
 def is_at_least(release: str) -> bool:
@@ -126,16 +131,34 @@ def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
-def drain_node(address: str, node_id: str) -> None:
-    """Announces a preemption, as `ray start --block` does on SIGTERM."""
-    reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
-    GcsClient(address=address).drain_node(node_id, reason, b"preempted", 0)
+@dataclass(frozen=True)
+class AutoscalerStatus:
+    """What an autoscaler publishes. It does not publish the groups that it may add to."""
+
+    is_v2: bool
+    launching: bool
+    refused_groups: Collection[str] = ()
+    """The ids of placement groups that it can't make room for. Only version 2 says."""
 
 
-def autoscaler_groups() -> list[tuple[dict[str, float], int]]:
-    """Each kind of node that an autoscaler may add: its resources, and how many there may be (-1: any number)."""
-    config = state.state.get_cluster_config()
-    return [(dict(group.resources), group.max_count) for group in config.node_group_configs] if config else []
+def autoscaler_status(head_resource: str) -> AutoscalerStatus | None:
+    """None without an autoscaler. Version 2 does not say what the nodes that it is launching will have."""
+    own: Any = worker.global_worker
+    if is_autoscaler_v2(fetch_from_server=True, gcs_client=own.gcs_client):
+        reply = own.gcs_client.get_cluster_status(timeout_s=_GCS_TIMEOUT_S)
+        found = autoscaler_pb2.GetClusterStatusReply.FromString(reply).autoscaling_state  # type: ignore[attr-defined]
+        refused = {request.details.partition(":")[0] for request in found.infeasible_gang_resource_requests}
+        return AutoscalerStatus(True, bool(found.pending_instance_requests or found.pending_instances), refused)
+    stored = own.gcs_client.internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None, _GCS_TIMEOUT_S)
+    report = json.loads(stored or "{}").get("autoscaler_report")
+    # Every head runs one for `ray status`. It can launch nothing, and calls each node a type of its own.
+    if not report or all(_OWN_TYPE.fullmatch(kind) for kind in report["node_type_mapping"].values()):
+        return None
+    return AutoscalerStatus(False, head_resource in report["pending_resources"])
+
+
+def on_kuberay() -> bool:
+    return usage_constants.KUBERAY_ENV in os.environ
 
 
 def local_cluster_addresses() -> list[str]:
@@ -217,8 +240,8 @@ def _apply(variables: dict[str, str | None]) -> None:
 
 
 def start_node(*, head: bool, **parameters: Any) -> Node:
-    """`ray start` won't add a node to a cluster that is confined to loopback."""
-    node = Node(RayParams(**parameters), head=head, shutdown_at_exit=False, spawn_reaper=True)
+    """`ray start` won't add a node to a cluster that is confined to loopback. SIGTERM does what it does there."""
+    node = Node(RayParams(**parameters), head=head, shutdown_at_exit=True, spawn_reaper=True)
     if head:  # Without this file, a submitted job is pointed at any one of the machine's clusters.
         utils.write_ray_address(node.gcs_address, parameters["temp_dir"])
     return node

@@ -1,25 +1,22 @@
 """Takes whole slices with a placement group for each, so that one can go and the others stay."""
 
-import getpass
 import math
-import os
 import random
-import socket
 import time
-import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
+from tpu_ray.cluster.autoscaler import Answer, SliceRequest
 from tpu_ray.cluster.releases import require_supported_ray
-from tpu_ray.cluster.survey import autoscaler_could_add, silent_nodes, survey
+from tpu_ray.cluster.survey import holder_name, silent_nodes, survey
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.diagnosis.availability import why_unavailable
-from tpu_ray.slices.inventory import POD_TYPE_LABEL, SLICE_LABEL, LiveSlice, TpuNode, head_resource
+from tpu_ray.slices.inventory import SLICE_LABEL, LiveSlice, TpuNode, head_resource
 from tpu_ray.slices.shape import SliceShape
 
 _POLL_S = 0.2
@@ -60,14 +57,13 @@ def reserve_slices(
     started, count = time.monotonic(), min(counts)
     shown, shown_at = "", started
     silent: set[str] = set()
-    with ExitStack() as requests:
-        request, dial_at = None, started
+    request, dial_at = SliceRequest(shape), started
+    try:
         while True:
-            slices = survey({*avoid(), *silent}, request)
+            slices = survey({*avoid(), *silent}, request.group)
             free = [live for live in _free(slices, shape) if like in (None, live.shape)]
             if chosen := next(filter(None, (_choose(free, own) for own in sorted(counts, reverse=True) if own)), None):
-                requests.close()
-                request = None
+                request.withdraw()
                 if reservations := _try_to_place(chosen):
                     return reservations
             if not count:
@@ -78,41 +74,64 @@ def reserve_slices(
                 if silent:
                     continue
             findings = why_unavailable(slices, shape, count) or [_unplaceable(shape)]
-            growing = autoscaler_could_add(shape, slices)
-            if growing and not request and not chosen:
-                request = _request_heads(shape, count)
-                requests.callback(remove_placement_group, request)
-            if growing or replacing:
-                limit_s = timeouts.new_slice_s
-            else:
-                limit_s = timeouts.slice_busy_s if findings[0].cause is Cause.SLICE_BUSY else timeouts.slice_join_s
             waited_s = time.monotonic() - started
-            if waited_s > max(limit_s, _MIN_WAIT_S):
-                raise GangError(findings[0], findings)
-            reason = findings[0].summary + ("; the autoscaler has been asked for one" if growing else "")
-            if waited_s > _MIN_WAIT_S and (reason != shown or time.monotonic() - shown_at > _REMINDER_S):
-                limit = f" of {limit_s:.0f}" * math.isfinite(limit_s)
-                status(f"Waiting for a {shape.name} ({waited_s:.0f}{limit} s): {reason}")
-                shown, shown_at = reason, time.monotonic()
+            if waited_s > _MIN_WAIT_S:
+                if not chosen:
+                    request.update(count, slices, like)
+                limit_s = _limit_s(timeouts, findings[0], request.answer, replacing)
+                if waited_s > limit_s:
+                    findings[0] = _with_answer(findings[0], request.answer, shape)
+                    raise GangError(findings[0], findings)
+                reason = findings[0].summary + request.answer.value
+                if reason != shown or time.monotonic() - shown_at > _REMINDER_S:
+                    limit = f" of {limit_s:.0f}" * math.isfinite(limit_s)
+                    status(f"Waiting for a {shape.name} ({waited_s:.0f}{limit} s): {reason}")
+                    shown, shown_at = reason, time.monotonic()
             time.sleep(_POLL_S)
+    finally:
+        request.withdraw()
+
+
+def _limit_s(timeouts: Timeouts, finding: Diagnosis, answer: Answer, replacing: bool) -> float:
+    if replacing or answer is Answer.LAUNCHING:
+        return timeouts.new_slice_s
+    limit_s = timeouts.slice_busy_s if finding.cause is Cause.SLICE_BUSY else timeouts.slice_join_s
+    return max(limit_s, timeouts.autoscaler_s) if answer is Answer.ASKED else limit_s
+
+
+def _with_answer(finding: Diagnosis, answer: Answer, shape: SliceShape) -> Diagnosis:
+    if answer is Answer.NO_AUTOSCALER:
+        return finding
+    if answer is Answer.LAUNCHING:
+        fix = (
+            "`ray status` shows the pending nodes, and on GKE `kubectl describe pod` says why they are pending. "
+            "If the cloud only needs longer, raise the timeout new_slice_s."
+        )
+    else:
+        fix = (
+            f"The autoscaler needs a group of {shape.name} slices that is below its maximum, "
+            f"such as `tpu-ray manifest {shape.name} --worker-group` prints."
+        )
+    return replace(finding, summary=finding.summary + answer.value, fix=f"{fix} {finding.fix}")
 
 
 @contextmanager
 def looking_for(like: SliceShape, count: int) -> Iterator[Callable[[Collection[str]], list[LiveSlice]]]:
     """Gives what finds free slices of this form, apart from some nodes. Meanwhile an autoscaler is asked for them."""
-    with ExitStack() as requests:
-        request = None
+    request, started = SliceRequest(like), time.monotonic()
 
-        def look(avoid: Collection[str]) -> list[LiveSlice]:
-            nonlocal request
-            slices = survey(avoid, request)
-            free = [live for live in _free(slices, like) if live.shape == like and not silent_nodes([live])]
-            if len(free) < count and not request and autoscaler_could_add(like, slices):
-                request = _request_heads(like, count)
-                requests.callback(remove_placement_group, request)
-            return free
+    def look(avoid: Collection[str]) -> list[LiveSlice]:
+        slices = survey(avoid, request.group)
+        free = [live for live in _free(slices, like) if live.shape == like and not silent_nodes([live])]
+        if time.monotonic() - started > _MIN_WAIT_S:
+            # One more at a time, since an autoscaler that can't add all that it is asked for adds none.
+            request.update(min(count, len(free) + 1), slices, like)
+        return free
 
+    try:
         yield look
+    finally:
+        request.withdraw()
 
 
 def _free(slices: list[LiveSlice], shape: SliceShape) -> list[LiveSlice]:
@@ -149,26 +168,8 @@ def _request(live: LiveSlice) -> PlacementGroup:
         selectors.append({SLICE_LABEL: live.name, "ray.io/node-id": node.node_id})
         if node.resources.get("TPU") not in (1, 2, 4, 8):
             raise GangError(_unusable_count(live, node))
-    group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", _holder_name(), bundle_label_selector=selectors)
+    group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", holder_name(), bundle_label_selector=selectors)
     return group
-
-
-def _request_heads(shape: SliceShape, count: int) -> PlacementGroup:
-    """Unpinned demand for the head resource is the signal that autoscalers know."""
-    request: PlacementGroup = placement_group(
-        [{head_resource(shape): 1}] * count,
-        "STRICT_SPREAD",
-        name=_holder_name(),
-        bundle_label_selector=[{POD_TYPE_LABEL: shape.pod_type}] * count,
-    )
-    return request
-
-
-def _holder_name() -> str:
-    user = f"uid {os.getuid()}"
-    with suppress(KeyError, OSError):  # Containers often run as a user without a name.
-        user = getpass.getuser()
-    return f"tpu_ray {user}@{socket.gethostname()} pid {os.getpid()} #{uuid.uuid4().hex[:6]}"
 
 
 def _unplaceable(shape: SliceShape) -> Diagnosis:

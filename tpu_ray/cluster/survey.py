@@ -1,7 +1,12 @@
 """Reads the cluster's TPU nodes from Ray."""
 
+import getpass
+import os
+import socket
+import uuid
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -9,8 +14,7 @@ from ray.util.placement_group import PlacementGroup
 from tpu_ray.cluster import ray_internals
 from tpu_ray.cluster.connection import MAX_DIALS, answers
 from tpu_ray.core.text import plain
-from tpu_ray.slices.inventory import SLICE_LABEL, LiveSlice, TpuNode, group_into_slices, head_resource
-from tpu_ray.slices.shape import SliceShape
+from tpu_ray.slices.inventory import SLICE_LABEL, LiveSlice, TpuNode, group_into_slices
 
 
 def _is_tpu_resource(name: str) -> bool:
@@ -48,9 +52,9 @@ def survey(
         in_use = any(
             free.get(node_id, resources).get(name, 0) < total
             for name, total in resources.items()
-            if name == "TPU" or (_is_tpu_resource(name) and node_id not in holders)
+            if _is_tpu_resource(name)
         )
-        held_by = holders.get(node_id) or ("a task or actor (see `ray list actors`)" if in_use else None)
+        held_by = holders.get(node_id, "a task or actor (see `ray list actors`)" if in_use else None)
         address, port = node["NodeManagerAddress"], node["NodeManagerPort"]
         nodes.append(TpuNode(node_id, address, port, node["Labels"], resources, held_by, node_id in leaving))
     return group_into_slices(nodes)
@@ -64,13 +68,9 @@ def silent_nodes(slices: Iterable[LiveSlice]) -> set[str]:
         return {node.node_id for node, answered in zip(nodes, heard, strict=True) if not answered}
 
 
-def autoscaler_could_add(shape: SliceShape, slices: list[LiveSlice]) -> bool:
-    present = sum(live.shape.name == shape.name for live in slices)
-    for resources, most in ray_internals.autoscaler_groups():
-        heads = [name for name in resources if _is_tpu_resource(name) and name != "TPU"]
-        # A cluster without an autoscaler lists each of its own nodes as a group, with that node's `node:` resource.
-        is_template = not any(name.startswith("node:") for name in resources)
-        fits = head_resource(shape) in heads or ("TPU" in resources and not heads)
-        if is_template and fits and (most < 0 or most > present):
-            return True
-    return False
+def holder_name() -> str:
+    """For a placement group, so that a survey can say whose it is."""
+    user = f"uid {os.getuid()}"
+    with suppress(KeyError, OSError):  # Containers often run as a user without a name.
+        user = getpass.getuser()
+    return f"tpu_ray {user}@{socket.gethostname()} pid {os.getpid()} #{uuid.uuid4().hex[:6]}"

@@ -14,6 +14,8 @@ class Timeouts:
     """For a slice that someone else holds. Raise it to queue behind long jobs."""
     slice_join_s: float = 10
     """For missing hosts to join, on a cluster that has no autoscaler."""
+    autoscaler_s: float = 30
+    """For an autoscaler to begin adding a slice. Raise it if the autoscaler looks less often than every 5 s."""
     new_slice_s: float = 1800
     """For an autoscaler to add a slice, or for a lost slice to be replaced."""
     actor_s: float = 120

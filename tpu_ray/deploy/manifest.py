@@ -1,4 +1,4 @@
-"""A KubeRay RayCluster with one TPU slice, for GKE."""
+"""A KubeRay RayCluster with TPU slices, for GKE."""
 
 import re
 from importlib.metadata import version
@@ -7,7 +7,10 @@ from typing import Any
 from packaging.version import Version
 
 from tpu_ray.core.errors import InputError
+from tpu_ray.deploy.remote.node import NODE_VARIABLES
+from tpu_ray.slices.inventory import POD_TYPE_LABEL
 from tpu_ray.slices.shape import SliceShape, resolve_slice
+from tpu_ray.tracking.ray_job import RECORDS_VARIABLE
 
 _ACCELERATORS = {
     "v3": "tpu-v3-slice",
@@ -21,6 +24,15 @@ _TPU = "google.com/tpu"
 # Shorter than Kubernetes allows, since KubeRay and the TPU webhook build host names from it.
 _NAME = re.compile(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?")
 _IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
+_CLAIM = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+# Kubernetes and Ray each allow 30 s after a notice, which is too little to save a large model.
+_GRACE_S = 600
+_DRAIN_S = _GRACE_S - 10
+_RUNS = "/runs"
+# The driver compiles for `fit`, and keeps a downloaded model, the token files and an export on its disk.
+_HEAD = {"cpu": "4", "memory": "24Gi"}
+_HEAD_DISK = "40Gi"
+_DEFAULT_LAUNCHES = 10
 
 
 def shape_for_gke(slice_name: str, topology: str | None) -> SliceShape:
@@ -49,18 +61,30 @@ def _container(name: str, image: str, resources: dict[str, Any]) -> dict[str, An
     return {"name": name, "image": image, "resources": resources}
 
 
-def worker_group(shape: SliceShape, image: str, name: str | None = None) -> dict[str, Any]:
+def _variables(**values: object) -> list[dict[str, str]]:
+    return [{"name": name, "value": str(value)} for name, value in values.items()]
+
+
+def worker_group(
+    shape: SliceShape, image: str, name: str | None = None, max_slices: int | None = None
+) -> dict[str, Any]:
     """One replica is one slice. KubeRay turns the pod's chips into Ray's `TPU`, and the webhook names the hosts."""
+    if max_slices and shape.generation.name == "v3":
+        raise InputError("Ray's autoscaler does not know GKE's v3 nodes. Leave --max-slices out.")
     chips = shape.chips_per_host
     accelerator = "tpu-v3-device" if shape.name == "v3-8" else _ACCELERATORS[shape.generation.name]
     # No limit on CPU or memory: the pod has its node's chips, so it has the node.
     requests = {"cpu": str(8 * chips), "memory": f"{16 * chips}Gi", _TPU: str(chips)}
+    container = _container("ray-worker", image, {"requests": requests, "limits": {_TPU: str(chips)}})
+    container["env"] = _variables(RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=_DRAIN_S, **NODE_VARIABLES)
     return {
         "groupName": _checked(name or f"tpu-{shape.name}"),
-        "replicas": 1,
+        "replicas": 0 if max_slices else 1,
         "minReplicas": 0,
-        "maxReplicas": 1,
+        "maxReplicas": max_slices or 1,
         "numOfHosts": shape.hosts,
+        # The autoscaler knows no labels but these of a node that it has yet to add.
+        "labels": {POD_TYPE_LABEL: shape.pod_type},
         "rayStartParams": {},
         "template": {
             "spec": {
@@ -69,16 +93,42 @@ def worker_group(shape: SliceShape, image: str, name: str | None = None) -> dict
                     "cloud.google.com/gke-tpu-topology": shape.topology_name,
                 },
                 "tolerations": [{"key": _TPU, "operator": "Exists", "effect": "NoSchedule"}],
-                "containers": [_container("ray-worker", image, {"requests": requests, "limits": {_TPU: str(chips)}})],
+                "terminationGracePeriodSeconds": _GRACE_S,
+                "containers": [container],
             }
         },
     }
 
 
-def ray_cluster(shape: SliceShape, image: str, name: str | None = None) -> dict[str, Any]:
+def _head_pod(image: str, claim: str | None) -> dict[str, Any]:
+    resources = {"requests": _HEAD | {"ephemeral-storage": _HEAD_DISK}, "limits": dict(_HEAD)}
+    container = _container("ray-head", image, resources)
+    spec: dict[str, Any] = {"containers": [container]}
+    if claim is not None:
+        if not _CLAIM.fullmatch(claim):
+            raise InputError(f"{claim!r} is not the name of a PersistentVolumeClaim. `kubectl get pvc` lists them.")
+        container["workingDir"] = _RUNS
+        container["env"] = _variables(**{RECORDS_VARIABLE: _RUNS, "XDG_CACHE_HOME": f"{_RUNS}/.cache"})
+        container["volumeMounts"] = [{"name": "runs", "mountPath": _RUNS}]
+        spec["volumes"] = [{"name": "runs", "persistentVolumeClaim": {"claimName": claim}}]
+        # A new disk is root's, and an image's user may not be. Kubernetes adds this group to both.
+        spec["securityContext"] = {"fsGroup": 100, "fsGroupChangePolicy": "OnRootMismatch"}
+    # GKE would otherwise move the head, and with it the driver, to empty a node that it finds underused.
+    return {"metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}}, "spec": spec}
+
+
+def _autoscaling(shape: SliceShape, max_slices: int) -> dict[str, Any]:
+    """Version 1 takes a count of hosts for one of slices. Version 2 drops a slice that is not launched in one go."""
+    launches = max(_DEFAULT_LAUNCHES, shape.hosts * max_slices)
+    options = {"version": "v2", "env": _variables(AUTOSCALER_MAX_CONCURRENT_LAUNCHES=launches)}
+    return {"enableInTreeAutoscaling": True, "autoscalerOptions": options}
+
+
+def ray_cluster(
+    shape: SliceShape, image: str, name: str | None = None, max_slices: int | None = None, claim: str | None = None
+) -> dict[str, Any]:
     if Version(version("ray")) < Version("2.52"):
         raise InputError(f"Token authentication needs Ray 2.52, and this is {version('ray')}. --worker-group works.")
-    head = _container("ray-head", image, {kind: {"cpu": "2", "memory": "8Gi"} for kind in ("requests", "limits")})
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",
@@ -87,11 +137,12 @@ def ray_cluster(shape: SliceShape, image: str, name: str | None = None) -> dict[
             # KubeRay refuses token authentication without it.
             "rayVersion": version("ray"),
             "authOptions": {"mode": "token"},
+            **(_autoscaling(shape, max_slices) if max_slices else {}),
             "headGroupSpec": {
                 # KubeRay's default is every address. `kubectl port-forward` reaches loopback.
                 "rayStartParams": {"dashboard-host": "127.0.0.1"},
-                "template": {"spec": {"containers": [head]}},
+                "template": _head_pod(image, claim),
             },
-            "workerGroupSpecs": [worker_group(shape, image)],
+            "workerGroupSpecs": [worker_group(shape, image, max_slices=max_slices)],
         },
     }

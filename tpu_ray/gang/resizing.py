@@ -83,7 +83,7 @@ class Resizer:
             self.can_grow = False
 
     def _watch(self, steady_s: float, done: threading.Event) -> None:
-        gang, free_since = self._gang, dict[tuple[str, ...], float]()
+        gang, free_since, steady = self._gang, dict[tuple[str, ...], float](), False
         held, like = gang.spec.num_slices, gang.slices[0].shape
         needed = min(size for size in self.sizes if size > held) - held
         with suppress(RayError), gang.provider.looking_for(like, self.sizes[-1] - held) as look:
@@ -92,10 +92,12 @@ class Resizer:
                     found = [tuple(node.node_id for node in live.members) for live in look(gang.nodes_to_avoid())]
                     now = gang.clock.now()
                     free_since = {nodes: free_since.get(nodes, now) for nodes in found}
-                    if sum(now - since >= steady_s for since in free_since.values()) >= needed and not done.is_set():
-                        self.can_grow = True
-                        return
+                    if steady := sum(now - since >= steady_s for since in free_since.values()) >= needed:
+                        break
                 done.wait(_POLL_S)
+        # Only now, since the request to an autoscaler may have been holding them.
+        if steady and not done.is_set():
+            self.can_grow = True
 
     def _of_all(self, size: int) -> str:
         return f"{size} of {self.sizes[-1]} slices"

@@ -6,6 +6,7 @@ from pathlib import Path
 from tpu_ray.core.settings import setting
 
 STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
+RECORDS_VARIABLE = "TPU_RAY_JOB_RECORDS"
 
 
 def is_temporary(path: Path) -> bool:
@@ -15,7 +16,7 @@ def is_temporary(path: Path) -> bool:
 
 def records_folder() -> Path:
     """The current folder, unless that is Ray's to delete."""
-    return Path.home() / "tpu-ray" if is_temporary(Path()) else Path()
+    return Path(os.environ.get(RECORDS_VARIABLE) or Path.home() / "tpu-ray") if is_temporary(Path()) else Path()
 
 
 def ray_job_warnings(run_folder: Path, store: Path | None, *, saves: bool) -> list[str]:
