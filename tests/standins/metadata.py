@@ -1,8 +1,11 @@
-"""GCE's metadata server, on loopback."""
+"""GCE's metadata server, on loopback. As a program, it serves a VM the values in a file, until its input closes."""
 
+import json
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 _PREFIX = "/computeMetadata/v1/"
 
@@ -12,8 +15,11 @@ def _full_key(key):
     return key if "/" in key else f"instance/attributes/{key}"
 
 
-def gce_values(shape, worker_id, hosts=None, old_endpoints=False, name="my-pod"):
-    """What one VM of a slice is told. Endpoints are bare host names or, in the old format, name:id:ip."""
+def gce_values(shape, worker_id, hosts=None, old_endpoints=False, name="my-pod", multislice=None):
+    """What one VM of a slice is told. Endpoints are bare host names or, in the old format, name:id:ip.
+
+    `multislice` is the slice's index, the number of slices and the coordinator. JAX reads those three keys.
+    """
     hosts = hosts or ["127.0.0.1"] * shape.hosts
     tpu_env = {
         "ACCELERATOR_TYPE": shape.accelerator_type,
@@ -21,8 +27,12 @@ def gce_values(shape, worker_id, hosts=None, old_endpoints=False, name="my-pod")
         "WORKER_ID": worker_id,
         "HOST_BOUNDS": ",".join(map(str, shape.host_bounds)),
         "CHIPS_PER_HOST_BOUNDS": ",".join(map(str, shape.chips_per_host_bounds)),
+        "NODE_ID": name,
         "ZONE": "us-central2-b",
     }
+    if multislice:
+        keys = ("MEGASCALE_SLICE_ID", "MEGASCALE_NUM_SLICES", "MEGASCALE_COORDINATOR_ADDRESS")
+        tpu_env |= zip(keys, multislice, strict=True)
     if shape.generation.name not in ("v2", "v3"):
         tpu_env["TPU_PROCESS_BOUNDS"] = tpu_env["HOST_BOUNDS"]
         tpu_env["TPU_CHIPS_PER_PROCESS_BOUNDS"] = tpu_env["CHIPS_PER_HOST_BOUNDS"]
@@ -34,7 +44,7 @@ def gce_values(shape, worker_id, hosts=None, old_endpoints=False, name="my-pod")
         "instance-id": name,
         "agent-worker-number": str(worker_id),
         "worker-network-endpoints": ",".join(endpoints),
-        "tpu-env": "".join(f"{key}: '{value}'\n" for key, value in tpu_env.items()),
+        "tpu-env": "".join(f"{key}: '{value}'\n" for key, value in sorted(tpu_env.items())),
     }
 
 
@@ -43,10 +53,10 @@ class _Handler(BaseHTTPRequestHandler):
         key = self.path.removeprefix(_PREFIX)
         self.server.requests.append(key)
         self.server.answering.wait()
-        value = self.server.values.get(key)
+        value = self.server.value_of(key)
         if self.headers["Metadata-Flavor"] != "Google":
             value = 403
-        status, body = (200, value.encode()) if isinstance(value, str) else (value or 404, b"")
+        status, body = (200, value.encode()) if isinstance(value, str) else (value or 404, b"<!DOCTYPE html>")
         self.send_response(status)
         self.send_header("Metadata-Flavor", "Google")
         self.send_header("Content-Length", str(len(body)))
@@ -60,8 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
 class MetadataServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.env = {"GCE_METADATA_IP": self.address}
         self.values = {"instance/preempted": "FALSE", "instance/maintenance-event": "NONE"}
@@ -73,6 +83,9 @@ class MetadataServer(ThreadingHTTPServer):
     def set(self, key, value):
         """Text is served, a number is sent as an error status, and None removes the key."""
         self.values[_full_key(key)] = value
+
+    def value_of(self, key):
+        return self.values.get(key)
 
     def handle_error(self, request, client_address):
         """A client that gave up is not the server's failure."""
@@ -91,3 +104,16 @@ def fake_metadata(values=None):
             server.answering.set()
             server.shutdown()
             thread.join()
+
+
+class _VmServer(MetadataServer):
+    def value_of(self, key):
+        attributes = json.loads(Path(sys.argv[1]).read_text())
+        return attributes.get(key.removeprefix("instance/attributes/"), self.values.get(key))
+
+
+if __name__ == "__main__":
+    # Ray's URL has no port, and no setting.
+    threading.Thread(target=_VmServer(80).serve_forever, daemon=True).start()
+    print("listening", flush=True)
+    sys.stdin.read()

@@ -158,7 +158,7 @@ def test_the_evidence_shows_where_long_lists_differ():
 
 
 @pytest.mark.parametrize(
-    "values", [{"TPU_HOST_BOUNDS": "1,1,1"}, {"MEGASCALE_NUM_SLICES": "2"}, {"TPU_WORKER_HOSTNAMES": "a,b,c,d"}]
+    "values", [{"TPU_HOST_BOUNDS": "1,1,1"}, {"MEGASCALE_PORT": "none"}, {"TPU_WORKER_HOSTNAMES": "a,b,c,d"}]
 )
 def test_what_metadata_says_only_warns(values):
     assert gist(check(set_on_host_2(values, source=Source.METADATA))) == [(Cause.BAD_ENVIRONMENT, WARNING, [2])]
@@ -251,4 +251,5 @@ def test_the_table_gives_values_and_sources(pipeline_spellings):
     assert "TPU_HOST_BOUNDS 0-1, 3 environment 1,1,4" in table
     assert "TPU_HOST_BOUNDS 2 runtime.env 1,1,1" in table
     assert "TPU_PROCESS_PORT 0-3 - not set (normal before tpu7x)" in table
+    assert "MEGASCALE_SLICE_ID 4-7 metadata 1 (replaced for the runtime)" in rows(healthy_hosts(V4, 2, Source.METADATA))
     assert "TPU_PROCESS_PORT 2 - not set" in rows(set_on_host_2({"TPU_PROCESS_PORT": None}, V7))

@@ -30,7 +30,7 @@ def start(monkeypatch):
             ask_one=lambda rank, _: asked.append(rank) or 8482,
         )
         checked = preflight.run_preflight(hosts, spec)
-        launches = runtime_configs(hosts, spec, checked.values)
+        launches = runtime_configs(hosts, spec, checked.values, checked.in_multislice)
         variables = [{**own, **launch.fresh_variables} for own, launch in zip(checked.values, launches, strict=True)]
         return checked.findings, variables, asked
 
@@ -61,12 +61,15 @@ def test_an_isolated_host_is_left_with_no_word_of_the_others(start, name, chips,
     facts = healthy_hosts(shape, 2, source)
     findings, variables, asked = start(facts, GangSpec(shape, num_slices=2, isolated=True))
     assert (findings, asked) == ([], [])
-    for own in variables:
+    for host, own in zip(facts, variables, strict=True):
         assert {own[key] for key in ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS", "HOST_BOUNDS")} == {"1,1,1"}
         assert own["TPU_CHIPS_PER_PROCESS_BOUNDS"] == own["TPU_CHIPS_PER_HOST_BOUNDS"] == chips
         assert (own["TPU_WORKER_HOSTNAMES"], own["TPU_PROCESS_ADDRESSES"]) == ("localhost", "localhost:8471")
         assert (own["TPU_WORKER_ID"], own["CLOUD_TPU_TASK_ID"], own["TPU_PROCESS_PORT"]) == ("0", "0", "8471")
-        assert not [key for key in own if key.startswith(("MEGASCALE_", "TPU_VISIBLE_"))]
+        left = {key: value for key, value in own.items() if key.startswith(("MEGASCALE_", "TPU_VISIBLE_"))}
+        alone = {"MEGASCALE_NUM_SLICES": "1", "MEGASCALE_SLICE_ID": "0", "MEGASCALE_PORT": "8081"}
+        alone["MEGASCALE_COORDINATOR_ADDRESS"] = host.address + ":8081" * name.startswith("tpu7x")
+        assert left == (alone if source is Source.METADATA else {})
 
 
 def test_isolation_needs_no_sound_list_of_peers_but_still_needs_its_chips(start):

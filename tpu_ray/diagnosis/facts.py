@@ -85,6 +85,12 @@ class HostFacts:
     holders: tuple[Holder, ...] = ()
     driver_pid: int | None = None
     metadata_error: str | None = None
+    hidden_metadata: frozenset[str] = frozenset()
+    """Those of the variables that metadata has a value for too. It counts again if they are cleared."""
+
+    def in_metadata(self, name: str) -> bool:
+        variable = self.variables.get(name)
+        return name in self.hidden_metadata or (variable is not None and variable.source is Source.METADATA)
 
     def value(self, name: str) -> str | None:
         return variable.value if (variable := self.variables.get(name)) else None

@@ -172,7 +172,7 @@ class GangController:
         checked = self.check()
         stale = checked.stale_variables
         self._wait_for_chips()
-        configs = runtime_configs(self.hosts, self.spec, checked.values)
+        configs = runtime_configs(self.hosts, self.spec, checked.values, checked.in_multislice)
         self._generation += 1
         self._code = LocalCode(self.spec.bring)
         self.objects.forget()

@@ -10,6 +10,7 @@ from tpu_ray.core.errors import Diagnosis
 from tpu_ray.diagnosis.checks import run_checks, stale_variables, variables_table
 from tpu_ray.diagnosis.checks.common import errors_first
 from tpu_ray.diagnosis.checks.network import check_links, plan_links
+from tpu_ray.diagnosis.checks.stale import in_multislice
 from tpu_ray.diagnosis.facts import HostFacts, Source
 from tpu_ray.gang.actors import ActorGroup, probe
 from tpu_ray.gang.runtime_config import choose_coordinator
@@ -35,6 +36,8 @@ class Preflight:
     all_variables: str
     stale_variables: list[list[str]]
     """By rank: leftovers to keep from the runtime."""
+    in_multislice: bool = False
+    """Metadata joins these hosts' slices to others, which the gang may not hold."""
 
     @property
     def values(self) -> list[Mapping[str, str]]:
@@ -67,7 +70,8 @@ def run_preflight(hosts: ActorGroup, spec: GangSpec) -> Preflight:
     stale = [stale_variables(host, live.shape, spec.num_slices) if clearing else [] for host in judged]
     if spec.isolated:
         stale = [[*own, *filter(ties_to_other_hosts, host.variables)] for own, host in zip(stale, facts, strict=True)]
-    return Preflight(facts, errors_first(findings), variables_table(facts), variables_table(facts, whole=True), stale)
+    tables = variables_table(facts), variables_table(facts, whole=True)
+    return Preflight(facts, errors_first(findings), *tables, stale, any(map(in_multislice, facts)))
 
 
 def _as_isolated(host: HostFacts) -> HostFacts:

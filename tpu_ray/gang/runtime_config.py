@@ -35,15 +35,19 @@ def choose_coordinator(hosts: ActorGroup, spec: GangSpec) -> tuple[int, int]:
     return rank, hosts.ask_one(rank, lambda _, actor: probe(actor, free_port, address, preferred))
 
 
-def runtime_configs(hosts: ActorGroup, spec: GangSpec, found: list[Mapping[str, str]]) -> list[RuntimeConfig]:
-    """`found` has each host's own variables."""
+def runtime_configs(
+    hosts: ActorGroup, spec: GangSpec, found: list[Mapping[str, str]], in_multislice: bool
+) -> list[RuntimeConfig]:
+    """`found` has each host's own variables. `in_multislice` says that metadata joins their slices to others."""
     live = hosts.slices[0]
     coordinator_rank, port = choose_coordinator(hosts, spec)
 
     def fresh_variables(rank: int) -> dict[str, str]:
+        # What is left unset is read from metadata, so there even a slice on its own has to be told that it is.
         if spec.isolated:
-            return isolating_variables(live.shape, found[rank])
-        if spec.num_slices > 1:
+            alone = multislice_variables(live.shape, 1, 0, hosts.nodes[rank].address, [found[rank]])
+            return isolating_variables(live.shape, found[rank]) | (alone if in_multislice else {})
+        if spec.num_slices > 1 or in_multislice:
             return multislice_variables(live.shape, spec.num_slices, rank, hosts.nodes[0].address, found)
         return {}
 

@@ -10,10 +10,19 @@ from tpu_ray.slices.wiring import JOINS_SLICES
 _PER_PROCESS_BOUNDS = ("TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS")
 
 
+def in_multislice(facts: HostFacts) -> bool:
+    """Whether metadata joins the host's slice to others, as in a queued resource with several nodes."""
+    return any(map(facts.in_metadata, JOINS_SLICES))
+
+
+def _joined_afresh(facts: HostFacts, num_slices: int) -> bool:
+    return num_slices > 1 or in_multislice(facts)
+
+
 def stale_variables(facts: HostFacts, shape: SliceShape, num_slices: int) -> list[str]:
     """Those that are safe to clear. What the user set is never among them."""
     inherited = {name: each.value for name, each in facts.variables.items() if each.source is Source.ENVIRONMENT}
-    stale = {name for name in inherited if name.startswith("MEGASCALE_") and num_slices == 1}
+    stale = {name for name in inherited if name.startswith("MEGASCALE_") and not _joined_afresh(facts, num_slices)}
 
     # Only where a machine has more chips than its slice does a list of them mean something.
     if len(facts.device_files) <= shape.devices_per_host:
@@ -38,7 +47,7 @@ def stale_variables(facts: HostFacts, shape: SliceShape, num_slices: int) -> lis
 def live_variables(facts: HostFacts, shape: SliceShape, num_slices: int) -> dict[str, Variable]:
     """Those that will reach the runtime as they are now. An empty one counts as not set."""
     stale = stale_variables(facts, shape, num_slices)
-    replaced = JOINS_SLICES if num_slices > 1 else ()
+    replaced = JOINS_SLICES if _joined_afresh(facts, num_slices) else ()
     return {
         name: variable
         for name, variable in facts.variables.items()

@@ -5,8 +5,9 @@ from collections import defaultdict
 
 from tpu_ray.core.text import SCREEN_COLUMNS, SCREEN_ROWS, fitted, height, ranges
 from tpu_ray.diagnosis.checks.common import shorten
-from tpu_ray.diagnosis.facts import HostFacts
+from tpu_ray.diagnosis.facts import HostFacts, Source
 from tpu_ray.slices.identity import LISTED_VARIABLES, parse_number
+from tpu_ray.slices.wiring import JOINS_SLICES
 
 _FROM_TPU7X = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT")
 _ALWAYS_SHOWN = ("TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", *_FROM_TPU7X, "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
@@ -48,6 +49,8 @@ def _groups(name: str, hosts: list[HostFacts]) -> list[Group]:
             groups["-", _absence(name, host, len(hosts))].append(host.rank)
         elif counts_up and (worker_id := parse_number(variable.value)) is not None:
             groups[str(variable.source), worker_id - host.rank].append(host.rank)
+        elif name in JOINS_SLICES and variable.source is Source.METADATA:
+            groups[str(variable.source), f"{variable.value} (replaced for the runtime)"].append(host.rank)
         else:
             groups[str(variable.source), variable.value or "(empty)"].append(host.rank)
     return sorted(((*key, ranks) for key, ranks in groups.items()), key=lambda group: -len(group[2]))

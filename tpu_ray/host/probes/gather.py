@@ -31,7 +31,11 @@ def gather_facts(
     driver_pid: int | None,
 ) -> HostFacts:
     env = {**os.environ, **user_env}
-    variables, metadata_error = _variables(env, user_env)
+    try:
+        from_metadata, metadata_error = variables_from_metadata(env), None
+    except MetadataError as error:
+        from_metadata, metadata_error = {}, str(error)
+    variables, hidden_metadata = layered(env, user_env, from_metadata)
     files = device_files()
     return HostFacts(
         rank=rank,
@@ -46,22 +50,22 @@ def gather_facts(
         actor_python_version=platform.python_version(),
         variables=variables,
         metadata_error=metadata_error,
+        hidden_metadata=hidden_metadata,
     )
 
 
-def _variables(env: Mapping[str, str], user_env: Mapping[str, str]) -> tuple[dict[str, Variable], str | None]:
+def layered(
+    env: Mapping[str, str], user_env: Mapping[str, str], from_metadata: Mapping[str, str]
+) -> tuple[dict[str, Variable], frozenset[str]]:
+    """The values that count, and the names of those in metadata that don't."""
     variables = {
         name: Variable(value, Source.USER if name in user_env else Source.ENVIRONMENT)
         for name, value in env.items()
         # A runtime never inherits its platform: only the user can choose another than ours.
         if is_listed(name) and (name in user_env or name not in PLATFORM_VARIABLES)
     }
-    try:
-        from_metadata = variables_from_metadata(env)
-    except MetadataError as error:
-        return variables, str(error)
     missing = {name: Variable(value, Source.METADATA) for name, value in from_metadata.items() if not env.get(name)}
-    return variables | missing, None
+    return variables | missing, frozenset(from_metadata.keys() - missing.keys())
 
 
 @dataclass(frozen=True)
