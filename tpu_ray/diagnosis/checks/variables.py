@@ -12,40 +12,88 @@ from tpu_ray.diagnosis.checks.stale import live_variables, stale_variables
 from tpu_ray.diagnosis.facts import HostFacts, Source, Variable
 from tpu_ray.slices.identity import COMPILER_FLAGS, HOST_BOUNDS
 
-_PEER_LISTS = ("TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
+_ADDRESSES, _PORT = "TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT"
+_PEER_LISTS = ("TPU_WORKER_HOSTNAMES", _ADDRESSES)
 _SAME_WITHIN_A_SLICE = (*_PEER_LISTS, "TPU_TOPOLOGY", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 _PLATFORMS: dict[str | None, tuple[str, str]] = {"jax": ("JAX_PLATFORMS", "tpu"), "torch_xla": ("PJRT_DEVICE", "TPU")}
 _WHERE_RAY_STARTS = "where Ray is started (the shell, or the pod's spec), and restart Ray there"
 _NOT_SET = ""
 
+Models = Mapping[str, tuple[int, Variable | None]]
+"""By variable: a host that has what most of its slice have, and what that is."""
+
 
 def check_variables(pod: PodFacts) -> Iterator[Diagnosis]:
     # For each variable and slice, what the hosts have that were not already faulted for it.
     sound: dict[tuple[str, int], dict[int, Variable | None]] = defaultdict(dict)
+    judged = []
     for host in pod.hosts:
         live = live_variables(host, pod.shape, pod.num_slices)
         wrong = list(misfits({name: variable.value for name, variable in live.items()}, host.rank, pod))
         stale = stale_variables(host, pod.shape, pod.num_slices)
-        yield from (_misfit(misfit, live[misfit.name], host, pod) for misfit in wrong)
-        yield from _platform(live, host, pod)
-        yield from _identity(live, host, pod)
-        if stale:
-            yield _leftovers(stale, host)
+        judged.append((host, live, wrong, stale))
         reported = {*stale, *(misfit.name for misfit in wrong)}
         for name in (*_SAME_WITHIN_A_SLICE, *COMPILER_FLAGS):
             if name not in reported and not (host.metadata_error and name not in live):
                 sound[name, 0 if name in COMPILER_FLAGS else host.rank // pod.shape.hosts][host.rank] = live.get(name)
+    models_by_slice = _models(sound)
+    for host, live, wrong, stale in judged:
+        models = models_by_slice[host.rank // pod.shape.hosts]
+        # A port is judged by the host's list, so it can't be until that list is the slice's.
+        _, usual = models.get(_ADDRESSES, (0, None))
+        if usual and _ADDRESSES in live and live[_ADDRESSES].value != usual.value:
+            wrong = [misfit for misfit in wrong if misfit.name != _PORT]
+        yield from (_misfit(misfit, host, pod, models) for misfit in wrong)
+        yield from _platform(live, host, pod)
+        yield from _identity(live, host, pod)
+        if stale:
+            yield _leftovers(stale, host, models)
     for (name, _), variables in sound.items():
         yield from _disagreement(name, variables)
 
 
-def _misfit(misfit: Misfit, variable: Variable, host: HostFacts, pod: PodFacts) -> Diagnosis:
+def _groups(variables: Mapping[int, Variable | None]) -> dict[str, list[int]]:
+    return group_ranks({rank: variable.value if variable else _NOT_SET for rank, variable in variables.items()})
+
+
+def _models(sound: Mapping[tuple[str, int], Mapping[int, Variable | None]]) -> Mapping[int, Models]:
+    """By slice."""
+    models: dict[int, dict[str, tuple[int, Variable | None]]] = defaultdict(dict)
+    for (name, index), variables in sound.items():
+        rank = next(iter(_groups(variables).values()))[0]
+        models[index][name] = rank, variables[rank]
+    return models
+
+
+def _as_on_others(name: str, models: Models) -> str | None:
+    """The command, if the rest of the slice have the variable in their environment."""
+    rank, usual = models.get(name, (0, None))
+    if usual is None or usual.source is not Source.ENVIRONMENT:
+        return None
+    if name in _PEER_LISTS:
+        return f"`export {name}=...`, with the value on host {rank},"
+    return f"`export {name}={shorten(usual.value)}`"
+
+
+def _command(misfit: Misfit, host: HostFacts, models: Models) -> str:
+    """One after which the host agrees with the rest of its slice, and has nothing that counts as a leftover."""
     name = misfit.name
+    if as_on_others := _as_on_others(name, models):
+        return as_on_others
+    is_needless = name in models or name in host.hidden_metadata or name.startswith("MEGASCALE_")
+    if not misfit.right_value or (is_needless and host.variables[name].source is Source.ENVIRONMENT):
+        return f"`unset {name}`"
+    return f"`export {name}={misfit.right_value}`"
+
+
+def _misfit(misfit: Misfit, host: HostFacts, pod: PodFacts, models: Models) -> Diagnosis:
+    name, variable = misfit.name, host.variables[misfit.name]
     if variable.source is Source.USER:
-        fix = f"Take {name} out of `{Source.USER}`. Each host knows its own."
+        port = host.variables.get(_PORT)
+        with_port = name == _ADDRESSES and port is not None and port.source is Source.USER
+        fix = f"Take {name}{f' and {_PORT}' * with_port} out of `{Source.USER}`. Each host knows its own."
     else:
-        command = f"export {name}={misfit.right_value}" if misfit.right_value else f"unset {name}"
-        fix = f"On host {host.rank}, run `{command}` {_WHERE_RAY_STARTS}."
+        fix = f"On host {host.rank}, run {_command(misfit, host, models)} {_WHERE_RAY_STARTS}."
     cut_off = name in HOST_BOUNDS and variable.value == "1,1,1" and pod.shape.hosts > 1
     return Diagnosis(
         Cause.BAD_ENVIRONMENT,
@@ -104,11 +152,14 @@ def _identity(live: Mapping[str, Variable], host: HostFacts, pod: PodFacts) -> I
         )
 
 
-def _leftovers(stale: list[str], host: HostFacts) -> Diagnosis:
+def _leftovers(stale: list[str], host: HostFacts, models: Models) -> Diagnosis:
+    exports = {name: command for name in stale if (command := _as_on_others(name, models))}
+    unset = " ".join(name for name in stale if name not in exports)
+    commands = " and ".join([f"`unset {unset}`"] * bool(unset) + list(exports.values()))
     return Diagnosis(
         Cause.BAD_ENVIRONMENT,
         "Variables left over from another job are cleared for the runtime.",
-        f"To be rid of this warning, run `unset {' '.join(stale)}` {_WHERE_RAY_STARTS}.",
+        f"To be rid of this warning, run {commands} {_WHERE_RAY_STARTS}.",
         hosts=[host.rank],
         evidence=shorten(" ".join(f"{name}={shorten(host.variables[name].value, 40)}" for name in stale), 300),
         severity=Severity.WARNING,
@@ -116,7 +167,7 @@ def _leftovers(stale: list[str], host: HostFacts) -> Diagnosis:
 
 
 def _disagreement(name: str, variables: Mapping[int, Variable | None]) -> Iterator[Diagnosis]:
-    groups = group_ranks({rank: variable.value if variable else _NOT_SET for rank, variable in variables.items()})
+    groups = _groups(variables)
     if len(groups) < 2:
         return
     usual = usual_value(groups)
@@ -125,13 +176,18 @@ def _disagreement(name: str, variables: Mapping[int, Variable | None]) -> Iterat
     comparable = all(variable.source is not Source.METADATA for variable in variables.values() if variable)
     conflicting = len(groups.keys() - {_NOT_SET}) > 1
     lacks_peers = name == "TPU_WORKER_HOSTNAMES" and bool(usual)
+    # Where the others go by metadata, so can these.
+    goes_by_metadata = usual and all(
+        variable is not None and variable.source is (Source.METADATA if variable.value == usual else Source.ENVIRONMENT)
+        for variable in variables.values()
+    )
+    command = f"unset {name}" if usual == _NOT_SET or goes_by_metadata else f"export {name}=..."
     first, second = list(groups)[:2]
     start = _first_difference(first, second)
     yield Diagnosis(
         Cause.BAD_ENVIRONMENT,
         f"{name} differs between hosts.",
-        f"Give {name} the same value on all: `{f'unset {name}' if usual == _NOT_SET else f'export {name}=...'}` "
-        f"on {name_hosts(odd)} {_WHERE_RAY_STARTS}.",
+        f"Give {name} the same value on all: `{command}` on {name_hosts(odd)} {_WHERE_RAY_STARTS}.",
         hosts=odd,
         evidence="\n".join([f"{name_hosts(ranks)}: {_excerpt(value, start)}" for value, ranks in groups.items()]),
         severity=error_if(comparable and name not in COMPILER_FLAGS and (conflicting or lacks_peers)),
