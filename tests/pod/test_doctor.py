@@ -34,6 +34,16 @@ def test_a_healthy_slice(user, two_v4_16):
     assert "TPU_PROCESS_ADDRESSES" in report["variables"]
 
 
+def test_a_fault_among_several_slices_is_named_by_slice_and_worker(user, two_v4_16):
+    both = ("--slice", "v4-16", "--num-slices", "2", "--cluster", two_v4_16)
+    report = user.tpu_ray("doctor", *both, "--env", "TPU_WORKER_ID=0", "--json").finish(1).json
+    assert (report["hosts"], causes(report)) == (4, {("bad_environment", (1, 3), "error")})
+    first, second = report["slices"]
+    who = f"(host 1 is worker 1 of {first} at 127.0.0.1, host 3 is worker 1 of {second} at 127.0.0.1)"
+    assert first != second
+    assert report["diagnosis"]["summary"].endswith(who)
+
+
 def test_memory_with_a_probe_and_one_that_cannot_fit(user, v4_8):
     where = ("memory", "--slice", "v4-8", "--cluster", v4_8)
     report = user.tpu_ray(*where, "--probe", "64MiB", "--json").finish().json

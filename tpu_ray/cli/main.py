@@ -31,16 +31,17 @@ Env = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable f
 Python = Annotated[str | None, typer.Option(metavar="PATH", help="The runtimes' Python, on the hosts.")]
 Skip = Annotated[list[str] | None, typer.Option("--skip-check", metavar="NAME", help="Turns a check off. Repeatable.")]
 Timeout = Annotated[list[str] | None, typer.Option(metavar="NAME=SECONDS", help="Changes a deadline. Repeatable.")]
+NumSlices = Annotated[int, typer.Option(metavar="N", min=1, help="Takes this many slices as one machine.")]
 Json = Annotated[bool, typer.Option("--json", help="One JSON object on standard output.")]
 Address = Annotated[str | None, typer.Option(metavar="URL", help="A dashboard. By default, that of `emulate` or `up`.")]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Shows the output until the job ends.")]
 
-Tpu = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A TPU VM or pod, reached through gcloud.")]
+Tpu = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A TPU or a queued resource, reached by gcloud.")]
 Zone = Annotated[str | None, typer.Option("--zone", metavar="ZONE", help="The TPU's zone.")]
 Project = Annotated[str | None, typer.Option("--project", metavar="ID", help="By default, gcloud's own.")]
 Hosts = Annotated[str | None, typer.Option(metavar="A,B,...", help="In place of NAME: plain SSH, with the head first.")]
 StepTimeout = Annotated[float, typer.Option(metavar="SECONDS", min=1, max=86400, help="For each step on the hosts.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Prints the commands, and runs none.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Prints the commands, and reaches no host.")]
 
 
 @app.command()
@@ -61,11 +62,12 @@ def doctor(
     skip_check: Skip = None,
     timeout: Timeout = None,
     as_json: Json = False,
+    num_slices: NumSlices = 1,
 ) -> None:
     """Preflight, init and one collective on every host."""
     from tpu_ray.cli.inspect import run_doctor
 
-    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout)
+    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout, num_slices)
     raise typer.Exit(run_doctor(options, as_json))
 
 
@@ -80,11 +82,12 @@ def memory(
     skip_check: Skip = None,
     timeout: Timeout = None,
     as_json: Json = False,
+    num_slices: NumSlices = 1,
 ) -> None:
     """Memory per device, and totals."""
     from tpu_ray.cli.inspect import show_memory
 
-    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout)
+    options = SliceOptions(slice_name, cluster, framework, env, python, skip_check, timeout, num_slices)
     raise typer.Exit(show_memory(options, probe, as_json))
 
 
@@ -104,7 +107,7 @@ def execute(
     max_restarts: Annotated[int, typer.Option(metavar="N", min=0, help="For scripts that keep checkpoints.")] = 0,
     run_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default, below outputs/.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Shows XLA's own log lines too.")] = False,
-    num_slices: Annotated[int, typer.Option(metavar="N", min=1)] = 1,
+    num_slices: NumSlices = 1,
     working_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="By default, the git root.")] = None,
     experiment: Annotated[str | None, typer.Option(metavar="NAME", help="MLflow's. By default, tpu_ray.")] = None,
     run_name: Annotated[str | None, typer.Option(metavar="NAME", help="MLflow's. By default, the script.")] = None,

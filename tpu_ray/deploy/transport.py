@@ -7,9 +7,11 @@ import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
@@ -18,6 +20,8 @@ from tpu_ray.deploy.remote.home import FOLDER
 from tpu_ray.deploy.remote.steps import KEPT_PAYLOAD, REPLY_MARK
 
 Reply = dict[str, Any]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 ARRIVAL = f"{FOLDER}.zip"
 """Where a payload lands, below a host's home. Its step then moves it to KEPT_PAYLOAD."""
@@ -51,6 +55,15 @@ def list_names(names: list[str]) -> str:
     return ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
 
 
+def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int) -> list[_Result]:
+    """After an error or Ctrl-C, no more is begun."""
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def replies_in(output: str) -> list[Reply]:
     replies = []
     for line in output.splitlines():
@@ -80,7 +93,16 @@ class Transport(ABC):
     @abstractmethod
     def _ask(self, step: Step, payload: bytes) -> dict[str, Reply]: ...
 
-    def connect(self) -> None:
+    @property
+    def head_tpu(self) -> str | None:
+        """The head's slice, as gcloud takes it."""
+        return None
+
+    def look_up(self) -> None:  # noqa: B027
+        """Finds out what `commands` needs, without reaching a host."""
+
+    def connect(self, *, head_only: bool = False) -> None:
+        """`head_only` is enough for `login`, and works while another slice is away."""
         if not shutil.which(self.program):
             raise InputError(f"`{self.program}` is not on the PATH.")
 
