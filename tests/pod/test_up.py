@@ -11,7 +11,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.pod.commands import REPOSITORY
-from tests.standins.gcloud import install_gcloud
+from tests.standins.gcloud import install_gcloud, multislice, node
 from tests.standins.vms import HOME, fresh_pod
 from tests.standins.wheelhouse import write_wheel
 from tpu_ray.slices.shape import resolve_slice
@@ -19,6 +19,7 @@ from tpu_ray.slices.shape import resolve_slice
 HOSTS = ("--hosts", "vm0,vm1,vm2,vm3")
 GCLOUD = ("my-pod", "--zone", "us-central2-b", "--project", "my-project")
 REQUIREMENTS = ("--requirements", "my $(needs) & more.txt")
+ZONE = GCLOUD[1:3]
 ACTIVATE = "source ~/.tpu-ray/activate"
 RAYLET = "pgrep -x raylet || true"
 HOLD_THE_SLICE = """
@@ -51,7 +52,7 @@ def vms(tmp_path_factory):
             write_wheel(vms.folder / "index/wheels", "greeting", release, {"greeting.py": b""})
         write_wheel(vms.folder / "index/wheels", "numpy", "2.999")
         require(vms, "first")
-        vms.gcloud_calls = install_gcloud(vms.folder / "bin", [host.address for host in vms.hosts])
+        vms.gcloud_calls = install_gcloud(vms.folder / "bin", node("my-pod", [host.address for host in vms.hosts]))
         yield vms
 
 
@@ -223,4 +224,37 @@ def test_down_undoes_up_and_nothing_else(vms, first_up, strangers_ray):
     assert vms.on_all("ls -d .tpu-ray* /tmp/tpu-ray-up-* 2>/dev/null || true") == [""] * 4
     assert vms.ssh("vm0", "ls here") == "here"
     assert "nothing to undo" in tpu_ray(vms, "down", *GCLOUD)
+    assert "No cluster is known here" in tpu_ray(vms, "jobs", expected=2)
+
+
+def test_a_queued_resource_comes_up_whole_and_one_of_its_slices_can_run_alone(vms):
+    addresses = [host.address for host in vms.hosts]
+    vms.form_slices(resolve_slice("v4-16"), ["part-0", "part-1"])
+    install_gcloud(vms.folder / "bin", *multislice("both", [addresses[:2], addresses[2:]], prefix="part"))
+    vms.ssh("vm3", "echo CLOUD_TPU_TASK_ID=7 >> .ssh/environment")
+
+    output = tpu_ray(vms, "up", "part-1", *ZONE)
+    assert "Healthy: 2 slices, 4 hosts, 16 devices (emulated)" in output
+    [warning] = re.findall(r"Warning: .*", output)
+    assert warning.endswith("cleared for the runtime. (host 3 is worker 1 of part-1 at 10.77.0.4)")
+    assert "tpu-ray submit --follow +slice=v4-16 num_slices=2\n" in output
+    login = re.search(r"Or on the pod:\n(.*)", output)[1]
+    assert vms.on_laptop("sh", "-c", login, stdin="hostname").stdout.split()[-1] == "vm0"
+
+    # What JAX makes of each host's variables and metadata is how many hosts it would wait for, and where.
+    (vms.folder / "alone").mkdir()
+    (vms.folder / "alone/ask.py").write_text(
+        "import socket\nfrom jax._src.clusters.cloud_tpu_cluster import GceTpuCluster as gce\n"
+        "print(socket.gethostname(), gce.get_process_id(), 'of', gce.get_process_count(),"
+        " gce.get_coordinator_address(9, '1'))"
+    )
+    output = tpu_ray(vms, "submit", "--follow", "--slice", "v4-16", "alone/ask.py")
+    assert sorted(re.findall(r"vm\d \d of .*", output)) in (
+        ["vm0 0 of 2 10.77.0.1:1", "vm1 1 of 2 10.77.0.1:1"],
+        ["vm2 0 of 2 10.77.0.3:1", "vm3 1 of 2 10.77.0.3:1"],
+    )
+    assert "MEGASCALE" not in output
+
+    assert "worker 1 of part-0 (10.77.0.2), worker 0 of part-1" in tpu_ray(vms, "down", "both", *ZONE)
+    assert vms.on_all(f"{RAYLET}; ls -d .tpu-ray* 2>/dev/null; true") == [""] * 4
     assert "No cluster is known here" in tpu_ray(vms, "jobs", expected=2)

@@ -13,11 +13,12 @@ import pytest
 
 from tests.pod.commands import REPOSITORY
 from tests.speed import FOR_SPEED, STARTUP
+from tests.standins import metadata
 from tests.standins.network import linked_namespaces
 from tests.standins.wheelhouse import SITE_PACKAGES, build_python_download, build_wheelhouse
 from tests.waiting import wait_until
 from tpu_ray.cluster.local.registry import CONFINED_TO_LOOPBACK
-from tpu_ray.emulator.hardware import host_variables, install_chips
+from tpu_ray.emulator.hardware import install_chips
 from tpu_ray.slices.inventory import EMULATED_LABEL
 
 HOME = "/home/tpu"
@@ -64,6 +65,18 @@ class Vms:
         self.names = [f"vm{index}" for index in range(len(hosts))]
         self.env = {**os.environ, "PATH": f"{folder / 'bin'}:{os.environ['PATH']}"}
 
+    def form_slices(self, shape, names):
+        """Has metadata divide the hosts among these slices. As on GCE, nothing else tells a host who it is."""
+        addresses = [host.address for host in self.hosts]
+        for rank, vm in enumerate(self.names):
+            index, worker_id = divmod(rank, shape.hosts)
+            peers = addresses[index * shape.hosts :][: shape.hosts]
+            multislice = (index, len(names), addresses[0]) if len(names) > 1 else None
+            values = metadata.gce_values(shape, worker_id, peers, True, names[index], multislice)
+            draft = self.folder / "metadata.draft"
+            draft.write_text(json.dumps(values))
+            draft.replace(self.folder / f"{vm}.json")
+
     def on_laptop(self, *command, stdin="", env=None):
         pipe = subprocess.PIPE
         options = {"input": stdin, "stdout": pipe, "stderr": subprocess.STDOUT, "text": True, "timeout": 300}
@@ -92,9 +105,9 @@ def _write(path, text, mode=0o644):
 
 
 def _make_image(vm, key, shape, worker_id, names):
-    variables = host_variables(shape, "my-pod", worker_id) | {
+    variables = {
         **{name: value for name, value in CONFINED_TO_LOOPBACK.items() if "CLUSTER" not in name},
-        "TPU_WORKER_HOSTNAMES": ",".join(names.values()),
+        "GCE_METADATA_IP": "127.0.0.1",
         "TPU_RAY_HOST_ROOT": f"{HOME}/hardware",
         "RAY_OVERRIDE_RESOURCES": json.dumps({"TPU": shape.chips_per_host, "CPU": 1, "object_store_memory": 2**28}),
         "RAY_OVERRIDE_LABELS": json.dumps({EMULATED_LABEL: "true"}),
@@ -122,7 +135,9 @@ def _make_image(vm, key, shape, worker_id, names):
     _write(vm / "key", key.read_text(), 0o600)
     _write(vm / "sshd_config", _SSHD_CONFIG)
     _write(vm / "passwd", f"{Path('/etc/passwd').read_text()}tpu:*:{_UID}:{_UID}::{HOME}:/bin/bash\n")
-    _write(vm / "hosts", "127.0.0.1 localhost\n" + "".join(f"{address} {name}\n" for name, address in names.items()))
+    # Each host has a stand-in for the metadata server on its own loopback.
+    loopback = "127.0.0.1 localhost metadata.google.internal\n"
+    _write(vm / "hosts", loopback + "".join(f"{address} {name}\n" for name, address in names.items()))
     shutil.copytree(STARTUP, vm / "startup")
     (vm / "bin").mkdir()
     (vm / "bin/python3").symlink_to(os.path.realpath(sys.executable))
@@ -155,9 +170,13 @@ def fresh_pod(folder, shape):
         build_wheelhouse(folder / "index", "/run/index", "/run/packages")
         build_python_download(folder / "index", "/run/index")
         _set_up_ssh(folder, names)
+        vms.form_slices(shape, ["my-pod"])
         places = {"INDEX": folder / "index", "PACKAGES": SITE_PACKAGES, "PYTHON": os.path.realpath(sys.base_prefix)}
         for worker_id, (name, host) in enumerate(zip(vms.names, hosts, strict=True)):
             _make_image(folder / name, folder / "key", shape, worker_id, names)
+            serve = host.command(sys.executable, "-I", metadata.__file__, folder / f"{name}.json")
+            server = running.enter_context(subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            assert server.stdout.readline() == b"listening\n"
             own = {**os.environ, **places, "REPOSITORY": REPOSITORY, "SSHD": _SSHD, "VM": folder / name, "NAME": name}
             # All of a host's processes end when its first one's input closes.
             boot = host.command("unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "sh", "-ec", _BOOT)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tests.standins.gcloud import install_gcloud
+from tests.standins.gcloud import install_gcloud, node
 from tests.standins.metadata import fake_metadata, gce_values
 from tpu_ray.cli.main import app
 from tpu_ray.cluster.local.single_host import ThisVm
@@ -45,8 +45,8 @@ def fake_ssh(tmp_path, program):
     (tmp_path / "bin/ssh").chmod(0o755)
 
 
-def test_a_dry_run_prints_gclouds_commands_and_runs_none(tmp_path):
-    calls = install_gcloud(tmp_path / "bin", ["10.77.0.1"])
+def test_a_dry_run_prints_gclouds_commands_and_only_describes(tmp_path):
+    calls = install_gcloud(tmp_path / "bin", node("my-pod", ["10.77.0.1"]))
     for command in ("up", "down"):
         done = run(command, "my-pod", "--zone", "us-central2-b", "--dry-run")
         commands = [shlex.split(line) for line in done.stdout.splitlines() if not line.startswith("#")]
@@ -54,7 +54,7 @@ def test_a_dry_run_prints_gclouds_commands_and_runs_none(tmp_path):
             f"gcloud compute tpus tpu-vm {v}" for v in ("ssh", "scp")
         }
         assert commands[1][5:8] == ["my-pod", "--zone=us-central2-b", "--worker=all"]
-    assert calls() == []
+    assert [call[2:5] for call in calls()] == [["tpu-vm", "describe", "my-pod"]] * 2
 
 
 def test_dry_runs_manifests_and_help_import_no_ray():
@@ -90,11 +90,11 @@ def test_bad_input_is_refused(arguments, complaint):
 
 
 def test_a_tpu_that_is_unknown_or_gone_is_only_described(tmp_path):
-    calls = install_gcloud(tmp_path / "bin", [], state="PREEMPTED")
+    calls = install_gcloud(tmp_path / "bin", node("my-pod", [], "PREEMPTED"))
     unknown, gone = (run("up", name, "--zone", "z") for name in ("typo", "my-pod"))
     assert (unknown.exit_code, "NOT_FOUND" in unknown.stderr) == (2, True)
     assert (gone.exit_code, "preempted: the TPU my-pod is PREEMPTED" in gone.stderr) == (1, True)
-    assert [call[3] for call in calls()] == ["describe", "describe"]
+    assert [call[3] for call in calls()] == ["describe"] * 3
 
 
 def test_a_host_that_hangs_is_named_at_the_deadline(tmp_path):

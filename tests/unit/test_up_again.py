@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.standins.gcloud import install_gcloud
+from tests.standins.gcloud import node as tpu_node
 from tests.waiting import wait_until
 from tpu_ray.core.errors import GangError
 from tpu_ray.deploy.gcloud import Gcloud
@@ -101,7 +102,7 @@ def test_gclouds_second_try_at_a_step_answers_too(tmp_path):
 
 
 def test_after_a_failed_copy_the_worker_is_named_and_nothing_is_run(tmp_path, monkeypatch):
-    calls = install_gcloud(tmp_path, ["10.77.0.1", "10.77.0.11"])
+    calls = install_gcloud(tmp_path, tpu_node("my-pod", ["10.77.0.1", "10.77.0.11"]))
     failure = 'case "$*" in *.11:*) echo "ssh: connect to host 10.77.0.11 port 22" >&2; exit 1; esac'
     (tmp_path / "scp").write_text(f"#!/bin/sh\n{failure}")
     (tmp_path / "scp").chmod(0o755)

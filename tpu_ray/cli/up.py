@@ -12,9 +12,10 @@ from tpu_ray.tracking.outcome import caught
 from tpu_ray.tracking.terminal import Terminal
 
 
-def _what_next(hosts: Transport, slice_name: str, framework: str) -> str:
+def _what_next(hosts: Transport, slice_name: str, num_slices: int, framework: str) -> str:
     dashboard = f"127.0.0.1:{DASHBOARD_PORT}"
-    train = f"python -m pipelines.run +slice={slice_name}{' workload=torch_lm' * (framework == 'torch_xla')}"
+    count = f" num_slices={num_slices}" * (num_slices > 1)
+    train = f"python -m pipelines.run +slice={slice_name}{count}{' workload=torch_lm' * (framework == 'torch_xla')}"
     return (
         f"\nTo train from here: tpu-ray submit --follow {train.split(maxsplit=3)[-1]}\nOr on the pod:\n"
         f"  {hosts.login()}\n"
@@ -34,18 +35,20 @@ def pod_up(options: PodOptions, framework: str, requirements: Path | None, force
         if dry_run:
             terminal.say(up.rehearsal(hosts, up.UP_STEPS))
         else:
-            slice_name = up.bring_up(hosts, payload, force, terminal.say)
-            remember_pod(options)
-            terminal.say(_what_next(hosts, slice_name, framework))
+            slice_name, num_slices = up.bring_up(hosts, payload, force, terminal.say)
+            remember_pod(options.as_found(hosts))
+            terminal.say(_what_next(hosts, slice_name, num_slices, framework))
     return outcome.exit_code
 
 
 def pod_down(options: PodOptions, dry_run: bool) -> int:
     terminal = Terminal()
     with caught(terminal) as outcome:
+        hosts = options.transport()
         if dry_run:
-            terminal.say(up.rehearsal(options.transport(), up.DOWN_STEPS))
+            terminal.say(up.rehearsal(hosts, up.DOWN_STEPS))
         else:
-            up.take_down(options.transport(), terminal.say)
+            up.take_down(hosts, terminal.say)
             forget_pod(options)
+            forget_pod(options.as_found(hosts))
     return outcome.exit_code

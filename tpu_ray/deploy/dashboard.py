@@ -42,7 +42,7 @@ def dashboard(address: str | None) -> Iterator[str]:
             url = f"http://{registry.LOOPBACK}:{DASHBOARD_PORT}"
             variables |= {**home.client_variables(), "RAY_AUTH_TOKEN": None}
         elif options := last_pod():
-            (hosts := options.transport()).connect()
+            (hosts := options.transport()).connect(head_only=True)
             variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _token_of(hosts), "RAY_AUTH_TOKEN_PATH": None}
             url = tunnel.enter_context(_tunnel_to(hosts))
         else:

@@ -3,7 +3,7 @@
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tpu_ray.core.errors import InputError
@@ -29,6 +29,10 @@ class PodOptions:
         if self.hosts is None and self.name and self.zone:
             return Gcloud(self.name, self.zone, self.project, self.step_timeout_s)
         raise InputError("Give either a TPU's NAME with --zone, or --hosts a,b,c,d.")
+
+    def as_found(self, hosts: Transport) -> "PodOptions":
+        """The same options, whether a queued resource was named or any of its nodes."""
+        return replace(self, name=hosts.head_tpu)
 
 
 def _pod_file() -> Path:

@@ -1,7 +1,6 @@
 """Reaches the hosts through plain SSH, with a connection to each."""
 
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.deploy.transport import (
@@ -12,6 +11,7 @@ from tpu_ray.deploy.transport import (
     Step,
     Transport,
     checked_name,
+    in_threads,
     replies_in,
 )
 
@@ -45,8 +45,4 @@ class Ssh(Transport):
             status, out, err = self._run(command, payload)
             return (replies_in(out) or [self._no_reply(step, status, err, fix)])[-1]
 
-        pool = ThreadPoolExecutor(_MAX_AT_ONCE)
-        try:
-            return dict(zip(self.names, pool.map(ask, self.commands(step)), strict=False))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        return dict(zip(self.names, in_threads(ask, self.commands(step), _MAX_AT_ONCE), strict=False))

@@ -1,11 +1,12 @@
 """The order of the steps, and what their replies mean."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tpu_ray.core.errors import Cause, Diagnosis, GangError, Severity, first_error
+from tpu_ray.core.errors import Cause, Diagnosis, GangError, InputError, Severity, first_error
 from tpu_ray.core.redaction import remember
 from tpu_ray.deploy.payload import Payload
 from tpu_ray.deploy.remote.environment import versions_in
@@ -22,8 +23,8 @@ _WAIT = Step(("wait",), head_only=True)
 _DOWN = Step(("down",), sends_payload=True)
 
 
-def _doctor(slice_name: str) -> Step:
-    return Step(("doctor", slice_name), head_only=True)
+def _doctor(slice_name: str, num_slices: str) -> Step:
+    return Step(("doctor", slice_name, num_slices), head_only=True)
 
 
 UP_STEPS = {
@@ -32,16 +33,22 @@ UP_STEPS = {
     _INSTALL: "Copy that choice and Ray's token to every host, and install what has changed",
     _LEAD: "Start Ray's head, unless it is running",
     _JOIN: "Join the other hosts, unless they have joined",
-    _WAIT: "Wait for the whole slice",
-    _doctor("SLICE"): "Run the doctor, unless a job has the slice",
+    _WAIT: "Wait for every host of every slice",
+    _doctor("SLICE", "COUNT"): "Run the doctor on the slices together, apart from those that a job has",
 }
 DOWN_STEPS = {_DOWN: "On every host, stop the Ray that `up` started, and remove what `up` made"}
 
 
 def rehearsal(hosts: Transport, steps: dict[Step, str]) -> str:
-    return "\n".join(
-        line for step, title in steps.items() for line in (f"# {title}", *map(shlex.join, hosts.commands(step)))
-    )
+    lines = []
+    try:
+        hosts.look_up()
+    except (InputError, GangError) as error:
+        reason = error.diagnosis.summary if isinstance(error, GangError) else str(error)
+        lines = [f"# {line}" for line in ("The name is taken for one slice's:", *reason.splitlines())]
+    for step, title in steps.items():
+        lines += [f"# {title}", *map(shlex.join, hosts.commands(step))]
+    return "\n".join(lines)
 
 
 def _ask_head(hosts: Transport, step: Step) -> Reply:
@@ -71,8 +78,8 @@ def _refuse_to_end(holders: list[str] | None) -> None:
         raise GangError(Diagnosis(Cause.SLICE_BUSY, summary, "Run this again after that job. --force ends it now."))
 
 
-def bring_up(hosts: Transport, payload: Payload, force: bool, say: Say) -> str:
-    """Gives the slice's type."""
+def bring_up(hosts: Transport, payload: Payload, force: bool, say: Say) -> tuple[str, int]:
+    """Gives the slices' type and number. Of several types, that of the head comes first."""
     hosts.connect()
     say(f"Preparing {list_names(hosts.names)}")
     prepared = hosts.ask(_PREPARE, bytes(payload))
@@ -96,11 +103,22 @@ def bring_up(hosts: Transport, payload: Payload, force: bool, say: Say) -> str:
     say(f"Started Ray on {list_names(started)}" if started else "Ray was running, and is left alone")
     names = {reply["address"]: name for name, reply in joined.items()}
     slices = _whole_slices(_ask_head(hosts, _WAIT), names)
-    if free := [live for live in slices if live["state"] == "free"]:
-        _check_health(hosts, free[0], names, say)
-    else:
-        say(f"The doctor is skipped, since the slice is {slices[0]['detail']}")
-    return str((free or slices)[0]["type"])
+    groups = _alike(slices, head=next(iter(names)))
+    for live in slices:
+        if live["state"] != "free":
+            say(f"The doctor is skipped, since {live['name'] if len(slices) > 1 else 'the slice'} is {live['detail']}")
+    for group in groups:
+        if free := [live for live in group if live["state"] == "free"]:
+            _check_health(hosts, free, names, say)
+    return groups[0][0]["type"], len(groups[0])
+
+
+def _alike(slices: list[dict[str, Any]], head: str) -> list[list[dict[str, Any]]]:
+    """Those that can be one gang."""
+    groups = defaultdict(list)
+    for live in sorted(slices, key=lambda live: head not in live["workers"]):
+        groups[live["type"], live["topology"]].append(live)
+    return list(groups.values())
 
 
 def _whole_slices(found: Reply, names: dict[str, str]) -> list[dict[str, Any]]:
@@ -116,7 +134,8 @@ def _whole_slices(found: Reply, names: dict[str, str]) -> list[dict[str, Any]]:
         raise GangError(Diagnosis(Cause.NO_TPU_DRIVER, f"{list_names(bare)}: Ray found no TPU slice there", fix))
     for live in slices:
         if live["state"] == "incomplete":
-            summary = f"the {live['type']} is incomplete: {live['detail']}"
+            which = f"{live['name']} ({live['type']})" if len(slices) > 1 else f"the {live['type']}"
+            summary = f"{which} is incomplete: {live['detail']}"
             fix = "Give every host of the slice, each with a worker id of its own."
             raise GangError(Diagnosis(Cause.HOST_MISSING, summary, fix, evidence=_who_is_who(live, names)))
     return slices
@@ -127,21 +146,26 @@ def _who_is_who(live: dict[str, Any], names: dict[str, str], ranks: list[int] | 
     return list_names([f"host {rank} is {names.get(at, at)}" for at, rank in workers if ranks is None or rank in ranks])
 
 
-def _check_health(hosts: Transport, live: dict[str, Any], names: dict[str, str], say: Say) -> None:
-    say(f"The {live['type']} is whole. Running the doctor")
-    report = _ask_head(hosts, _doctor(live["type"]))
+def _check_health(hosts: Transport, free: list[dict[str, Any]], names: dict[str, str], say: Say) -> None:
+    live, count = free[0], len(free)
+    whole = f"The {count} {live['type']} slices are whole" if count > 1 else f"The {live['type']} is whole"
+    say(f"{whole}. Running the doctor")
+    report = _ask_head(hosts, _doctor(live["type"], str(count)))
     findings = []
     for fields in report["findings"]:
         typed = {"cause": Cause(fields["cause"]), "severity": Severity(fields["severity"]), "check": None}
         found = Diagnosis(**fields | typed)
-        who = _who_is_who(live, names, found.hosts)
+        # With several slices, the doctor itself says which worker of which slice a host is.
+        who = _who_is_who(live, names, found.hosts) if count == 1 else ""
         findings.append(replace(found, summary=f"{found.summary} ({who})") if who else found)
     for warning in (found for found in findings if found.severity is Severity.WARNING):
         say(f"Warning: {warning}")
     if error := first_error(findings):
-        say(f"Ray is up, but the slice is not healthy. To look around: {hosts.login()}")
+        which = "the slices are" if count > 1 else "the slice is"
+        say(f"Ray is up, but {which} not healthy. To look around: {hosts.login()}")
         raise GangError(error, findings)
-    say(f"Healthy: {report['hosts']} hosts, {report['devices']} devices" + " (emulated)" * report["emulated"])
+    size = f"{count} slices, " * (count > 1) + f"{report['hosts']} hosts, {report['devices']} devices"
+    say(f"Healthy: {size}" + " (emulated)" * report["emulated"])
 
 
 def take_down(hosts: Transport, say: Say) -> None:

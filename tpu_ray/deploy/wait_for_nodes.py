@@ -29,7 +29,9 @@ def main() -> None:
         addresses = _await_nodes(int(sys.argv[2]))
         slices = [
             {
+                "name": live.name,
                 "type": live.shape.name,
+                "topology": live.shape.topology_name,
                 "state": live.state,
                 "detail": describe(live),
                 "held_by": live.holders,

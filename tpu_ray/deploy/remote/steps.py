@@ -122,9 +122,10 @@ def wait() -> dict[str, Any]:
     return node.wait_for_nodes(saved_plan(), _read("decided.json")["hosts"])
 
 
-def doctor(slice_name: str) -> dict[str, Any]:
+def doctor(slice_name: str, num_slices: str) -> dict[str, Any]:
     current = saved_plan()
     options = ["--slice", slice_name, "--framework", current["framework"], f"--cluster={cluster_address()}"]
+    options += ["--num-slices", num_slices]
     command = [str(environment.folder_of(current) / "bin" / "tpu-ray"), "doctor", "--json", *options]
     done = subprocess.run(command, cwd=ROOT, env=node.variables(current), capture_output=True, errors="replace")
     try:
