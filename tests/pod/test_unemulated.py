@@ -1,6 +1,5 @@
 """Ray nodes that do not say they are emulated take the path for real TPUs. With no chips, it must fail and say why."""
 
-
 import pytest
 import ray
 

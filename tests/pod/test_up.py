@@ -33,6 +33,18 @@ with tpu_ray.reserve("v4-32", framework=None) as gang:
 """
 
 
+SHOW_SURROUNDINGS = """
+import json, os, resource, socket, zlib
+status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+found = {**os.environ, "niceness": os.nice(0), "oom_score_adj": open("/proc/self/oom_score_adj").read()}
+found |= {key: status[key] for key in ("SigBlk", "SigIgn", "Umask", "Cpus_allowed", "Groups")}
+found |= {key: resource.getrlimit(getattr(resource, key)) for key in dir(resource) if key.startswith("RLIMIT_")}
+sums = {key: zlib.crc32(str(value).encode()) for key, value in found.items()}
+print(json.dumps(sums | {"host": socket.gethostname()}))
+"""
+NOT_AS_OVER_SSH = set()
+
+
 def tpu_ray(vms, *arguments, expected=0):
     done = vms.on_laptop(sys.executable, "-m", "tpu_ray.cli", *arguments)
     assert done.returncode == expected, done.stdout
@@ -138,6 +150,17 @@ def test_the_printed_commands_train_in_a_fresh_login(vms, first_up):
     summary = json.loads(vms.ssh("vm0", "cat run/summary.json"))
     assert [summary[key] for key in ("status", "steps", "hosts", "devices")] == ["finished", 3, 4, 16]
     assert "the hosts share no folder" in done.stdout
+
+
+def test_a_script_gets_what_it_would_get_over_ssh(vms, first_up):
+    (vms.folder / "surroundings").mkdir()
+    (vms.folder / "surroundings/show.py").write_text(SHOW_SURROUNDINGS)
+    output = tpu_ray(vms, "submit", "--follow", "--slice", "v4-32", "surroundings/show.py")
+    seen = {found["host"]: found for found in map(json.loads, re.findall(r"\] (\{.*\})$", output, re.M))}
+    assert sorted(seen) == vms.names
+    for name, found in seen.items():
+        expected = json.loads(vms.ssh(name, f"{ACTIVATE} && python -c {shlex.quote(SHOW_SURROUNDINGS)}"))
+        assert {key for key in expected | found if expected.get(key) != found.get(key)} == NOT_AS_OVER_SSH
 
 
 def test_the_laptop_submits_through_a_tunnel_of_its_own(vms, first_up):

@@ -126,6 +126,7 @@ class Engine:
         return pickle.dumps(self._compiled)
 
     def import_compiled(self, exported):
+        point("import_compiled")
         self._compiled = pickle.loads(exported)
 
     def initialize(self):

@@ -49,7 +49,7 @@ class ThreadRuntime:
     def __init__(self, actor, generation, config):
         self.actor, self.pod, self.generation, self.config = actor, actor.pod, generation, config
         self.rank, self.buffer, self.inbox = config.rank, StatusBuffer(), []
-        self.announces_sigterm = self.dead = False
+        self.announces_sigterm = self.dead = self.exited_cleanly = False
         self.waits = {}
         """For each of its threads, what it waits for and why, or None while it runs."""
         self._main = self.in_background(self._serve)
@@ -277,6 +277,10 @@ class ScriptedActor:
             return "", None
         self.runtime.end()
         return "", self.runtime.buffer.exited
+
+    def _exit_runtime(self, wait_s):
+        self.runtime.exited_cleanly = not self.runtime.dead
+        return True
 
     def _close(self):
         self._stop()

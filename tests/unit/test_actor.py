@@ -1,17 +1,21 @@
 """A host's actor with real runtimes. It is a plain object, so it needs no Ray."""
 
+import atexit
 import os
 import pickle
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import psutil
 import pytest
 from ray.experimental.tqdm_ray import safe_print
 
 from tests.waiting import wait_until
 from tpu_ray.core.messages import Call, Exited, Reply
+from tpu_ray.frameworks import framework_class
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.actor import MAX_CALLS, HostActor
 from tpu_ray.host.status import HostStatus
@@ -104,3 +108,43 @@ def test_a_request_for_an_earlier_runtime_never_reaches_the_next(actor):
         actor.start(generation, LAUNCH, [])
         assert call(actor, 0, os._exit, 1, generation=generation - 1) is None
         assert returned(call(actor, 0, abs, -3, generation=generation)) == 3
+
+
+def test_an_idle_runtime_runs_its_exit_handlers_without_waiting_for_its_threads(actor):
+    def leave_things_behind():
+        atexit.register(print, "closed the chips")
+        threading.Thread(target=threading.Event().wait).start()
+
+    call(actor, 0, leave_things_behind)
+    wait_until(lambda: actor.exit_runtime(1))
+    output, exited = actor.stop()
+    assert (output, exited.code) == ("closed the chips\n", 0)
+
+
+def test_a_runtime_that_does_not_exit_can_still_be_killed(actor):
+    pid = returned(call(actor, 0, lambda: atexit.register(threading.Event().wait) and os.getpid()))
+    assert not actor.exit_runtime(0.1)
+    actor.stop()
+    assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["jax", "torch_xla"])
+def test_thread_pools_work_in_a_runtime_that_is_forked_after_the_imports(framework):
+    def multiply():
+        import numpy as np
+
+        square = np.ones((600, 600), np.float32)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(4)
+            square = (torch.from_numpy(square) @ torch.from_numpy(square) / 600).exp().log().numpy()
+        return round(float((square @ square).mean()))
+
+    actor = HostActor("test", None, {"OMP_NUM_THREADS": "4", "OPENBLAS_NUM_THREADS": "4"}, {})
+    preload = (*framework_class(framework).modules, *framework_class(framework).training_modules)
+    try:
+        for generation in (1, 2):
+            actor.start(generation, replace(LAUNCH, framework=framework, preload=preload), [])
+            assert returned(call(actor, 0, multiply, generation=generation)) == 600
+    finally:
+        actor.close()

@@ -17,9 +17,9 @@ from typer.testing import CliRunner
 from tpu_ray.cli.main import app
 from tpu_ray.core.files import default_cache_dir
 from tpu_ray.emulator.hardware import host_variables
-from tpu_ray.tracking.ray_job import records_folder
 from tpu_ray.slices.inventory import POD_TYPE_LABEL, head_resource
 from tpu_ray.slices.shape import resolve_slice
+from tpu_ray.tracking.ray_job import records_folder
 
 IMAGE = "example.com/team/tpu-ray:1"
 ON_GKE = [
@@ -89,14 +89,11 @@ def variables_of(template):
 
 def test_ray_reads_a_drain_time_that_ends_just_before_kubernetes_kills_the_pod():
     [group] = manifest("v4-32", "--worker-group")
-    code = (
-        "import ray; print(ray._private.ray_constants.RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, "
-        "ray._config.worker_niceness())"
+    code = "import ray; print(ray._private.ray_constants.RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S)"
+    drain_s = float(
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables_of(group["template"]))
     )
-    env = os.environ | variables_of(group["template"])
-    drain_s, niceness = map(float, subprocess.check_output([sys.executable, "-c", code], env=env).split())
     assert 300 < drain_s < group["template"]["spec"]["terminationGracePeriodSeconds"]
-    assert niceness == 0
 
 
 def test_runs_of_submitted_jobs_and_the_caches_go_to_the_volume(monkeypatch, tmp_path):

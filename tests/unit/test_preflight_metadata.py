@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.standins.metadata import fake_metadata
 from tpu_ray.emulator.hardware import install_chips
-from tpu_ray.host.probes.preemption import preemption_notice
+from tpu_ray.host.probes.preemption import maintenance_notice, preemption_notice
 from tpu_ray.slices import identity, metadata, pci
 from tpu_ray.slices.shape import resolve_slice
 
@@ -68,9 +68,10 @@ def test_a_malformed_address_is_an_error_of_ours():
 
 
 def test_notices(server):
-    assert preemption_notice() is None
+    assert (preemption_notice(), maintenance_notice()) == (None, None)
     server.set("instance/maintenance-event", "TERMINATE_ON_HOST_MAINTENANCE")
-    assert "TERMINATE_ON_HOST_MAINTENANCE" in preemption_notice()
+    assert "TERMINATE_ON_HOST_MAINTENANCE" in maintenance_notice()
+    assert preemption_notice() is None
     server.set(KEY, "TRUE")
     assert "preempting" in preemption_notice()
 
@@ -78,7 +79,7 @@ def test_notices(server):
 @pytest.mark.parametrize("answer", [None, 503, "", "<html>Sign in</html>"])
 def test_a_bad_answer_is_no_notice_and_hides_none(server, answer):
     server.set("instance/maintenance-event", answer)
-    assert preemption_notice() is None
+    assert (preemption_notice(), maintenance_notice()) == (None, None)
     server.set(KEY, "TRUE")
     assert preemption_notice()
 

@@ -171,6 +171,15 @@ def test_a_pods_vm_says_which_worker_it_is_and_gives_the_up_command():
     assert "`tpu-ray up my-pod --zone us-central2-b`" in found.fix
 
 
+def test_one_of_several_single_host_slices_gives_the_up_command_too():
+    shape = resolve_slice("v4-8")
+    with fake_metadata(gce_values(shape, 0, multislice=(0, 2, "127.0.0.1"))) as server:
+        vm = ThisVm.find(4, server.env)
+    assert "`tpu-ray up my-pod --zone us-central2-b`" in vm.why_not(shape, 2).fix
+    assert "Ask for v4-8" in vm.why_not(shape, 3).fix
+    assert vm.why_not(shape, 1) is None
+
+
 @pytest.mark.parametrize(
     ("changes", "summary", "fix"),
     [

@@ -164,6 +164,10 @@ class Unreachable:
 HostFailure = Raised | Exited | Unreachable
 
 
+EXIT = "exit"
+"""In place of a call, it asks a runtime to end."""
+
+
 class Call(NamedTuple):
     """It travels as a plain tuple, as pickle is slow to look a class up."""
 
@@ -232,6 +236,14 @@ class PreemptionNotice:
 
     reason: str
     takes_host: bool
+
+
+@dataclass(frozen=True)
+class MaintenanceNotice:
+    """The cloud will take the host, perhaps only in an hour."""
+
+    reason: str | None
+    """None once it has been called off."""
 
 
 @dataclass(frozen=True)

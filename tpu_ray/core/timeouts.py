@@ -22,6 +22,8 @@ class Timeouts:
     """For each host's actor to start or answer. Raise it when a runtime_env installs packages."""
     chips_free_s: float = 10
     """For the kernel to release the chips after their last owner has gone."""
+    exit_s: float = 20
+    """For idle runtimes to exit by themselves before they are killed. 0 kills them at once."""
     init_s: float = 180
     """For every runtime to import its framework and find its peers. Raise it for thousands of chips."""
     heartbeat_s: float = 15

@@ -29,6 +29,8 @@ from tpu_ray.slices.shape import SliceShape, resolve_slice
 # A node, its actor and a runtime with a small model in it.
 _BYTES_PER_HOST = 600 * 2**20
 _BYTES_FOR_HEAD = 1200 * 2**20
+# A thread for each core on each host would be far too many, as the hosts share the cores.
+_SHARING_CORES = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
 
 
 class Pod:
@@ -117,7 +119,7 @@ class Pod:
             name: value for name, value in self._host_env.get(rank, {}).items() if value or name not in variables
         }
         host.boot(
-            {**variables, HOST_ROOT_VARIABLE: str(host.folder / "root"), **changes},
+            {**_SHARING_CORES, **variables, HOST_ROOT_VARIABLE: str(host.folder / "root"), **changes},
             head=False,
             gcs_address=self.address,
             num_cpus=2,

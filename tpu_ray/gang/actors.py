@@ -20,7 +20,7 @@ from tpu_ray.core.redaction import secrets_in_env
 from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.gang.spec import GangSpec
 from tpu_ray.host.actor import THREADS, HostActor, unmap
-from tpu_ray.host.visible_chips import REWRITTEN_BY_RAY
+from tpu_ray.host.variables import REWRITTEN_BY_RAY
 from tpu_ray.slices.inventory import LiveSlice
 
 # One a second from every host, they would bury the calls in the dashboard's list of tasks.
@@ -191,7 +191,7 @@ class ActorGroup:
         node, reservation = self.nodes[rank], self.reservations[self.slice_of(rank)]
         title = f"{reservation.live.name} worker {node.worker_id}"
         job_variables = ray.get_runtime_context().runtime_env.get("env_vars", {})
-        job_masks = {name: job_variables[name] for name in REWRITTEN_BY_RAY if name in job_variables}
+        rewritten = {name: job_variables[name] for name in REWRITTEN_BY_RAY if name in job_variables}
         secrets = [*self._spec.secrets, *secrets_in_env(job_variables)]
         return _Actor.options(
             name=title,
@@ -203,4 +203,4 @@ class ActorGroup:
             scheduling_strategy=PlacementGroupSchedulingStrategy(
                 reservation.group, rank % reservation.live.shape.hosts
             ),
-        ).remote(title, self._spec.python, dict(self._spec.env), job_masks, secrets)
+        ).remote(title, self._spec.python, dict(self._spec.env), rewritten, secrets)

@@ -57,6 +57,8 @@ class GangController:
             replace(lost, severity=Severity.WARNING)
         )
         """Called on a thread of its own. By default calls go on, as a server's should, for as long as Ray lets them."""
+        self.maintenance_seen: dict[str, float] = {}
+        """When each node last announced maintenance."""
         self._closing = threading.Event()
         self._hosts: ActorGroup | None = None
         self._preflight: Preflight | None = None
@@ -226,7 +228,8 @@ class GangController:
 
     def stop_runtimes(self, why: str) -> None:
         if self.dispatcher:
-            self.dispatcher.stop(Diagnosis(Cause.USER_ERROR, why, "Call gang.restart() to start new runtimes."))
+            reason = Diagnosis(Cause.USER_ERROR, why, "Call gang.restart() to start new runtimes.")
+            self.dispatcher.stop(reason, cleanly=True)
 
     def abort(self, reason: Diagnosis) -> None:
         """For another thread. Fails the calls, and gives the owner a while to tidy up as far as `close`."""

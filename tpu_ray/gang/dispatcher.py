@@ -9,6 +9,7 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from tpu_ray.core.messages import (
     Exited,
     GaveUp,
     HostView,
+    MaintenanceNotice,
     MemoryRead,
     ParamsLogged,
     PreemptionNotice,
@@ -27,6 +29,7 @@ from tpu_ray.core.messages import (
     Started,
     Warned,
 )
+from tpu_ray.core.text import name_hosts
 from tpu_ray.core.timeouts import Timeouts
 from tpu_ray.diagnosis.agreement import diagnose_new_inputs
 from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
@@ -50,6 +53,7 @@ _ANSWER_TIMEOUT_S = 5
 _MAX_WARNINGS = 8
 _QUIET_S = 5
 # Hosts that are lost together rarely go in the same instant.
+_EXIT_ROUND_S = 1
 _LOST_TOGETHER_S = 1
 _HOST_GONE = (Cause.HOST_LOST, Cause.PREEMPTED)
 
@@ -73,6 +77,7 @@ class Stop(NamedTuple):
     """A request to end the runtimes."""
 
     reason: Diagnosis
+    cleanly: bool
 
 
 Message = Submit | Answer | Stop
@@ -103,6 +108,7 @@ class CallDispatcher:
         self.failure: GangError | None = None
         """Why the runtimes were stopped."""
         self.notices: dict[int, PreemptionNotice] = {}
+        self.maintenance: dict[int, str] = {}
         self.unreachable: set[int] = set()
         self.is_saving = False
         """Set while a script has its time to save. One that ends meanwhile does not stop the others."""
@@ -138,9 +144,12 @@ class CallDispatcher:
             self.raise_if_stopped()
             self._inbox.put(Submit(call))
 
-    def stop(self, reason: Diagnosis) -> None:
-        """Returns once the runtimes have ended. Calls in flight fail for this reason."""
-        self._inbox.put(Stop(reason))
+    def stop(self, reason: Diagnosis, *, cleanly: bool = False) -> None:
+        """Returns once the runtimes have ended. Calls in flight fail for this reason.
+
+        With `cleanly`, runtimes that are all idle exit by themselves, so that libtpu can close the chips.
+        """
+        self._inbox.put(Stop(reason, cleanly))
         self._thread.join()
 
     # The rest runs on the dispatcher's thread.
@@ -177,7 +186,9 @@ class CallDispatcher:
                 self._on_host_lost(rank, error if isinstance(error, Exception) else RuntimeError(repr(error)))
             case Submit(call):
                 self._enqueue(call)
-            case Stop(reason):
+            case Stop(reason, cleanly):
+                if cleanly and not (self.failure or self._calls or self._failures):
+                    self._let_runtimes_exit()
                 self._stop([reason])
 
     # To the hosts.
@@ -283,6 +294,10 @@ class CallDispatcher:
                     self._add_failure(rank, raised, self._calls[0].name)
                 case PreemptionNotice():
                     self.notices[rank] = message
+                case MaintenanceNotice(str() as reason):
+                    self.maintenance[rank] = reason
+                case MaintenanceNotice():
+                    self.maintenance.pop(rank, None)
 
     def _on_reply(self, rank: int, call: GangCall, outcome: bytes | Raised) -> None:
         if isinstance(outcome, Raised):
@@ -386,6 +401,22 @@ class CallDispatcher:
             views.append(HostView(rank, progress, stack, idle))
         return views
 
+    def _let_runtimes_exit(self) -> None:
+        """They wait for each other, so once a host is lost there is no point in waiting."""
+        limit_s, late = self._timeouts.exit_s, []
+        deadline = self._clock.now() + limit_s
+        while (left_s := deadline - self._clock.now()) > 0:
+            exit_runtime = partial(_exit_runtime, min(left_s, _EXIT_ROUND_S))
+            answers = self._actors.try_all(exit_runtime, _ANSWER_TIMEOUT_S)
+            late = [rank for rank, answer in enumerate(answers) if answer is False]
+            if not late or any(isinstance(answer, Exception) for answer in answers):
+                return
+        if late:
+            self._observer.status(
+                f"The runtime has not exited within {limit_s:g} s (exit_s) on {name_hosts(late)}, and is killed there. "
+                "On v5e and later, libtpu closes slowly without transparent huge pages."
+            )
+
     def _stop(self, findings: list[Diagnosis]) -> None:
         if self.failure:
             return
@@ -416,6 +447,10 @@ class CallDispatcher:
         # A host that ended in any other way may only have followed the first.
         alike = [own for own in (*found, *lost) if own.summary == findings[0].summary]
         return [*(own for own in lost if own.cause in _HOST_GONE), *findings, *alike]
+
+
+def _exit_runtime(wait_s: float, rank: int, actor: Any) -> Any:
+    return actor.exit_runtime.remote(wait_s)
 
 
 def _stopped_earlier(failure: GangError) -> GangError:

@@ -34,6 +34,12 @@ class Recovery:
         return self._history[-1].cause if self._history else None
 
     @property
+    def allows_preemption(self) -> bool:
+        """Whether one more would be followed by a restart."""
+        furthest_step = self._history[-1].furthest_step if self._history else 0
+        return self._retry.decide([*self._history, Failure(Cause.PREEMPTED, furthest_step, "", preempted=True)]).retry
+
+    @property
     def steady_s(self) -> float:
         return self._scaling.steady_s(self._history, self._gang.clock.now())
 
@@ -101,11 +107,12 @@ class Recovery:
         silent = gang.dispatcher.unreachable if gang.dispatcher else set(diagnosis.hosts)
         if diagnosis.cause is Cause.HOST_LOST or (diagnosis.cause is Cause.PREEMPTED and silent):
             gone.update(diagnosis.hosts)
+        was_announced = bool(gone and gang.dispatcher and gang.dispatcher.maintenance)
         failure = Failure(
             diagnosis.cause,
             furthest_step,
             gang.slices[self._slice_to_blame(diagnosis)].members[0].node_id,
-            preempted=diagnosis.cause is Cause.PREEMPTED or bool(notices),
+            preempted=diagnosis.cause is Cause.PREEMPTED or bool(notices) or was_announced,
             hosts_gone=bool(gone),
             permanent=diagnosis.permanent,
             saved_step=saved_step,

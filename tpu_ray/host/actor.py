@@ -20,15 +20,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpu_ray.core import redaction
-from tpu_ray.core.messages import Call, Exited, PreemptionNotice, Progress, Raised, Stack
+from tpu_ray.core.messages import Call, Exited, MaintenanceNotice, PreemptionNotice, Progress, Raised, Stack
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.probes.network import Listeners
-from tpu_ray.host.probes.preemption import preemption_notice
+from tpu_ray.host.probes.preemption import maintenance_notice, preemption_notice
 from tpu_ray.host.probes.stack import is_stopped, read_stack
 from tpu_ray.host.process import ForkServer, RuntimeProcess, in_background
 from tpu_ray.host.snapshots import HostSnapshots
 from tpu_ray.host.status import OutputBuffer, StatusBuffer
-from tpu_ray.host.visible_chips import restore_chip_variables
+from tpu_ray.host.variables import FOR_RAYS_WORKERS, restore_variables
 
 T = TypeVar("T")
 
@@ -53,10 +53,10 @@ class HostActor:
         title: str,
         python: str | None,
         env: Mapping[str, str],
-        job_masks: Mapping[str, str],
+        job_variables: Mapping[str, str],
         secrets: Iterable[str] = (),
     ) -> None:
-        restore_chip_variables(job_masks)
+        restore_variables(job_variables)
         self._title = title
         self._python = python or sys.executable
         self._env = env
@@ -115,7 +115,8 @@ class HostActor:
             self._server = None
         if self._server is None:
             self._left_out = stale_variables
-            inherited = {name: value for name, value in os.environ.items() if name not in stale_variables}
+            left_out = {*stale_variables, *FOR_RAYS_WORKERS}
+            inherited = {name: value for name, value in os.environ.items() if name not in left_out}
             env = {**inherited, "PYTHONUNBUFFERED": "1", **self._env, "TMPDIR": str(self._folder)}
             python = os.path.expanduser(self._python)
             self._server = ForkServer(python, env, self._output, lambda: self._buffer.has_update.set())
@@ -168,6 +169,10 @@ class HostActor:
     def terminate(self, wait_s: float) -> Raised | bool:
         return self._runtime is None or self._runtime.terminate(wait_s)
 
+    def exit_runtime(self, wait_s: float) -> bool:
+        """Asks an idle runtime to end as a program does, and says whether it has."""
+        return self._runtime is None or self._runtime.exit(wait_s)
+
     def stop(self) -> tuple[str, Exited | None]:
         """Returns the runtime's last output, and its exit if it had died by itself."""
         had_died = self._runtime and self._runtime.has_died()
@@ -194,9 +199,14 @@ class HostActor:
         return output
 
     def _watch_for_notice(self) -> None:
+        maintenance = None
         while not self._closed.is_set():
             if reason := preemption_notice():
                 self._buffer.post(PreemptionNotice(reason, takes_host=True))
+            # Over and over, since each runtime has a buffer of its own.
+            before, maintenance = maintenance, maintenance_notice()
+            if before or maintenance:
+                self._buffer.post(MaintenanceNotice(maintenance))
             self._closed.wait(_NOTICE_POLL_S)
 
 

@@ -17,7 +17,7 @@ import cloudpickle
 import psutil
 
 import tpu_ray
-from tpu_ray.core.messages import Call, Exited, Inside, Raised, Started
+from tpu_ray.core.messages import EXIT, Call, Exited, Inside, Raised, Started
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.host.probes.memory import out_of_memory_kills
 from tpu_ray.host.probes.stack import is_dead
@@ -125,7 +125,7 @@ class RuntimeProcess:
         self._post = buffer.post
         self._next_call = self._replies = 0
         self._raised: Raised | None = None
-        self._ended = False
+        self._ended = self._is_exiting = False
         self._turn = threading.Condition()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours.detach())
@@ -172,6 +172,14 @@ class RuntimeProcess:
         while not (is_over := self._ended or self._replies == self._next_call) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         return self._raised or is_over
+
+    def exit(self, wait_s: float) -> bool:
+        with self._turn, suppress(OSError):
+            if not self._ended and not self._is_exiting:
+                self._is_exiting = True
+                self._channel.send(EXIT)
+        self._life.join(wait_s)
+        return not self._life.is_alive()
 
     def stop(self) -> None:
         if self.pid is None:

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import warnings
@@ -40,6 +41,8 @@ def _preload(config: RuntimeConfig) -> None:
 
 
 def main(control_descriptor: int) -> None:
+    # Ray blocks SIGINT in all its processes, and the mask is inherited.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     control = socket.socket(fileno=control_descriptor)
     first: RuntimeConfig | None = None
     while True:
@@ -55,7 +58,7 @@ def main(control_descriptor: int) -> None:
         for name in first.fresh_variables.keys() - config.fresh_variables.keys() - config.user_variables:
             os.environ.pop(name, None)
         _preload(config)
-        with warnings.catch_warnings(action="ignore"):  # Only idle BLAS threads exist, and they survive a fork.
+        with warnings.catch_warnings(action="ignore"):  # OpenBLAS ends its threads here; OpenMP has none yet.
             pid = os.fork()
         if pid == 0:
             control.close()

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +15,7 @@ from typing import Any
 from tpu_ray import frameworks
 from tpu_ray.core import transfer
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
-from tpu_ray.core.messages import Call, Devices, Raised, Reply
+from tpu_ray.core.messages import EXIT, Call, Devices, Raised, Reply
 from tpu_ray.core.settings import use_spellings
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.runtime import context, serialization
@@ -67,6 +68,10 @@ def serve(
     progress.announce()
     try:
         while fields := channel.receive():
+            if fields == EXIT:
+                # A program would wait for its threads, but those of a gang's calls were never told to end.
+                threading._shutdown = lambda: None  # type: ignore[attr-defined]
+                return
             call = Call(*fields)
             channel.send(tuple(Reply(call.number, run_call(runtime, call))))
     except Finished:

@@ -13,6 +13,7 @@ from tpu_ray.diagnosis.memory import diagnose_need
 from tpu_ray.gang.calls import per_host
 from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.worker_group import WorkerGroup
+from tpu_ray.slices.shape import SliceShape
 from tpu_ray.training.worker import TrainWorker
 
 MAX_BYTES = 2 * 2**30
@@ -23,15 +24,37 @@ class CompiledPrograms:
     """The driver keeps them, since JAX's own cache is written by one host and hosts share no disk."""
 
     def __init__(self, gang: GangController, use_cache: bool, has_mesh: bool) -> None:
-        self._by_size: dict[int, bytes] = {}
+        self._by_shape: dict[tuple[SliceShape, int], bytes] = {}
+        self._were_loaded, self._trusts_cache = False, True
         self._gang, self._has_mesh = gang, has_mesh
         self._cache = ProgramCache(os.path.join(default_cache_dir(), "programs")) if use_cache else None
         self._warned = False
 
     @property
     def exported(self) -> bytes | None:
-        """The programs for as many slices as the gang now holds."""
-        return self._by_size.get(self._gang.spec.num_slices)
+        """The programs for the slices that the gang now holds. Two of one name may differ in topology."""
+        return self._by_shape.get(self._shape)
+
+    @property
+    def _shape(self) -> tuple[SliceShape, int]:
+        return self._gang.slices[0].shape, self._gang.spec.num_slices
+
+    def take_for_start(self) -> bytes | None:
+        self._were_loaded = self.exported is not None
+        return self.exported
+
+    def discard(self, why: str) -> None:
+        """The next start compiles, and replaces what the cache has."""
+        self._by_shape.clear()
+        self._were_loaded = self._trusts_cache = False
+        self._gang.observer.status(f"The step will be compiled again, since {why}")
+
+    def may_have_caused(self, failure: Diagnosis) -> bool:
+        """For a failure before the first step of a start. A program that loads can still crash, or be refused."""
+        were_loaded, self._were_loaded = self._were_loaded, False
+        crashed = failure.cause is Cause.HOST_CRASHED and "SIGKILL" not in failure.summary
+        refused = failure.cause in (Cause.USER_ERROR, Cause.UNKNOWN) and "JaxRuntimeError" in failure.summary
+        return were_loaded and (crashed or refused)
 
     def prepare(self, workers: WorkerGroup, kind: str, step: int) -> bool:
         """Makes the hosts ready to run this step. True if that took a compile."""
@@ -44,7 +67,8 @@ class CompiledPrograms:
         if not any(is_new for _, is_new in fingerprints):
             return False
         key = self._cache_key(workers, kind, step)
-        cached = self._cache.get(key) if self._cache and key else None
+        cached = self._cache.get(key) if self._cache and key and self._trusts_cache else None
+        self._were_loaded |= bool(cached)
         needs = workers.run(TrainWorker.compile, kind, step, cached)
         readings = [reading for _, host in needs for reading in host]
         too_big = diagnose_need(needs[0][0], readings, self._has_mesh)
@@ -54,7 +78,7 @@ class CompiledPrograms:
         if isinstance(exported, str):
             self._warn_once(exported)
         else:
-            self._by_size[self._gang.spec.num_slices], entry = exported
+            self._by_shape[self._shape], entry = exported
         if self._cache and key and entry:
             self._cache.put(key, entry)
         self._gang.observer.event("compiled", program=kind, bytes_needed=needs[0][0], cached=bool(cached and not entry))

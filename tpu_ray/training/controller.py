@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,9 @@ from tpu_ray.training.worker import TrainWorker, WorkerFacts
 from tpu_ray.workload import Workload
 
 T = TypeVar("T")
+
+# Maintenance takes the whole slice and so its snapshots, at a moment that is not announced.
+_MAINTENANCE_SAVE_S = 300
 
 
 class State(StrEnum):
@@ -109,9 +112,10 @@ class TrainController:
         self._save_timer = Timer(config.checkpoint_every_s or math.inf, gang.clock)
         self._workers: WorkerGroup
         self._preemption: PreemptionWatch
+        self._next_maintenance_save = -math.inf
         self._restart: Restart
         self._placed: tuple[object, Callable[[], Workload]] | None = None
-        self._has_run = False
+        self._has_run, self._count_at_start = False, 0
         self._halt: Diagnosis | None = None
         self._stepping = threading.Lock()
 
@@ -184,6 +188,7 @@ class TrainController:
         entries: list[Entry | None] = [
             Periodic(config.eval_every, lambda: self.evaluator.step, self._evaluate) if config.eval_every else None,
             saving if self.checkpoints else None,
+            When(self._maintenance_needs_save, self._save_before_maintenance),
             Periodic(config.check_every, lambda: self.checker.step, self._check),
             self.profiler,
         ]
@@ -243,7 +248,15 @@ class TrainController:
         return self._resizer.can_grow and self.steps.step > 0 and not self.steps.bad_steps
 
     def _should_pause(self) -> bool:
-        return self._should_stop() or self._should_grow() or self._is_time_to_save()
+        return self._should_stop() or self._should_grow() or self._is_time_to_save() or self._maintenance_needs_save()
+
+    def _maintenance_needs_save(self) -> bool:
+        is_expected = bool(self.checkpoints) and self._preemption.expects_maintenance
+        return is_expected and self._gang.clock.now() >= self._next_maintenance_save
+
+    def _save_before_maintenance(self) -> None:
+        self._save()
+        self._next_maintenance_save = self._gang.clock.now() + _MAINTENANCE_SAVE_S
 
     def _reason_to_stop(self) -> Diagnosis | None:
         return self._halt or self._preemption.preemption()
@@ -260,9 +273,14 @@ class TrainController:
                 prove_shared(gang, self.checkpoints.location)
             self._placed = list(gang.hosts.handles), self._context.place_workload()
         layout = self._config.layout(gang.slices[0].shape, len(gang.slices))
-        arguments = self._placed[1], self._config, layout, self._programs.exported
+        self._count_at_start = self.steps.count
+        arguments = self._placed[1], self._config, layout, self._programs.take_for_start()
         self._workers = WorkerGroup(gang, TrainWorker, *arguments, name="load the workload")
         facts: list[WorkerFacts] = self._workers.run(TrainWorker.facts)
+        if errors := {rank: own.load_error for rank, own in enumerate(facts) if own.load_error}:
+            self._programs.discard(f"it did not load on {name_hosts(errors)}: {errors[min(errors)]}")
+            self._workers.run(TrainWorker.close)
+            return State.STARTING
         if facts[0].iterates:
             self._resizer.rule_out(gang.sizes, "batch_iterator has a position for each host of all the slices")
             if self._resizer.is_short:
@@ -288,7 +306,8 @@ class TrainController:
         return State.RUNNING
 
     def _run(self) -> State:
-        interrupts, self._preemption, self._has_run = self._context.interrupts, PreemptionWatch(self._gang), True
+        interrupts, self._has_run = self._context.interrupts, True
+        self._preemption = PreemptionWatch(self._gang, may_move=self.recovery.allows_preemption)
         with self._stepping, interrupts.deferred(self._gang.observer.status), self._preemption.polling():
             try:
                 self._save_again_after_outage()
@@ -335,6 +354,12 @@ class TrainController:
             raise InputError(f"On {name_hosts(found.hosts)}: " * is_some + found.summary) from None
         if self._context.interrupts.received and self._gang.holds_slice:
             raise KeyboardInterrupt
+        if self.steps.count == self._count_at_start and self._programs.may_have_caused(found):
+            with suppress(GangError):  # With no restart left, the failure is reported as it is.
+                retried = GangError(replace(found, cause=Cause.UNKNOWN, permanent=False))
+                self._restart = self.recovery.plan(retried, self.steps.furthest, self._saved_step())
+                self._programs.discard("the hosts failed as soon as they had loaded it")
+                return State.RESTARTING
         try:
             self._restart = self.recovery.plan(error, self.steps.furthest, self._saved_step())
         except GangError:

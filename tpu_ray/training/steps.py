@@ -51,7 +51,8 @@ class StepRunner:
         self.inputs = InputTracker(gang, config.batch_size)
         self.snapshots = SnapshotManager(gang, config.snapshot_every)
         self._gang, self._config, self._checkpoints, self._goodput = gang, config, checkpoints, goodput
-        self._count = 0
+        self.count = 0
+        """Of the steps that this driver has seen finish, with repeats."""
         self._recent: deque[tuple[FinishedStep, ...]] = deque(maxlen=STEPS_COMPARED)
         self._warned: set[str] = set()
 
@@ -116,7 +117,7 @@ class StepRunner:
         call_s = min(max(_CALL_S, self._gang.hosts.round_s), self._config.memory_every_s)
         step_s = self._step_s()
         # The first steps say little: their batches were loaded ahead.
-        return max(1, min(int(call_s / step_s) if step_s else 1, self._count // 2, _MAX_STEPS_PER_CALL))
+        return max(1, min(int(call_s / step_s) if step_s else 1, self.count // 2, _MAX_STEPS_PER_CALL))
 
     def _record_results(self, call: PendingCall) -> bool:
         """True if the hosts are holding a step back."""
@@ -157,7 +158,7 @@ class StepRunner:
         entry = {"step": first.step, "metrics": metrics, "time": time.time()}
         self._gang.observer.event("step", **entry)
         self._recent.append(by_host)
-        self._count += 1
+        self.count += 1
         self._warn_if_slow()
         self._require_finite(losses[0])
         if self._checkpoints:

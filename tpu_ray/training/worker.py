@@ -63,6 +63,8 @@ class WorkerFacts:
     rows: tuple[int, ...]
     iterates: bool
     can_evaluate: bool
+    load_error: str = ""
+    """Why the programs that were compiled earlier did not load."""
 
 
 @contextmanager
@@ -96,8 +98,12 @@ class TrainWorker:
                 self._engine = self._framework.engine(
                     self._workload, seed=config.seed, batch_size=config.batch_size, layout=layout
                 )
-            if compiled:
-                self._engine.import_compiled(compiled)
+            self._load_error = ""
+            try:
+                if compiled:
+                    self._engine.import_compiled(compiled)
+            except Exception as error:
+                self._load_error = f"{type(error).__name__}: {error}"
         self._loader: BatchLoader
         self._program = self._inputs = ""
         self._held = False
@@ -131,7 +137,7 @@ class TrainWorker:
         gc.collect()
 
     def facts(self) -> WorkerFacts:
-        return WorkerFacts(self._engine.rows, self._iterates, self._can_evaluate())
+        return WorkerFacts(self._engine.rows, self._iterates, self._can_evaluate(), self._load_error)
 
     @_refusing()
     def placement(self) -> tuple[list[PlacedArray], int] | None:

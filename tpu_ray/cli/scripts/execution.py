@@ -151,7 +151,7 @@ class Execution:
         folders = self._in_own_folder(folder_on_this_host, self._folder)
         name = "the script" if bundle.program.form == "-c" else bundle.program.target
         script = gang.submit(run_program, bundle.program, per_host(folders), name=name, kind=Kind.SCRIPT)
-        notices, interrupts = PreemptionWatch(gang), self._interrupts
+        notices, interrupts = PreemptionWatch(gang, may_move=self.recovery.allows_preemption), self._interrupts
         with interrupts.deferred(lambda _: None), notices.polling():
             while not (script.done() or interrupts.received or notices.preemption()):
                 time.sleep(_POLL_S)

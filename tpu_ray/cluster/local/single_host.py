@@ -27,6 +27,8 @@ class ThisVm:
     """None if nothing says which slice the chips belong to."""
     variables: Mapping[str, str]
     remedy: str
+    slices: int
+    """That metadata says were created together."""
 
     @classmethod
     def find(cls, chips: int, env: Mapping[str, str]) -> "ThisVm":
@@ -46,7 +48,8 @@ class ThisVm:
             remedy = f"Run `tpu-ray up --hosts {','.join(hosts)}`."
         else:
             remedy = "Run `tpu-ray up NAME --zone ZONE`, or `tpu-ray up --hosts a,b,c,d`."
-        return cls(shape, variables, remedy)
+        slices = tpu_env.get("MEGASCALE_NUM_SLICES", "")
+        return cls(shape, variables, remedy, int(slices) if slices.isdecimal() else 1)
 
     def why_not(self, wanted: SliceShape, num_slices: int) -> Diagnosis | None:
         """None if a Ray on this machine alone is all that it takes."""
@@ -57,6 +60,8 @@ class ThisVm:
         elif self.shape.hosts > 1:
             worker = self.variables.get("TPU_WORKER_ID", "?")
             summary = f"this is worker {worker} of {self.shape.hosts} in a {self.shape.name}, and no Ray runs on it"
+        elif wanted.name == self.shape.name and 1 < num_slices <= self.slices:
+            summary = f"this machine is one of {self.slices} slices, and no Ray runs on it"
         elif (wanted.name, num_slices) != (self.shape.name, 1):
             asked = f"{num_slices} x " * (num_slices > 1) + wanted.name
             summary, fix = (
@@ -85,6 +90,7 @@ def single_host_ray(shape: SliceShape, variables: Mapping[str, str], dashboard: 
         }
         # Unlike an emulated host, this one keeps the user's home and TPU variables.
         own = {name: value for name, value in os.environ.items() if name not in ("JAX_PLATFORMS", "PYTHONPATH")}
+        own.setdefault("RAY_worker_niceness", "0")
         host.boot(
             own | identity, head=False, gcs_address=address, num_cpus=os.cpu_count(), resources={"TPU": shape.chips}
         )

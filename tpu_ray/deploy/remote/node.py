@@ -19,6 +19,8 @@ DASHBOARD_PORT = 8265
 NODES_MARK = "tpu-ray-roll-call "
 # An upgrade first asks the running cluster for its jobs, in an environment that may have the module under this name.
 _EARLIER_MODULE = "tpu_ray.cluster.bringup.roll_call"
+# Ray would run its workers, and so the runtimes, at a lower priority than a command over SSH has.
+NODE_VARIABLES = {"RAY_worker_niceness": "0"}
 _DIAL_TIMEOUT_S = 10
 _LOGS = ROOT / "logs"
 # Not below ROOT: Ray's socket paths may have only 107 bytes.
@@ -93,7 +95,7 @@ def start(plan: dict[str, Any], address: str, head: bool) -> None:
         [folder_of(plan) / "bin" / "ray", "start", *role, f"--node-ip-address={address}", f"--temp-dir={temp}"],
         "Ray did not start",
         f"Its logs are in {temp} there. Run this again when the cause is gone.",
-        {**variables(plan), **processes.mark(plan["cluster"])},
+        {**NODE_VARIABLES, **variables(plan), **processes.mark(plan["cluster"])},
     )
 
 

@@ -14,6 +14,10 @@ def preemption_notice() -> str | None:
     """One quick look. A server that does not answer is no notice."""
     if _look(_PREEMPTED) == "TRUE":
         return f"GCE is preempting this VM ({_PREEMPTED} is TRUE)"
+    return None
+
+
+def maintenance_notice() -> str | None:
     event = _look(_MAINTENANCE)
     if event != "NONE" and re.fullmatch(r"[A-Z_]{1,64}", event):
         return f"GCE has announced maintenance of this VM ({_MAINTENANCE} is {event})"
