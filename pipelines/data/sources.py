@@ -120,6 +120,7 @@ def _local_sources(paths: list[str]) -> list[SourceFile]:
 
 def _find_remote(location: str) -> list[SourceFile]:
     cloud = files.cloud()
+    files.require_reachable(location)
     try:
         info = cloud.info(location)
     except FileNotFoundError:

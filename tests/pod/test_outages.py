@@ -17,6 +17,7 @@ from tests.pod.pods import is_running
 from tests.pod.test_recovery import Gate
 from tests.records import read_events
 from tests.standins.gcs import fake_gcs
+from tests.standins.gcs_access import ACCOUNT
 from tests.standins.network import linked_namespaces
 from tests.waiting import wait_until
 
@@ -56,7 +57,7 @@ def test_a_bucket_that_refuses_checkpoints_is_named_at_once(user, two_v4_16, whe
             gate.open()
         summary = run.finish(1).summary
     assert (summary["diagnosis"]["cause"], summary["restarts"]) == ("storage_error", 0)
-    assert "Access is refused" in summary["diagnosis"]["fix"]
+    assert f"Grant {ACCOUNT} a role on that bucket that has `storage.objects." in summary["diagnosis"]["fix"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")

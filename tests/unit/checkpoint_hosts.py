@@ -16,6 +16,7 @@ import psutil
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from orbax.checkpoint._src.path import gcs_utils
 
 from tests.waiting import wait_until
 from tpu_ray.frameworks.jax.checkpoint import JaxCheckpointer
@@ -32,6 +33,10 @@ def join(port, count, index, devices):
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: _compiles.append(event) if event.endswith("backend_compile_duration") else None
     )
+
+
+def storage_drivers(*buckets):
+    return [gcs_utils.get_kvstore_for_gcs(f"gs://{bucket}/state")["driver"] for bucket in buckets]
 
 
 def _init(seed):

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -13,6 +14,7 @@ from tests.standins.gcs import fake_gcs
 from tests.standins.workers import WorkerDied, forked_workers
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import InputError
+from tpu_ray.core.files import grpc_fix
 
 pytestmark = pytest.mark.slow
 
@@ -65,9 +67,9 @@ def save_and_commit(hosts, store, step, seed):
     return saved[0][0], [compiles for _, compiles in saved]
 
 
-@pytest.mark.parametrize("place", ["local", "gs"])
+@pytest.mark.parametrize("place", ["local", "bucket", "hierarchical"])
 def test_restores_every_bit_on_any_mesh_and_compiles_nothing(two_hosts, one_host, tmp_path, place):
-    store = CheckpointStore("gs://bucket/round trip" if place == "gs" else str(tmp_path / "run [1] #2"))
+    store = CheckpointStore(str(tmp_path / "run [1] #2") if place == "local" else f"gs://{place}/round trip")
     saved, compiles = save_and_commit(two_hosts, store, 5, seed=1)
     assert compiles == [0, 0]
     assert two_hosts("restore", store.state_location(5), 0) == [(saved, 0)] * 2
@@ -79,6 +81,30 @@ def test_restores_every_bit_on_any_mesh_and_compiles_nothing(two_hosts, one_host
     assert (again != saved, compiles) == (True, [0])
     assert two_hosts("restore", store.state_location(5), 0) == [(again, 0)] * 2
     assert store.read(5) == {}
+
+
+def test_orbax_asks_what_kind_a_bucket_is(one_host):
+    """That is as far as a zonal one can be taken: Tensorstore's gRPC driver can't be given another address."""
+    assert one_host("storage_drivers", "bucket", "hierarchical", "zonal") == [["gcs", "gcs", "gcs_grpc"]]
+
+
+def test_a_pruned_step_leaves_no_empty_folder(one_host, gcs):
+    store = CheckpointStore("gs://hierarchical/pruned")
+    save_and_commit(one_host, store, 1, seed=1)
+    assert "hierarchical/pruned/step-00000001/state/" in gcs.folders
+    store.begin(1)
+    assert not [name for name in (*gcs.objects, *gcs.folders) if "pruned/step-" in name]
+
+
+def test_the_advice_for_blocked_grpc_works(gcs, monkeypatch):
+    monkeypatch.setattr(gcs, "grpc", "refused")
+    advised = dict(re.findall(r"([A-Z_]+)=(\w+)", grpc_fix()))
+    gcs.requests.clear()
+    with forked_workers(1, ["tests.unit.checkpoint_hosts"], advised) as workers:
+        host = joined(workers, 1, devices=1)
+        host("save_plain", "gs://hierarchical/blocked", {"count": 3})
+        assert host("restore_as", "gs://hierarchical/blocked", {"count": ((), "int32")}) == [{"count": 3}]
+    assert not [request for request in gcs.requests if request.method == "CONNECT"]
 
 
 def test_the_next_step_may_donate_the_state_at_once(two_hosts, tmp_path):

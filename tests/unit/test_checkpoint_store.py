@@ -15,13 +15,15 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import Folder
 
 
-@pytest.fixture(params=["local", pytest.param("gs", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=["local", *(pytest.param(own, marks=pytest.mark.slow) for own in ("bucket", "hierarchical", "zonal"))]
+)
 def folder(request, tmp_path):
     if request.param == "local":
         yield Folder(str(tmp_path / "run [1]*"))
     else:
         with fake_gcs():
-            yield Folder("gs://bucket/run")
+            yield Folder(f"gs://{request.param}/run")
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from pipelines.data import delivery
 from pipelines.data.corpus import Corpus
 from pipelines.data.delivery import check_deliverable, deliver
 from pipelines.data.prepare import prepare_corpus
-from tests.standins.gcs import _Refusal, fake_gcs
+from tests.standins.gcs import fake_gcs
+from tests.standins.gcs_buckets import Refusal
 from tpu_ray import Rows
 from tpu_ray.core import transfer
 from tpu_ray.core.errors import InputError
@@ -209,7 +210,7 @@ def test_local_data_can_be_cached_in_a_bucket(gcs, tmp_path, expected):
 
 def test_missing_credentials_give_one_message(gcs, caplog):
     def refuse(*request):
-        raise _Refusal(401, "Anonymous caller does not have storage.objects.get access.")
+        raise Refusal(401, "Anonymous caller does not have storage.objects.get access.")
 
     gcs.answer = refuse
     with pytest.raises(InputError, match=r"Can't read gs://bucket/a\.txt: no valid Google credentials; run `gcloud"):

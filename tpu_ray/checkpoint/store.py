@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tpu_ray.core.errors import InputError, newer_format
-from tpu_ray.core.files import Folder
+from tpu_ray.core.files import Folder, describe_error
 from tpu_ray.core.settings import setting
 
 FORMAT_VERSION = 1
@@ -226,7 +226,7 @@ class CheckpointStore:
         except InputError:
             raise
         except Exception as error:  # The errors of gcsfs share no base class.
-            raise InputError(f"Can't use {self.location} for checkpoints: {type(error).__name__}: {error}") from error
+            raise InputError(f"Can't use {self.location} for checkpoints: {describe_error(error)}") from error
 
 
 def _encode(**fields: Any) -> bytes:

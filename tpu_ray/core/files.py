@@ -9,7 +9,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import IO, Any, cast
 
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.redaction import redact
+from tpu_ray.core.settings import setting
 from tpu_ray.core.text import plain
 
 Progress = Callable[[int, int | None], None]
@@ -25,6 +26,9 @@ Progress = Callable[[int, int | None], None]
 GS = "gs://"
 # Enough for the largest single request, a 50 MiB part of an upload, at 0.5 MiB/s.
 REQUEST_TIMEOUT_S = 120
+# gcsfs first asks over gRPC what kind a bucket is. Where that is blocked, it would try for a minute each time.
+GRPC_RETRY_S = 15
+NO_GRPC = re.compile("503 failed to connect to all addresses|gRPC API can't be reached")
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+]+)://(.*)", re.I | re.S)
 _DOWNLOAD_BYTES = 8 * 2**20
@@ -68,22 +72,49 @@ def require_gcs_extra(location: str) -> None:
         raise InputError(f'{location} needs the gcs extra, on the driver and on every host: pip install ".[gcs]"')
 
 
+def cloud_options() -> dict[str, Any]:
+    """For gcsfs, also where another library opens it."""
+    options = {
+        "use_listings_cache": False,  # Other hosts write there too.
+        "finalize_on_close": True,  # Until then, a zonal bucket may list a file with too small a size.
+        "requests_timeout": REQUEST_TIMEOUT_S,
+        "retry_timeout": GRPC_RETRY_S,
+    }
+    # Looking for credentials would call Google, which a Cloud Storage emulator neither needs nor should be sent.
+    return options | ({"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default") else {})
+
+
 def cloud() -> Any:
-    """The Cloud Storage file system. It caches nothing, since other hosts write there too."""
+    """The Cloud Storage file system."""
     import fsspec  # Not at the top: most processes that import this module never need it.
 
-    logging.getLogger("gcsfs").addFilter(_has_no_traceback)
-    # Looking for credentials would call Google, which a Cloud Storage emulator neither needs nor should be sent.
-    anonymous = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default") else {}
+    logging.getLogger("gcsfs").addFilter(_is_not_raised_too)
     try:
-        return fsspec.filesystem("gs", use_listings_cache=False, requests_timeout=REQUEST_TIMEOUT_S, **anonymous)
+        return fsspec.filesystem("gs", **cloud_options())
     except ImportError as error:
         raise InputError('Reading gs:// needs the gcs extra: pip install ".[gcs]"') from error
 
 
-def _has_no_traceback(record: logging.LogRecord) -> bool:
-    """gcsfs logs a traceback for an error that it also raises, and that we report in one line."""
-    return not record.exc_info
+def _is_not_raised_too(record: logging.LogRecord) -> bool:
+    """gcsfs logs some errors that it also raises, and that we report in one line."""
+    return not record.exc_info and not record.getMessage().startswith("Looking up the layout")
+
+
+def grpc_fix() -> str:
+    return (
+        "Check the network, and that no firewall or proxy blocks gRPC to storage.googleapis.com:443. A bucket that is "
+        "not zonal also works without gRPC: set GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT=false and "
+        f"TENSORSTORE_GCS_BACKEND=gcs, for the driver and in {setting('env=')}."
+    )
+
+
+def describe_error(error: Exception) -> str:
+    if getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED:
+        return "no valid Google credentials; run `gcloud auth application-default login`"
+    if NO_GRPC.search(str(error)) and not isinstance(error, OSError):
+        last = str(error).rpartition("last error: ")[2]
+        return f"Cloud Storage's gRPC API can't be reached ({last}). {grpc_fix()}"
+    return f"{type(error).__name__}: {error}"
 
 
 @contextmanager
@@ -96,9 +127,7 @@ def as_os_error(location: str) -> Iterator[None]:
     except Exception as error:
         if not is_remote(location):
             raise
-        if getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED:
-            raise OSError("no valid Google credentials; run `gcloud auth application-default login`") from error
-        raise OSError(f"{type(error).__name__}: {error}") from error
+        raise OSError(describe_error(error)) from error
 
 
 def reason(error: OSError) -> str:
@@ -195,11 +224,42 @@ def replacing(target: Path, *, concurrent: bool = False, exclusive: bool = False
         remove(draft)
 
 
+def _is_zonal(location: str) -> bool:
+    from fsspec.asyn import sync
+
+    # gcsfs has no public way to ask, and no way at all when it does without gRPC.
+    ask = getattr(cloud(), "_is_zonal_bucket", None)
+    return bool(ask and sync(cloud().loop, ask, location.removeprefix(GS).partition("/")[0]))
+
+
+def require_reachable(location: str) -> None:
+    """Where gRPC is blocked, gcsfs can still look at an object. Each later step would wait and fail on its own."""
+    _is_zonal(location)
+
+
+@contextmanager
+def _replacing_object(location: str) -> Iterator[str]:
+    """Gives the name to upload to. A zonal bucket shows an object from its first byte, so there it is a draft."""
+    if not _is_zonal(location):
+        yield location
+        return
+    draft = f"{location.rpartition('/')[0]}/.{uuid.uuid4().hex}.tmp"
+    try:
+        yield draft
+        cloud().mv_file(draft, location)
+    except BaseException:
+        with suppress(Exception):
+            cloud().rm_file(draft)
+        raise
+
+
 def write_file(location: str | Path, data: bytes | str, *, exclusive: bool = False, durable: bool = False) -> None:
     """A reader sees the old content or the new, never a part. A `durable` file outlasts a power cut."""
     content = data.encode(errors="replace") if isinstance(data, str) else data
     if is_remote(str(location)):
-        cloud().pipe_file(location, content, mode="create" if exclusive else "overwrite")
+        # A move takes no condition, so a zonal bucket may show a part of an exclusive file.
+        with nullcontext(location) if exclusive else _replacing_object(location) as name:
+            cloud().pipe_file(name, content, mode="create" if exclusive else "overwrite")
         return
     with replacing(Path(location), concurrent=True, exclusive=exclusive) as draft:
         draft.write_bytes(content)
@@ -284,7 +344,9 @@ def _sync(path: Path) -> None:
 def copy_file(source: Path, location: str) -> None:
     """A part at a time. It appears whole or not at all."""
     if is_remote(location):
-        cloud().put_file(str(source), location, consistency="md5")
+        with _replacing_object(location) as name:
+            # A zonal bucket has no MD5. It checks each part's CRC instead.
+            cloud().put_file(str(source), name, consistency=None if _is_zonal(location) else "md5")
     else:
         with replacing(Path(location)) as draft:
             shutil.copyfile(source, draft)
@@ -297,10 +359,12 @@ def writing(location: str) -> Iterator[IO[bytes]]:
         with replacing(Path(location)) as draft, draft.open("wb") as file:
             yield file
         return
-    with as_os_error(location):
-        with cloud().open(location, "wb", block_size=_DOWNLOAD_BYTES, autocommit=False) as upload:
+    with as_os_error(location), _replacing_object(location) as name:
+        is_draft = name != location
+        with cloud().open(name, "wb", block_size=_DOWNLOAD_BYTES, autocommit=is_draft) as upload:
             yield upload
-        upload.commit()
+        if not is_draft:
+            upload.commit()
 
 
 def link_or_copy(source: str, target: str) -> None:

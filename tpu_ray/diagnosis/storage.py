@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tpu_ray.core.errors import Cause, Diagnosis
+from tpu_ray.core.files import NO_GRPC, grpc_fix
 
 _CAUSED = "\nThe above exception was the direct cause of the following exception:\n"
 _DURING = "\nDuring handling of the above exception, another exception occurred:\n"
@@ -51,6 +52,8 @@ _MAY_PASS = _any_of(
     r"IncompleteRead|ChunkedEncodingError|ProtocolError|ClientPayloadError|TransportError",
     r"Couldn't resolve host|Timeout was reached",
     r"Temporary failure in name resolution|Service ?Unavailable|Too ?Many ?Requests|UnavailableError",
+    NO_GRPC.pattern,
+    "503 DNS resolution failed",
 )
 _DAMAGED = re.compile(
     r"PytorchStreamReader failed|Error while deserializing header|(?:corrupted|truncated) record at"
@@ -69,6 +72,8 @@ def storage_fix(error: str) -> str:
         )
     if lacking := re.search(r"([\w.+-]+@[\w.-]+)?\W*does not have (storage\.[\w.]+)", error):
         return f"Grant {lacking[1] or 'the account'} a role on that bucket that has `{lacking[2]}`, and run it again."
+    if NO_GRPC.search(error):
+        return grpc_fix()
     if _DENIED.search(error):
         return "Access is refused. Give the hosts' user or service account the right to use it, and run it again."
     if _TOO_OFTEN.search(error):
@@ -80,7 +85,7 @@ def storage_fix(error: str) -> str:
 
 def diagnose_storage(error: str, summary: str) -> Diagnosis | None:
     """For the text of an error that is known to come from a read or a write. None if it is of no kind known here."""
-    is_permanent = bool(_FULL.search(error) or _DENIED.search(error))
+    is_permanent = bool(_FULL.search(error) or (_DENIED.search(error) and not NO_GRPC.search(error)))
     if not is_permanent and not _MAY_PASS.search(error):
         return None
     return Diagnosis(Cause.STORAGE_ERROR, summary, storage_fix(error), permanent=is_permanent)
