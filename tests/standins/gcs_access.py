@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 DOMAIN = "localhost"
 HOST = f"storage.{DOMAIN}"
-ACCOUNT = f"trainer@stand-in.{DOMAIN}"
+ACCOUNT = "trainer@example.com"
 
 _USE_PROXY = {"session_kwargs": {"trust_env": True}}
 
