@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipelines.config import Config, RecoverySection, TrainSection
 from pipelines.recipe import BUILT_IN
 from tpu_ray import TrainConfig
-from tpu_ray.app import GangSpec, resolve_slice, training_modules
+from tpu_ray.app import GangSpec, resolve_slice, resolve_tracking_uri, training_modules, uses_unity_catalog
 from tpu_ray.core import InputError, Timeouts, secrets_in_config
 
 _MINIMUMS = {"stall_timeout_s": 1, "register.max_gib": 0}
@@ -119,6 +119,16 @@ def _check_registration(config: Config) -> None:
         raise InputError(f"register.name takes up to 128 letters, digits, '_', '.' and '-', but is {name!r}.")
     if "register" in stages and "train" not in stages[: stages.index("register")]:
         raise InputError("The stage register needs train before it. In a resumed run that is done, train only loads.")
+    if goes_to_unity_catalog(config) and not re.fullmatch(r"[^.]+\.[^.]+\.[^.]+", name or ""):
+        raise InputError(
+            "The registry is Unity Catalog, where a model's name has three parts. "
+            "Set register.name=CATALOG.SCHEMA.NAME, or leave register out of pipeline.stages. "
+            "MLFLOW_REGISTRY_URI names another registry."
+        )
+
+
+def goes_to_unity_catalog(config: Config) -> bool:
+    return "register" in config.pipeline.stages and uses_unity_catalog(resolve_tracking_uri(config.mlflow.tracking_uri))
 
 
 def _listed(value: Any) -> list[str]:

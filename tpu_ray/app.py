@@ -28,7 +28,7 @@ from tpu_ray.tracking.code import ShippedCode, git_tags
 from tpu_ray.tracking.files import FORMAT_VERSION, check_version
 from tpu_ray.tracking.memory_chart import draw_memory
 from tpu_ray.tracking.mlflow.download import fetch_model, model_name
-from tpu_ray.tracking.mlflow.uri import check_tracking_uri, resolve_tracking_uri, sqlite_file
+from tpu_ray.tracking.mlflow.uri import check_tracking_uri, resolve_tracking_uri, sqlite_file, uses_unity_catalog
 from tpu_ray.tracking.outcome import INTERRUPTED, Outcome, caught, warnings_shown
 from tpu_ray.tracking.ray_job import ray_job_warnings, records_folder
 from tpu_ray.tracking.run_folder import RunFolder
@@ -103,5 +103,6 @@ __all__ = [
     "totals",
     "training_modules",
     "try_runtimes",
+    "uses_unity_catalog",
     "warnings_shown",
 ]

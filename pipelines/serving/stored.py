@@ -128,12 +128,15 @@ def describe_export(location: str) -> bool:
     return True
 
 
-def mlflow_model_problem(folder: Path) -> str | None:
+def mlflow_model_problem(folder: Path, *, needs_signature: bool = False) -> str | None:
     """If it has an MLmodel, that must be readable, and the files that it names must be there."""
     if not (folder / MLMODEL).exists():
         return None
     try:
-        flavors = yaml.safe_load((folder / MLMODEL).read_bytes())["flavors"].values()
+        described = yaml.safe_load((folder / MLMODEL).read_bytes())
+        flavors = described["flavors"].values()
+        if needs_signature and flavors and not (described.get("signature") or {}).get("outputs"):
+            return f"its {MLMODEL} has no signature with inputs and outputs, which Unity Catalog needs"
         named = [flavor[key] for flavor in flavors for key in _FILES_OF_A_FLAVOR if isinstance(flavor.get(key), str)]
     except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
         return f"its {MLMODEL} can't be read ({type(error).__name__}: {error})"

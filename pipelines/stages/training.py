@@ -16,6 +16,7 @@ from pipelines.preparation import FINETUNE, HF_CAUSAL_LM, bytes_progress
 from pipelines.recipe import Recipe
 from pipelines.serving.stored import mlflow_model_problem
 from pipelines.stages.register import note_model
+from pipelines.validation import goes_to_unity_catalog
 from pipelines.workloads.hf_architecture import transformer_config
 from pipelines.workloads.hf_config import FineTuning
 from tpu_ray import GangError
@@ -45,7 +46,7 @@ def train(job: Job) -> str:
     training, summary = _training(job), job.record.summary
     with _recorded(job, training):
         if exported := training.train():
-            if problem := mlflow_model_problem(Path(exported)):
+            if problem := mlflow_model_problem(Path(exported), needs_signature=goes_to_unity_catalog(job.config)):
                 raise broken_export(problem)
             note_model(job, exported)
             job.say(f"The trained model is in {exported}")

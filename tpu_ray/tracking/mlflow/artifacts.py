@@ -4,22 +4,24 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, Run
 from mlflow.exceptions import MlflowException
-from mlflow.models import Model
+from mlflow.models import Model, ModelSignature
+from mlflow.types.schema import AnyType, ColSpec, Schema
 
 from tpu_ray.core.files import tree_bytes
 from tpu_ray.tracking.files import SLOWEST_UPLOAD_BYTES_PER_S
 from tpu_ray.tracking.launch import LOG, Launch
 from tpu_ray.tracking.mlflow.run_writer import RunWriter
+from tpu_ray.tracking.mlflow.uri import is_databricks, registry_copies_models, uses_unity_catalog
+from tpu_ray.tracking.mlflow.versions import DIGEST_TAG, LOCATION_TAG, all_pages, ready_versions, version_tag
 from tpu_ray.tracking.run_folder import is_inside
 
-DIGEST_TAG = "tpu_ray.state_digest"
-LOCATION_TAG = "tpu_ray.location"
 _MLMODEL = "MLmodel"
 _SLOWEST_REQUEST_S = 0.5
 
@@ -71,24 +73,25 @@ def _own_part_of_log(launch: Launch, aside: Path) -> Path:
 def register(writer: RunWriter, folder: Path, order: dict[str, Any], allow: Callable[[float], None]) -> str:
     """Gives the version's URI. Safe to repeat: one state of one run is logged once, and is one version of a name."""
     client, run, name, tags = writer.client, writer.fetch(), order["name"], {DIGEST_TAG: order["digest"]}
-    for version in client.search_model_versions(f"run_id = '{writer.run_id}'"):
-        if version.name == name and client.get_model_version(name, version.version).tags.items() >= tags.items():
-            return f"models:/{name}/{version.version}"
-
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
+    for own in (version.version for version in ready_versions(client, name) if version.run_id == writer.run_id):
+        if client.get_model_version(name, own).tags.get(version_tag(client, DIGEST_TAG)) == order["digest"]:
+            return f"models:/{name}/{own}"
+
     if not (location := order.get("location")):
         return _register_upload(client, run, folder, order, tags, allow)
     tags[LOCATION_TAG] = location
-    try:
-        return f"models:/{name}/{client.create_model_version(name, location, writer.run_id, tags).version}"
-    except MlflowException as error:
-        if error.error_code != "INVALID_PARAMETER_VALUE":
-            raise
-    # A server takes no local path as a source. It gets a note instead, and the tag says where the model is.
+    if not registry_copies_models(client.tracking_uri):
+        try:
+            return f"models:/{name}/{client.create_model_version(name, location, writer.run_id, tags).version}"
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE":  # A server takes no local path as a source.
+                raise
+    # The registry gets a note instead, and the tag says where the model is.
     with tempfile.TemporaryDirectory() as note:
         Path(note, "location.txt").write_text(f"{location}\n")
         return _register_upload(client, run, Path(note), order, tags, allow)
@@ -103,20 +106,24 @@ def _register_upload(
     allow: Callable[[float], None],
 ) -> str:
     model, name, run_id = _logged_model(client, run, tags), order["name"], run.info.run_id
+    # A registry that keeps a copy has the client download the logged model, and upload it again.
+    allow((3 if registry_copies_models(client.tracking_uri) else 1) * tree_bytes(folder) / SLOWEST_UPLOAD_BYTES_PER_S)
     if model.status != LoggedModelStatus.READY:
-        allow(tree_bytes(folder) / SLOWEST_UPLOAD_BYTES_PER_S)
         _upload(client, model, folder)
         if model.model_id not in [output.model_id for output in (run.outputs.model_outputs if run.outputs else [])]:
             client.log_outputs(run_id, [LoggedModelOutput(model.model_id, order["step"])])
         client.finalize_logged_model(model.model_id, "READY")
+    tags = {version_tag(client, key): value for key, value in tags.items()}
     version = client.create_model_version(name, f"models:/{model.model_id}", run_id, tags, model_id=model.model_id)
     return f"models:/{name}/{version.version}"
 
 
 def _logged_model(client: MlflowClient, run: Run, tags: dict[str, str]) -> LoggedModel:
     experiment_id, run_id = run.info.experiment_id, run.info.run_id
-    for model in client.search_logged_models([experiment_id], f"source_run_id = '{run_id}'"):
-        if model.tags.items() >= tags.items():
+    # Databricks can't search by the run.
+    search = "name = 'model'" if is_databricks(client.tracking_uri) else f"source_run_id = '{run_id}'"
+    for model in all_pages(partial(client.search_logged_models, [experiment_id], search)):
+        if model.source_run_id == run_id and model.tags.items() >= tags.items():
             return model
     return client.create_logged_model(experiment_id, "model", run_id, tags)
 
@@ -124,6 +131,9 @@ def _logged_model(client: MlflowClient, run: Run, tags: dict[str, str]) -> Logge
 def _upload(client: MlflowClient, model: LoggedModel, folder: Path) -> None:
     """Files with no MLmodel get one with no flavor. Either way, it is made to say where it belongs."""
     described = Model.load(folder / _MLMODEL) if (folder / _MLMODEL).exists() else Model()
+    if not described.flavors and uses_unity_catalog(client.tracking_uri):  # It takes nothing without a signature.
+        anything = Schema([ColSpec(AnyType())])
+        described.signature = ModelSignature(anything, anything)
     described.run_id, described.model_id = model.source_run_id, model.model_id
     described.artifact_path, described.model_size_bytes = model.artifact_location, tree_bytes(folder)
     client.log_model_artifacts(model.model_id, str(folder))

@@ -13,7 +13,13 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import is_remote, locate
 from tpu_ray.core.redaction import redact
 from tpu_ray.tracking.mlflow.uploader_process import mlflow_environment
-from tpu_ray.tracking.mlflow.uri import hide_password, resolve_tracking_uri, sqlite_file, with_password
+from tpu_ray.tracking.mlflow.uri import (
+    hide_password,
+    registry_copies_models,
+    resolve_tracking_uri,
+    sqlite_file,
+    with_password,
+)
 
 DOWNLOAD_TIMEOUT_S = 3600
 _REQUEST_TIMEOUT_S = 20
@@ -85,8 +91,8 @@ def _download(uri: str, folder: str, name: str, version: str | None, alias: str 
     from mlflow.artifacts import download_artifacts
     from mlflow.exceptions import MlflowException
 
-    from tpu_ray.tracking.mlflow.artifacts import LOCATION_TAG
     from tpu_ray.tracking.mlflow.store import connect
+    from tpu_ray.tracking.mlflow.versions import LOCATION_TAG, ready_versions, version_tag
 
     client = connect(uri)
     try:
@@ -99,15 +105,16 @@ def _download(uri: str, folder: str, name: str, version: str | None, alias: str 
     if alias:
         found = client.get_model_version_by_alias(name, alias)
     else:
-        # Not in order, since not every registry can sort.
-        newest = max((int(own.version) for own in client.search_model_versions(f"name = {name!r}")), default=1)
+        newest = max((int(own.version) for own in ready_versions(client, name)), default=1)
         if (number := newest if version == "latest" else int(version or 0)) > newest:
             raise InputError(f"the newest version of {name} is {newest}.")
         found = client.get_model_version(name, str(number))
-    if location := found.tags.get(LOCATION_TAG):
+    if location := found.tags.get(version_tag(client, LOCATION_TAG)):
         if not (is_remote(location) or os.path.isdir(location)):
             raise InputError(f"it was registered by its location, {location}, and this machine has no such folder.")
         return location, location
     download_artifacts(f"models:/{name}/{found.version}", dst_path=folder)
+    if registry_copies_models(uri):  # Only the registry may read its own storage.
+        return folder, f"models:/{name}/{found.version}"
     kept_at = client.get_model_version_download_uri(name, found.version)
     return folder, unquote(urlsplit(kept_at).path) if kept_at.startswith("file:") else kept_at

@@ -3,6 +3,9 @@
 import time
 from collections.abc import Callable
 from itertools import islice
+from typing import Any
+
+from mlflow.exceptions import RestException
 
 from tpu_ray.tracking.launch import EVENTS, LOG, MODEL, Launch
 from tpu_ray.tracking.mlflow import artifacts, store
@@ -17,6 +20,7 @@ EVENTS_PER_BATCH = 200
 STATUS_CHECK_INTERVAL_S = 30
 # A write costs about the same however few points it has.
 STEPS_GATHER_S = 5
+_MAY_PASS = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED", "RESOURCE_EXHAUSTED")
 
 
 class RunUploader:
@@ -113,13 +117,23 @@ class RunUploader:
         if not cursor.model:
             return
         if (folder := launch.kept_copy(MODEL)).is_dir() or cursor.model.get("location"):
-            with self._watchdog.allowance() as allow:
-                cursor.model_uri = artifacts.register(writer, folder, cursor.model, allow)
-            self._note(f"Registered {cursor.model_uri}")
+            try:
+                with self._watchdog.allowance() as allow:
+                    cursor.model_uri = artifacts.register(writer, folder, cursor.model, allow)
+                self._note(f"Registered {cursor.model_uri}")
+            except RestException as error:
+                if error.error_code in _MAY_PASS or not self._is_renamed(cursor.model):
+                    raise
+                self._note(f"Left out {cursor.model['name']}, as a later launch has another name for it: {error}")
         else:
             self._note(f"Left out the model: {folder} is gone.")
         cursor.model = None
         cursor.try_save(launch)
+
+    def _is_renamed(self, model: dict[str, Any]) -> bool:
+        """A name that the registry refuses must not hold back the one that corrects it."""
+        newest = self._cursor.model
+        return bool(newest and newest["name"] != model["name"])
 
     def _send_artifacts(self, writer: RunWriter, launch: Launch, cursor: Cursor) -> None:
         if not cursor.artifacts:

@@ -10,10 +10,12 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.utils.databricks_utils import get_databricks_host_creds
+from mlflow.utils.rest_utils import http_request_safe
 
 from tpu_ray.core.files import replacing
 from tpu_ray.tracking.mlflow.cursor import Cursor
-from tpu_ray.tracking.mlflow.uri import is_http, sqlite_file, sqlite_uri, without_login
+from tpu_ray.tracking.mlflow.uri import is_databricks, is_http, sqlite_file, sqlite_uri, without_login
 
 KEY_TAG = "tpu_ray.run_key"
 CONTINUES_TAG = "tpu_ray.continues"
@@ -67,8 +69,9 @@ def find_or_create_run(client: MlflowClient, uri: str, cursors: Sequence[Cursor]
         if run := fetch_run(client, run_id):
             return run
     newest = cursors[0]
-    experiment_id = _experiment_id(client, uri, newest.experiment)
-    others = map(client.get_experiment_by_name, {cursor.experiment for cursor in cursors} - {newest.experiment})
+    experiment_id = _experiment_id(client, uri, _full_name(uri, newest.experiment))
+    earlier = {cursor.experiment for cursor in cursors} - {newest.experiment}
+    others = (client.get_experiment_by_name(_full_name(uri, name)) for name in earlier)
     experiments = [experiment_id, *(other.experiment_id for other in others if other)]
     # This also finds a run whose creation was answered too late.
     for key in dict.fromkeys(cursor.run_key for cursor in cursors):
@@ -78,6 +81,14 @@ def find_or_create_run(client: MlflowClient, uri: str, cursors: Sequence[Cursor]
             known.append(found.info.run_id)
     tags = {KEY_TAG: newest.run_key} | ({CONTINUES_TAG: known[0]} if known else {})
     return client.create_run(experiment_id, cursors[-1].started_ms, tags, newest.run_name)
+
+
+def _full_name(uri: str, experiment: str) -> str:
+    """Databricks takes only a path in the workspace, so any other name goes in the user's own folder."""
+    if not is_databricks(uri) or experiment.startswith("/"):
+        return experiment
+    me = http_request_safe(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET").json()
+    return f"/Users/{me['userName']}/{experiment}"
 
 
 def _experiment_id(client: MlflowClient, uri: str, name: str) -> str:

@@ -60,6 +60,24 @@ def is_http(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
+def is_databricks(uri: str) -> bool:
+    return uri.partition(":")[0] == "databricks"
+
+
+def _registry_scheme(tracking_uri: str) -> str:
+    implied = "databricks-uc" if is_databricks(tracking_uri) else tracking_uri
+    return (os.environ.get("MLFLOW_REGISTRY_URI") or implied).partition(":")[0]
+
+
+def uses_unity_catalog(tracking_uri: str) -> bool:
+    return _registry_scheme(tracking_uri) in ("databricks-uc", "uc")
+
+
+def registry_copies_models(tracking_uri: str) -> bool:
+    """Any other only notes where a model's files are."""
+    return uses_unity_catalog(tracking_uri) or _registry_scheme(tracking_uri) == "databricks"
+
+
 def without_login(uri: str) -> str:
     parts = urlsplit(uri)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
@@ -91,7 +109,10 @@ def _resolve(uri: str) -> str:
         return _resolve_folder(Path(unquote(urlsplit(uri).path)))
     if scheme.partition("+")[0] in _DATABASES:
         _check_database(uri)
-    elif scheme != "databricks" and scheme not in entry_points(group="mlflow.tracking_store").names:
+    elif scheme.startswith("databricks"):
+        if not re.fullmatch(r"databricks(://[^/ ]+/?)?", uri):
+            raise ValueError("write it as databricks or databricks://PROFILE.")
+    elif scheme not in entry_points(group="mlflow.tracking_store").names:
         raise ValueError(f"MLflow has no such kind of store. {_EXAMPLES}")
     return uri
 
