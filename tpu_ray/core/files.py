@@ -256,7 +256,7 @@ def _replacing_object(location: str) -> Iterator[str]:
 def write_file(location: str | Path, data: bytes | str, *, exclusive: bool = False, durable: bool = False) -> None:
     """A reader sees the old content or the new, never a part. A `durable` file outlasts a power cut."""
     content = data.encode(errors="replace") if isinstance(data, str) else data
-    if is_remote(str(location)):
+    if is_remote(location := str(location)):
         # A move takes no condition, so a zonal bucket may show a part of an exclusive file.
         with nullcontext(location) if exclusive else _replacing_object(location) as name:
             cloud().pipe_file(name, content, mode="create" if exclusive else "overwrite")
