@@ -28,6 +28,8 @@ class DeviceMemory:
     bytes_limit: int | None
     peak_bytes: int | None
     emulated: bool
+    bytes_reserved: int | None = None
+    """The part of `bytes_used` that is set aside as scratch for programs."""
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,13 @@ def diagnose_need(
     )
 
 
+def _held(reading: DeviceMemory) -> int:
+    """Without the programs' scratch, beside which a stray or growing array would go unnoticed."""
+    return (reading.bytes_used or 0) - (reading.bytes_reserved or 0)
+
+
 def diagnose_imbalance(readings: Sequence[DeviceMemory]) -> Diagnosis | None:
-    known = [(r.bytes_used, r) for r in readings if r.bytes_used is not None]
+    known = [(_held(r), r) for r in readings if r.bytes_used is not None]
     if not known:
         return None
     usual = median(used for used, _ in known)
@@ -45,7 +50,7 @@ def diagnose_imbalance(readings: Sequence[DeviceMemory]) -> Diagnosis | None:
         return None
     return Diagnosis(
         Cause.HBM_EXHAUSTED,
-        f"memory is out of balance: {full[0].device} holds {size(full[0].bytes_used)}, and most devices {size(usual)}",
+        f"memory is out of balance: {full[0].device} holds {size(_held(full[0]))}, and most devices {size(usual)}",
         "Look for an array made outside the step without a sharding: it lands on the host's first device.",
         sorted({reading.rank for reading in full}),
         severity=Severity.WARNING,
@@ -58,7 +63,7 @@ def diagnose_growth(history: Sequence[Sequence[DeviceMemory]]) -> Diagnosis | No
         return None
     growing = []
     for series in zip(*history, strict=True):
-        used = [reading.bytes_used or 0 for reading in series]
+        used = [_held(reading) for reading in series]
         steady = used[0] and all(later > earlier for earlier, later in pairwise(used))
         if steady and used[-1] > used[0] * _NOTICEABLE_GROWTH + _NOTICEABLE_BYTES:
             growing.append(series)
@@ -67,7 +72,7 @@ def diagnose_growth(history: Sequence[Sequence[DeviceMemory]]) -> Diagnosis | No
     first, last = growing[0][0], growing[0][-1]
     return Diagnosis(
         Cause.HBM_EXHAUSTED,
-        f"memory grows steadily: {first.device} went from {size(first.bytes_used)} to {size(last.bytes_used)} "
+        f"memory grows steadily: {first.device} went from {size(_held(first))} to {size(_held(last))} "
         f"in {len(history)} readings",
         "Look for device arrays that are kept from step to step, as in a list or a cache.",
         sorted({series[0].rank for series in growing}),

@@ -28,6 +28,17 @@ def totals(readings: Sequence[DeviceMemory]) -> dict[str, int | None]:
     return {name: _total(getattr(reading, name) for reading in readings) for name in _FIELDS}
 
 
+def _reserved(readings: Sequence[DeviceMemory]) -> int | None:
+    return _total(reading.bytes_reserved for reading in readings)
+
+
+def _notes_on(readings: Sequence[DeviceMemory]) -> list[str]:
+    if any(reading.emulated for reading in readings):
+        return [_EMULATED]
+    reserved = _reserved(readings)
+    return [f"Of all that is used, {size(reserved)} is reserved as scratch for programs."] if reserved else []
+
+
 def by_host(readings: Sequence[DeviceMemory]) -> dict[int, list[DeviceMemory]]:
     hosts = defaultdict(list)
     for reading in readings:
@@ -37,6 +48,7 @@ def by_host(readings: Sequence[DeviceMemory]) -> dict[int, list[DeviceMemory]]:
 
 def memory_metrics(readings: Sequence[DeviceMemory]) -> dict[str, float]:
     metrics = {f"memory/{name}": value for name, value in totals(readings).items()}
+    metrics["memory/bytes_reserved"] = _reserved(readings)
     if metrics["memory/bytes_used"] is not None:
         metrics["memory/fullest_device_bytes"] = max(reading.bytes_used or 0 for reading in readings)
     if len(readings) <= _MAX_DEVICES:
@@ -111,9 +123,7 @@ class MemoryReport:
         notes = [f"The {len(shown)} fullest of {len(fullest)} hosts are shown."] if len(shown) < len(fullest) else []
         if self.probe:
             notes.append(f"The probe put {size(self.probe.num_bytes)} on every device, and read it back intact.")
-        if self.emulated:
-            notes.append(_EMULATED)
-        return "\n".join([columns(rows), *notes])
+        return "\n".join([columns(rows), *notes, *_notes_on(self.devices)])
 
 
 class Readings(list[DeviceMemory]):
@@ -144,8 +154,7 @@ class Readings(list[DeviceMemory]):
             if len(shown) < len(hosts):
                 notes.append(f"The {len(shown)} fullest of {len(hosts)} hosts are shown.")
         rows.append(_html_row("all", f"{len(self)} devices", self))
-        if self._report.emulated:
-            notes.append(_EMULATED)
+        notes += _notes_on(self)
         return table("Device memory", rows, ["host", "device", "used", "peak", "limit", "full"], notes)
 
 

@@ -22,12 +22,21 @@ def sum_over_devices(value: int) -> int:
 
 
 def device_memory(rank: int) -> list[DeviceMemory]:
-    readings = []
-    for device in jax.local_devices():
-        stats = device.memory_stats() or {}
-        used, limit, peak = (stats.get(key) for key in ("bytes_in_use", "bytes_limit", "peak_bytes_in_use"))
-        readings.append(DeviceMemory(rank, f"{device.platform}:{device.id}", used, limit, peak, emulated=False))
-    return readings
+    return [_reading(rank, device) for device in jax.local_devices()]
+
+
+def _reading(rank: int, device: jax.Device) -> DeviceMemory:
+    """A TPU counts a program's scratch as reserved and not as in use, though it may fill most of the device."""
+    stats = device.memory_stats() or {}
+    used, peak = (
+        stats[f"{which}_in_use"] + stats.get(f"{which}_reserved", 0) if f"{which}_in_use" in stats else None
+        for which in ("bytes", "peak_bytes")
+    )
+    limit, reserved = stats.get("bytes_limit"), stats.get("bytes_reserved")
+    if peak and limit:
+        peak = min(peak, limit)  # The two peaks need not have come at the same time.
+    name = f"{device.platform}:{device.id}"
+    return DeviceMemory(rank, name, used, limit, peak, emulated=False, bytes_reserved=reserved)
 
 
 @contextmanager
