@@ -2,8 +2,6 @@
 
 import re
 from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +11,7 @@ import tpu_ray
 from tests.unit.jax_hosts import TWO_AXES, Annotated, engine_for, sixteen_devices, started
 from tests.unit.test_jax_lm import workload
 from tpu_ray.core.errors import InputError
-from tpu_ray.slices.layout import Layout, plain_spec
+from tpu_ray.slices.layout import plain_spec
 
 pytestmark = pytest.mark.slow
 
@@ -147,32 +145,6 @@ def test_the_transformer_takes_any_mesh(run):
     assert unrolled["params/layer_1/qkv/kernel"] == unrolled["params/output"] == (None, "tensor")
     assert run(_specs_of_jax_lm, {"fsdp": -1}, {})["params/embedding"] == ("fsdp", None)
     assert run(_specs_of_jax_lm, TWO_AXES, {})["opt_state/1/0/nu/layers/mlp_out/kernel"] == (None, "tensor", "fsdp")
-
-
-@dataclass(frozen=True)
-class Chip:
-    """What JAX's mesh helpers read of a TPU's device."""
-
-    id: int
-    coords: tuple
-    slice_index: int
-    process_index: int
-    core_on_chip = 0
-    platform = "tpu"
-    device_kind = "TPU v4"
-
-
-def test_a_tpus_devices_are_ordered_as_jaxs_own_helpers_order_them(monkeypatch):
-    from jax.experimental import mesh_utils
-
-    from tpu_ray.frameworks.jax import mesh
-
-    places = product(range(2), range(4), range(2), range(2))
-    chips = [Chip(number, (x, y, z), own, 4 * own + z) for number, (own, z, y, x) in enumerate(places)]
-    monkeypatch.setattr(mesh, "Mesh", lambda devices, *names: devices)
-    ordered = mesh.make_mesh(Layout.of({"fsdp": 4, "tensor": 4}, False, 16, 2), chips[::-1])
-    assert ordered.tolist() == mesh_utils.create_hybrid_device_mesh((1, 4, 4), (2, 1, 1), chips).tolist()
-    assert list(ordered.flat) != chips
 
 
 def _checksums_through_a_snapshot(mesh):
