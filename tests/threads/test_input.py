@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.failures import failure_of
+from tests.standins import chips, numpy_framework
 from tests.standins.thread_hosts import here, point
 from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import FAULTS, STEPS, Linear, assert_same_training, rank, saved_steps, train
@@ -152,10 +153,36 @@ def test_an_iterator_resumes_on_the_same_hosts_and_rows_and_on_no_others(undistu
     with ThreadPod() as smaller, pytest.raises(InputError, match=r"on each of 4 host\(s\).*can't be dealt out to 2"):
         train(smaller, Streamed, **resuming)
     with ThreadPod("v4-32") as again:
-        with pytest.raises(InputError, match="for other rows than the hosts have now"):
+        with pytest.raises(InputError, match=r"than the hosts have now \(2 shard\(s\) of 8 rows, against 4 of 4\)"):
             train(again, Streamed, **resuming)
         assert smaller.visits[0, "compile"] == again.visits[0, "compile"] == 0
         assert_same_training(undisturbed, train(again, Streamed, mesh=SHARED_ROWS, **resuming), pod, again)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slices", [("v4-32", "v6e-16"), ("v6e-16", "v4-32")])
+def test_an_iterators_state_follows_its_shard_to_a_slice_whose_hosts_have_other_rows(tmp_path, monkeypatch, slices):
+    def wired_as_a_tpu(framework, workload, *, seed, batch_size, layout):
+        engine = numpy_framework.Engine(framework, workload, seed, batch_size, layout)
+        mesh = chips.arranged(layout, chips.devices_of(framework.config.shape))
+        # Process indices are not ranks.
+        engine.rows = chips.rows_by_host(layout, mesh, batch_size)[framework.config.process_id]
+        return engine
+
+    def set_state(stream, state):
+        restored.append((stream.rows.shard_index, state["shard"], state["next"]))
+        moved.append(state["rows"] != stream.rows.indices)
+        stream.state = state
+
+    restored, moved = [], []
+    monkeypatch.setattr(numpy_framework.NumPy, "engine", wired_as_a_tpu)
+    monkeypatch.setattr(Stream, "get_state", lambda s: s.state | {"shard": s.rows.shard_index, "rows": s.rows.indices})
+    monkeypatch.setattr(Stream, "set_state", set_state)
+    for name, steps in zip(slices, (4, 6), strict=True):
+        with ThreadPod(name) as pod:
+            train(pod, Streamed, steps=steps, checkpoint_dir=tmp_path, resume=True)
+    assert sorted(restored) == [(shard, shard, 5) for shard in range(4)]
+    assert (moved, mismatches(pod), [step for step, _ in pod.losses]) == ([True] * 4, [], [5, 6])
 
 
 def test_a_checkpoint_without_an_iterators_state_is_not_continued_by_one(pod, tmp_path):

@@ -1,7 +1,7 @@
 """The hosts' input as the driver sees it: who has which rows, where each stands, and whether batches repeat."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tpu_ray.core.errors import GangError, InputError
@@ -18,8 +18,17 @@ from tpu_ray.training.worker import TrainWorker, WorkerFacts
 _STEPS_REMEMBERED = 100
 
 
+def _shards(names: Iterable[str]) -> dict[str, int]:
+    """The number of rows in each of these, such as '0-1, 6, 15', in the order of their shard indices."""
+    runs = {name: [[int(end) for end in run.split("-")] for run in name.split(",")] for name in names}
+    return {name: sum(run[-1] - run[0] + 1 for run in runs[name]) for name in sorted(runs, key=runs.__getitem__)}
+
+
 class InputTracker:
-    """All is kept by rows and not by rank, since a host may have other rows after a restart."""
+    """All is kept by rows and not by rank, since a host may have other rows after a restart.
+
+    An iterator's state goes with its shard index, since the rows of a shard depend on how the slice is wired.
+    """
 
     def __init__(self, gang: GangController, batch_size: int) -> None:
         self._gang, self._batch_size = gang, batch_size
@@ -66,10 +75,12 @@ class InputTracker:
                 f"be dealt out to {len(self._rows)}: data would be repeated or skipped. "
                 f"Resume on {saved['hosts']} host(s). {anew}"
             )
-        if saved["rows"].keys() != set(self._rows):
+        then, now = (list(_shards(rows).values()) for rows in (saved["rows"], self._rows))
+        if then != now:
             raise InputError(
-                "The checkpoint has the state of batch_iterator for other rows than the hosts have now: data would be "
-                f"repeated or skipped. Resume with the {setting('mesh')} that it had. {anew}"
+                "The checkpoint has the state of batch_iterator for other rows than the hosts have now "
+                f"({len(then)} shard(s) of {ranges(then)} rows, against {len(now)} of {ranges(now)}): "
+                f"data would be repeated or skipped. Resume with the {setting('mesh')} that it had. {anew}"
             )
 
     def seek(self, step: int, saved: Mapping[str, Any] | None, *, same_data: bool) -> None:
@@ -77,9 +88,12 @@ class InputTracker:
         if not same_data:
             self._digests.clear()
         self._remember_until = step + _STEPS_REMEMBERED
+        by_rows = saved["rows"] if saved and saved["iterator"] == self._iterates else {}
+        if self._iterates:
+            by_rows = {now: by_rows[then] for now, then in zip(_shards(self._rows), _shards(by_rows), strict=False)}
         positions = []
         for rows in self._rows:
-            own = saved["rows"].get(rows) if saved and saved["iterator"] == self._iterates else None
+            own = by_rows.get(rows)
             digest = own["digest"] if own and same_data else None
             positions.append(Position(digest, b64decode(own["state"]) if own and own["state"] else None))
         found = self._workers.run(TrainWorker.seek, step, per_host(positions))
