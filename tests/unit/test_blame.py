@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.waiting import wait_until
@@ -14,7 +15,7 @@ from tpu_ray.diagnosis.agreement import diagnose_devices, diagnose_losses, diagn
 from tpu_ray.diagnosis.failure import diagnose_failure, first_causes
 from tpu_ray.diagnosis.pace import diagnose_slow_host
 from tpu_ray.diagnosis.stall import diagnose_stall, diagnose_start
-from tpu_ray.host.probes.stack import is_dead, is_stopped, read_stack
+from tpu_ray.host.probes.stack import _cpu_s, is_dead, is_stopped, read_stack
 
 WAITING = Stack(("train.py:9 in main", "/env/jax/_src/array.py:640 in _value"), "x", on_lock=True)
 READING = Stack(("train.py:7 in main",), "data = file.read()")
@@ -140,6 +141,35 @@ loader.load_ahead(), loader.advance(), loader.peek()"""
             wait_until(lambda: "<string>:4 in batch" in read_stack(process.pid, tmp_path).frames)
         finally:
             process.kill()
+
+
+# Each line of input starts a thread that spends 0.2 s of CPU. One that is given a name stays, and any other ends.
+BURNER = """import sys, threading, time
+def burn(name):
+    if name: open("/proc/thread-self/comm", "wb", 0).write(name)
+    while time.thread_time() < 0.2: pass
+    if name: print(flush=True), threading.Event().wait()
+print(flush=True)
+for line in sys.stdin.buffer:
+    (thread := threading.Thread(target=burn, args=[line.strip()], daemon=True)).start()
+    if not line.strip(): thread.join(), print(flush=True)"""
+
+
+def test_on_a_tpu_threads_that_have_ended_count_as_work_and_named_ones_do_not(monkeypatch):
+    def after(name):
+        child.stdin.write(name + b"\n")
+        child.stdout.readline()
+        return _cpu_s(process, False), _cpu_s(process, True)
+
+    with subprocess.Popen([sys.executable, "-c", BURNER], 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        began = _cpu_s(process := psutil.Process(child.pid), False)
+        assert after(b"") == pytest.approx((began + 0.2, began + 0.2), abs=0.08)
+        assert after(b"tpu_driver") == pytest.approx((began + 0.2, began + 0.4), abs=0.08)
+        # A thread that was listed, and has ended by the time its name is read.
+        threads = process.threads()
+        monkeypatch.setattr(process, "threads", lambda: [threads[0]._replace(id=2**30), *threads])
+        assert _cpu_s(process, False) == pytest.approx(began + 0.2, abs=0.08)
 
 
 def test_a_killed_process_counts_as_dead_before_it_has_had_the_time_to_end():

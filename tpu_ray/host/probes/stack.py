@@ -96,13 +96,16 @@ def _threads_of(children: list[psutil.Process], folder: Path) -> Iterator[list[F
 
 
 def _cpu_s(process: psutil.Process, emulated: bool) -> float:
-    """An emulated device works on XLA's threads. On a TPU those may poll, so only threads without a name count."""
+    """An emulated device works on XLA's threads. On a TPU those may poll, so threads with a name don't count."""
     with suppress(OSError, psutil.Error):
-        if emulated:
-            return float(sum(process.cpu_times()[:2]))
-        comm = Path(f"/proc/{process.pid}/comm").read_text()
-        unnamed = (own for own in process.threads() if Path(f"/proc/{own.id}/comm").read_text() == comm)
-        return float(sum(own.user_time + own.system_time for own in unnamed))
+        threads = [] if emulated else process.threads()
+        total = sum(process.cpu_times()[:2])  # Only this has the time of threads that have ended.
+        comm = Path(f"/proc/{process.pid}/comm").read_bytes()
+        for thread in threads:
+            with suppress(OSError):  # It has just ended.
+                if Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_bytes() != comm:
+                    total -= thread.user_time + thread.system_time
+        return float(total)
     return 0
 
 
