@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import astuple, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +46,21 @@ class Host:
     slice_index: int
     worker_id: int
     process_index: int
-    """The framework's own numbering, which the slice assigns. It is not the rank. On an isolated host it is 0."""
+    """The framework's own numbering, which the slice assigns. It is not the rank. On an isolated host it is 0.
+    Only JAX's devices know it, so in a script, reading it starts them."""
     num_hosts: int
     address: str
     """Where the other hosts reach it."""
+
+    def __getattr__(self, name: str) -> int:
+        """Fills in the field that `current_host` has left out."""
+        if name != "process_index":
+            raise AttributeError(f"'Host' object has no attribute {name!r}", name=name, obj=self)
+        index = vars(self)[name] = _process_index()
+        return index
+
+    def __reduce__(self) -> tuple[type["Host"], tuple[Any, ...]]:
+        return Host, astuple(self)  # With every field, since no other process could fill one in.
 
 
 @dataclass
@@ -100,8 +111,20 @@ def current_host() -> Host:
     runtime = this_runtime()
     config = runtime.config
     slice_index, worker_id = divmod(config.rank, config.shape.hosts)
-    index = runtime.framework.process_index() if runtime.framework else config.process_id
-    return Host(config.rank, slice_index, worker_id, index, config.num_hosts, config.address)
+    # A script may read its rank and go on to set flags, which started devices would ignore.
+    is_early = runtime.framework and not runtime.framework.has_started_devices()
+    index = config.process_id if is_early else _process_index()
+    host = Host(config.rank, slice_index, worker_id, index, config.num_hosts, config.address)
+    if is_early:
+        del vars(host)["process_index"]
+    return host
+
+
+def _process_index() -> int:
+    runtime = this_runtime()
+    if runtime.process_index is not None:
+        return runtime.process_index
+    return runtime.framework.process_index() if runtime.framework else runtime.config.process_id
 
 
 def report(step: int, **metrics: Any) -> None:

@@ -28,6 +28,17 @@ _COMPILE_EVENTS = "/jax/core/compile/"
 _NEVER_S = 7 * 24 * 3600
 
 
+@contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """JAX puts a native handler in place of the script's as it joins, and libtpu may as it starts."""
+    try:
+        yield
+    finally:
+        handler = signal.getsignal(signal.SIGTERM)  # Python knows nothing of a native one.
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
 class Jax:
     """The `Framework` for JAX."""
 
@@ -84,15 +95,14 @@ class Jax:
     def _join_for_script(self, jax: ModuleType) -> None:
         from jax._src import xla_bridge
 
-        handler = signal.getsignal(signal.SIGTERM)
-        self._join(jax)
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # JAX has put its own in place of the script's.
+        with _sigterm_handler_kept():
+            self._join(jax)
         backends = xla_bridge.backends
 
         def start_backends_watched() -> Any:
             xla_bridge.backends = backends
-            self._check_script_devices(self._find_devices(jax))
+            with _sigterm_handler_kept():
+                self._check_script_devices(self._find_devices(jax))
             return backends()
 
         # JAX has no public hook for the moment at which a script first wants its devices.
@@ -158,9 +168,6 @@ class Jax:
             self._phases.leave(Phase.COMPILING)
 
     def process_index(self) -> int:
-        # The emulator's is known without a backend, and a script may yet want to configure that.
-        if self._config.emulated:
-            return self._config.process_id
         import jax
 
         return jax.process_index()
