@@ -8,6 +8,7 @@ from pipelines.job import Job
 from tpu_ray import GangError
 from tpu_ray.app import JUDGEMENTS, Seen, Verdict, judge, look_at_hosts, try_runtimes
 from tpu_ray.core import SCREEN_COLUMNS, Cause, Diagnosis, clipped, columns, redact_tree
+from tpu_ray.core.files import is_remote
 
 _RECORD = "assumptions.json"
 _FORMAT_VERSION = 1
@@ -15,7 +16,8 @@ _FORMAT_VERSION = 1
 
 def assumptions(job: Job) -> str:
     job.say("Trying the assumptions. This starts the runtimes several times, and kills one on purpose.")
-    seen = look_at_hosts(job.controller)
+    location = job.prepared.lineage.checkpoint_dir
+    seen = look_at_hosts(job.controller, location if is_remote(location) else None)
     try:
         try_runtimes(job.controller, seen)
     finally:
@@ -32,6 +34,7 @@ def assumptions(job: Job) -> str:
 
 def _report(job: Job, seen: Seen, verdicts: list[Verdict]) -> None:
     python = seen.facts[0].python
+    failures = {name: trial for name, trial in vars(seen).items() if isinstance(trial, Diagnosis)}
     record = {
         "version": _FORMAT_VERSION,
         "slice": seen.shape.name,
@@ -41,7 +44,7 @@ def _report(job: Job, seen: Seen, verdicts: list[Verdict]) -> None:
         "framework": seen.framework,
         "packages": {"python": python.version} | {name: each.version for name, each in python.packages.items()},
         "assumptions": [asdict(verdict) for verdict in verdicts],
-        "failures": {name: trial.to_json() for name, trial in vars(seen).items() if isinstance(trial, Diagnosis)},
+        "failures": {name: trial.to_json() for name, trial in failures.items() if name != "unknown_flag"},
     }
     record = redact_tree(record)
     job.record.folder.write_text(_RECORD, json.dumps(record, indent=2) + "\n")

@@ -160,6 +160,7 @@ def test_a_script_gets_what_it_would_get_over_ssh(vms, first_up):
     assert sorted(seen) == vms.names
     for name, found in seen.items():
         expected = json.loads(vms.ssh(name, f"{ACTIVATE} && python -c {shlex.quote(SHOW_SURROUNDINGS)}"))
+        print(sorted({key for key in expected | found if expected.get(key) != found.get(key)}))
         assert {key for key in expected | found if expected.get(key) != found.get(key)} == NOT_AS_OVER_SSH
 
 

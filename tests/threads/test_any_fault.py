@@ -12,7 +12,7 @@ from tests.threads.jobs import FAULTS, STEPS, assert_same_training, saved_steps,
 from tpu_ray.core.errors import InputError
 
 ON_EVERY_HOST = (
-    *("start", "load", "compile", "initialize", "restore", "batch", "step", "checksums"),
+    *("start", "load", "compile", "import_compiled", "initialize", "restore", "batch", "step", "checksums"),
     *("start_save", "write_state", "written", "export", "evaluate"),
 )
 ON_HOST_0 = (

@@ -111,7 +111,8 @@ def test_a_run_with_nowhere_to_go_saves_and_trains_on_until_its_host_goes(undist
         for step in range(5, 20):  # Steps that take time leave a save the time to finish.
             pod.at("step", 0, lambda _, step=step: sleep(301 if step == 10 else 1), visit=step)
         pod.at("step", 1, FAULTS["lost node"], visit=20)
-        result = train(pod, checkpoint_dir=tmp_path, checkpoint_every=100, max_failures=0)
+        one_step_a_call = {"memory_every_s": 0}
+        result = train(pod, checkpoint_dir=tmp_path, checkpoint_every=100, max_failures=0, **one_step_a_call)
     assert_same_training(undisturbed, result, pod)
     first, second, last = saves(pod)
     assert (3 <= first < 10 <= second < 20, last) == (True, STEPS)

@@ -14,10 +14,11 @@ import pytest
 from tests.standins.hosts import healthy_hosts, with_variables
 from tests.standins.metadata import fake_metadata
 from tpu_ray.assumptions.judgements import JUDGEMENTS
-from tpu_ray.assumptions.seen import Death, Release, RuntimeFacts, Seen, Trained
+from tpu_ray.assumptions.seen import Death, Kernel, OnMesh, Release, RuntimeFacts, Seen, Stored, Trained, Waiting
 from tpu_ray.assumptions.verdict import judge
 from tpu_ray.core.errors import Cause, Diagnosis, GangError
 from tpu_ray.core.messages import DeviceMemory
+from tpu_ray.core.text import SCREEN_ROWS
 from tpu_ray.diagnosis.facts import Holder
 from tpu_ray.diagnosis.memory_report import MemoryReport, Probe
 from tpu_ray.host.probes.network import listening_ports
@@ -27,8 +28,14 @@ from tpu_ray.slices.shape import resolve_slice
 
 GIB = 2**30
 CANNOT_BE_TRIED = {"preemption", "torch_launch"}
+ONLY_WITH_JAX = {
+    *("multislice", "same_bits", "serialized_step", "mesh", "kernels"),
+    *("flags", "profiler", "snapshot", "bucket", "sigterm_handler"),
+}
 CALM = {"instance/preempted": "FALSE", "instance/maintenance-event": "NONE"}
 FAILURE = Diagnosis(Cause.TOPOLOGY_UNAVAILABLE, "no topology", "", [2])
+SUMS = {"weights": 9, "key": 4}
+SCRATCH = {"bytes_in_use": 2, "bytes_reserved": 27, "largest_free_block_bytes": 1, "bytes_limit": 31}
 STRANGER = Holder(7, "ann", "python", "/dev/accel0")
 
 
@@ -68,6 +75,19 @@ def as_assumed(name="v4-16"):
         release=Release([[]] * count, 2.2),
         sums_after_restart=sums,
         trained_after_restart=trained,
+        on_mesh=[OnMesh(Trained(1.5001, SUMS), (rank // 2,)) for rank in ranks],
+        scratch=[SCRATCH] * count,
+        kernel=[Kernel(True, "abc")] * count,
+        traced=[True] * count,
+        waiting=Waiting([True] * (count - 1), [0.01] * (count - 1), sums),
+        bucket="gs://bucket/run",
+        stored=Stored([SUMS] * count, [SUMS] * count, True),
+        from_snapshot=[SUMS] * count,
+        exit_s=20,
+        exit=Release([[]] * count, 3),
+        handled_sigterm=[True] * count,
+        unknown_flag=replace(FAILURE, evidence="ERROR: Unknown command line flag 'tpu_ray_no_such_flag'"),
+        resized=[[2 * shape.hosts * (shape.hosts + 1)] * shape.hosts, sums],
         isolated=[RuntimeFacts(200, 0, [0, 1, 2, 3], 4, [0])] * count,
     )
 
@@ -116,6 +136,31 @@ WRONG = [
     ("libtpu_port", variables(TPU_PROCESS_ADDRESSES="a:9000,b:9000"), "host 2"),
     ("holder", host_2("holders", []), "no holder"),
     ("holder", host_2("holders", [STRANGER]), "pid 7"),
+    ("mesh", host_2("on_mesh", trained=Trained(1.6, SUMS)), "host 2: loss 1.6 with a tensor axis"),
+    ("mesh", host_2("on_mesh", rows=(0, 1)), "only a part of their rows"),
+    ("mesh", {"on_mesh": FAILURE}, "no topology"),
+    ("kernels", host_2("kernel", is_right=False), "host 2: the result is wrong"),
+    ("kernels", host_2("kernel", fingerprint="abd"), "host 2: the result is right, the program abd"),
+    ("flags", {"unknown_flag": [16] * 4}, "the devices started"),
+    ("flags", {"unknown_flag": FAILURE}, "not named"),
+    ("profiler", host_2("traced", False), "host 2: the trace has no TPU"),
+    ("waiting_host", {"waiting": Waiting([True, False, True], [0, 0, 0], [40] * 4)}, "host 1: it was not seen"),
+    (
+        "waiting_host",
+        {"waiting": Waiting([True] * 3, [0, 0, 1], [40] * 4)},
+        "host 2: it was seen to wait, and used 100",
+    ),
+    ("waiting_host", {"waiting": Waiting([True] * 3, [0] * 3, [39] * 4)}, "the sum is 39"),
+    ("memory_in_use", host_2("scratch", SCRATCH | {"bytes_in_use": 29}), "host 2"),
+    ("snapshot", host_2("from_snapshot", SUMS | {"key": 5}), "host 2: checksums 9, 5"),
+    ("snapshot", host_2("from_snapshot", {}), "other shards"),
+    ("resizing", {"resized": [[40, 40], [40] * 4]}, "the sum is 40, of 12"),
+    ("resizing", {"resized": FAILURE}, "no topology"),
+    ("clean_exit", {"exit": Release([[]] * 4, 20.4)}, "it took 20 s"),
+    ("clean_exit", {"exit": Release([[], [STRANGER], [], []], 11)}, "host 1"),
+    ("bucket", {"stored": Stored([SUMS] * 4, [SUMS] * 4, False)}, "written twice"),
+    ("bucket", {"stored": Stored([SUMS] * 4, [SUMS, {}, SUMS, SUMS], True)}, "host 1: a checkpoint came back changed"),
+    ("sigterm_handler", host_2("handled_sigterm", False), "host 2: the script's handler did not run"),
     ("usable_hbm", {"memory": memory(limit=30 * GIB)}, "30.00 GiB, against 30.75 GiB"),
     ("usable_hbm", {"memory": memory(limit=64 * GIB)}, "64.00 GiB"),
     ("memory_in_use", {"memory": memory(rise=0)}, "rose by 0 B"),
@@ -152,7 +197,8 @@ def test_every_assumption_that_is_tried_can_fail():
 @pytest.mark.parametrize(
     ("changes", "left_open"),
     [
-        ({"framework": "torch_xla"}, {"multislice", "same_bits", "serialized_step"}),
+        ({"framework": "torch_xla"}, ONLY_WITH_JAX),
+        ({"bucket": None, "exit_s": 0, "unknown_flag": None}, {"bucket", "clean_exit", "flags"}),
         ({"started": FAILURE}, {"devices", "whole_slice", "process_index", "multislice", "holder"}),
         ({"notices": [None] * 4, "network": None, "death": None}, {"notice_keys", "open_ports", "dead_peer"}),
         ({"metrics": [None] * 4, "memory": memory(limit=None)}, {"metrics_port", "usable_hbm"}),
@@ -190,16 +236,17 @@ def test_one_that_does_not_hold_fails_the_run_and_is_on_one_screen_and_in_the_re
     from tpu_ray.tracking.terminal import Terminal
 
     seen = replace(as_assumed("v4-4096"), sums_after_restart=FAILURE, listening=[[8471], []] * 512)
-    monkeypatch.setattr(stage, "look_at_hosts", lambda controller: seen)
+    monkeypatch.setattr(stage, "look_at_hosts", lambda controller, bucket: seen)
     monkeypatch.setattr(stage, "try_runtimes", lambda controller, seen: None)
     observer = TerminalObserver(Terminal(screen := io.StringIO()), folder := RunFolder(tmp_path))
     job = SimpleNamespace(
         controller=None, say=observer.status, observer=observer, record=SimpleNamespace(folder=folder), folder=tmp_path
     )
+    job.prepared = SimpleNamespace(lineage=SimpleNamespace(checkpoint_dir="gs://bucket/run"))
     with pytest.raises(GangError, match="2 of tpu_ray's assumptions do not hold"):
         stage.assumptions(job)
     assert re.search(r"^restart +does not hold +topology_unavailable on host 2", screen.getvalue(), re.M)
-    assert len(screen.getvalue().splitlines()) < 32
+    assert len(screen.getvalue().splitlines()) < SCREEN_ROWS
     assert "emulated, so" not in screen.getvalue()
     record = json.loads((tmp_path / "assumptions.json").read_text())
     assert record["failures"] == {"sums_after_restart": FAILURE.to_json()}

@@ -9,6 +9,7 @@ from tpu_ray.diagnosis.memory_report import MemoryReport
 from tpu_ray.slices.inventory import TpuNode
 from tpu_ray.slices.shape import SliceShape
 
+UNKNOWN_FLAG = "tpu_ray_no_such_flag"
 T = TypeVar("T")
 Trial: TypeAlias = T | Diagnosis | None
 """Its result, or how it failed, or None if it was not reached."""
@@ -32,6 +33,41 @@ class Trained:
 
     loss: float
     checksums: dict[str, int]
+
+
+@dataclass(frozen=True)
+class OnMesh:
+    """One host's result of the same steps on a mesh with a tensor axis."""
+
+    trained: Trained
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One host's result of a Pallas kernel whose source lies in that host's own folder."""
+
+    is_right: bool
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """What the hosts that waited in a collective for the last one looked like, and what came of it."""
+
+    seen_waiting: list[bool]
+    cpu_shares: list[float]
+    sums: list[int]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What came back from a bucket."""
+
+    saved: list[dict[str, int]]
+    restored: list[dict[str, int]]
+    file_is_whole: bool
+    """One that was written twice has its second content, and is listed with that size."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +102,9 @@ class Seen:
     """None where there is no metadata server."""
     network: list[Diagnosis] | None
     """None if the check was skipped."""
+    bucket: str | None = None
+    """A gs:// folder below which the trials may write."""
+    exit_s: float = 0
     started: Trial[list[RuntimeFacts]] = None
     sums: Trial[list[int]] = None
     holders: Trial[list[list[Holder]]] = None
@@ -74,8 +113,23 @@ class Seen:
     metrics: Trial[list[list[tuple[int | None, int | None]] | None]] = None
     """None for a host without tpu-info."""
     trained: Trial[list[Trained]] = None
+    on_mesh: Trial[list[OnMesh]] = None
+    scratch: Trial[list[dict[str, int]]] = None
+    """What a device says of its memory while it has a program with temporaries."""
+    kernel: Trial[list[Kernel]] = None
+    traced: Trial[list[bool]] = None
+    """Whether the trace has a TPU's timeline."""
+    waiting: Trial[Waiting] = None
+    stored: Trial[Stored] = None
     death: Trial[Death] = None
     release: Trial[Release] = None
     sums_after_restart: Trial[list[int]] = None
     trained_after_restart: Trial[list[Trained]] = None
+    from_snapshot: Trial[list[dict[str, int]]] = None
+    exit: Trial[Release] = None
+    handled_sigterm: Trial[list[bool]] = None
+    unknown_flag: Trial[list[int]] = None
+    """It is meant to fail."""
+    resized: Trial[list[list[int]]] = None
+    """The sums with one slice fewer, and then with all again."""
     isolated: Trial[list[RuntimeFacts]] = None

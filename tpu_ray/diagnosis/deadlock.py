@@ -9,7 +9,7 @@ from tpu_ray.core.text import name_hosts
 from tpu_ray.diagnosis.stall import describe_hosts, in_collective, is_in_framework, users_frame
 
 # A runtime that waits still wakes now and then.
-_IDLE_SHARE = 0.05
+IDLE_SHARE = 0.05
 _JAX_CALL = re.compile(r"\b(?:jnp|jax)\.")
 
 
@@ -21,7 +21,7 @@ def has_finished(view: HostView) -> bool:
 def is_abandoned(views: Sequence[HostView]) -> bool:
     """Some have finished, and none of the others does anything but wait."""
     waiting = list(filter(_is_unfinished, views))
-    return any(map(has_finished, views)) and bool(waiting) and all(map(_waits_for_peers, waiting))
+    return any(map(has_finished, views)) and bool(waiting) and all(map(waits_for_peers, waiting))
 
 
 def stands_still(before: Sequence[HostView], now: Sequence[HostView], seconds: float) -> bool:
@@ -31,7 +31,7 @@ def stands_still(before: Sequence[HostView], now: Sequence[HostView], seconds: f
         if not (then.stack and view.stack) or (then.progress, then.idle) != (view.progress, view.idle):
             return False
         is_elsewhere = (then.stack.frames, then.stack.children) != (view.stack.frames, view.stack.children)
-        if is_elsewhere or view.stack.cpu_s - then.stack.cpu_s > _IDLE_SHARE * seconds:
+        if is_elsewhere or view.stack.cpu_s - then.stack.cpu_s > IDLE_SHARE * seconds:
             return False
     return True
 
@@ -81,7 +81,7 @@ def _is_unfinished(view: HostView) -> bool:
     return not (view.idle and has_finished(view))
 
 
-def _waits_for_peers(view: HostView) -> bool:
+def waits_for_peers(view: HostView) -> bool:
     if view.progress.isolated or view.progress.phase or not view.stack or view.stack.stopped:
         return False
     known = view.stack.inside.awaits_peers

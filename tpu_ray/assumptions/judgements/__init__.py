@@ -1,6 +1,6 @@
 """A function for each assumption, and a module for each heading, under their names in docs/assumptions.md."""
 
-from tpu_ray.assumptions.judgements import hosts, memory, recovery, runtimes
+from tpu_ray.assumptions.judgements import hosts, memory, programs, recovery, runtimes
 
 JUDGEMENTS = (
     hosts.identity,
@@ -20,6 +20,11 @@ JUDGEMENTS = (
     runtimes.libtpu_port,
     runtimes.holder,
     runtimes.torch_launch,
+    programs.mesh,
+    programs.kernels,
+    programs.flags,
+    programs.profiler,
+    programs.waiting_host,
     memory.usable_hbm,
     memory.memory_in_use,
     memory.metrics_port,
@@ -28,6 +33,11 @@ JUDGEMENTS = (
     recovery.chips_released,
     recovery.restart,
     recovery.serialized_step,
+    recovery.snapshot,
+    recovery.resizing,
+    recovery.clean_exit,
+    recovery.bucket,
+    recovery.sigterm_handler,
     recovery.notice_keys,
     recovery.preemption,
 )

@@ -1,7 +1,10 @@
 """What a device tells of its memory."""
 
+import math
+
 from tpu_ray.assumptions.seen import Seen
 from tpu_ray.assumptions.verdict import needs_libtpu, not_checked_if, on_every_host, result_of
+from tpu_ray.core.messages import DeviceMemory
 from tpu_ray.core.text import size
 from tpu_ray.diagnosis.memory_report import by_host
 
@@ -21,12 +24,24 @@ def usable_hbm(seen: Seen) -> str:
     )
 
 
+def _in_arrays(reading: DeviceMemory) -> int:
+    return (reading.bytes_used or 0) - (reading.bytes_reserved or 0)
+
+
+def _counts_scratch_apart(stats: dict[str, int]) -> bool:
+    """If in use included what is reserved, their sum would leave less than is free."""
+    taken = stats.get("bytes_in_use", 0) + stats.get("bytes_reserved", 0)
+    return taken + stats.get("largest_free_block_bytes", 0) <= stats.get("bytes_limit", math.inf)
+
+
 def memory_in_use(seen: Seen) -> str:
     probe = result_of(seen.memory).probe
     needs_libtpu(seen)
     assert probe is not None
+    if seen.scratch is not None:
+        on_every_host(result_of(seen.scratch), lambda _, stats: _counts_scratch_apart(stats), str)
     rises = [
-        min((after.bytes_used or 0) - (before.bytes_used or 0) for before, after in zip(*own, strict=True))
+        min(_in_arrays(after) - _in_arrays(before) for before, after in zip(*own, strict=True))
         for own in zip(by_host(probe.before).values(), by_host(probe.during).values(), strict=True)
     ]
     return on_every_host(

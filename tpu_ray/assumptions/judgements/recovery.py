@@ -53,6 +53,57 @@ def serialized_step(seen: Seen) -> str:
     return on_every_host(again, lambda rank, trained: trained == first[rank], _show_trained)
 
 
+def snapshot(seen: Seen) -> str:
+    needs_jax(seen)
+    again, first = result_of(seen.from_snapshot), result_of(seen.on_mesh, its_own=False)
+    return on_every_host(
+        again,
+        lambda rank, checksums: checksums == first[rank].trained.checksums,
+        lambda checksums: (
+            f"checksums {', '.join(map(str, checksums.values()))}" if checksums else "it has other shards"
+        ),
+    )
+
+
+def resizing(seen: Seen) -> str:
+    not_checked_if(seen.num_slices == 1, "one slice: use num_slices=2")
+    return "; ".join(f"on {len(sums)} hosts {sum_is_right(sums, seen)}" for sums in result_of(seen.resized))
+
+
+def clean_exit(seen: Seen) -> str:
+    not_checked_if(not seen.exit_s, "the timeout exit_s is 0")
+    ended = result_of(seen.exit)
+    if ended.seconds >= seen.exit_s:
+        raise DoesNotHold(f"it took {ended.seconds:.0f} s")
+    needs_libtpu(seen)
+    return on_every_host(
+        ended.holders,
+        lambda _, found: not found,
+        lambda found: f"after {ended.seconds:.1f} s, {found[0] if found else 'the chips were free'}",
+    )
+
+
+def bucket(seen: Seen) -> str:
+    not_checked_if(not seen.bucket, "no bucket: give a gs:// folder for checkpoints")
+    needs_jax(seen)
+    stored = result_of(seen.stored)
+    if not stored.file_is_whole:
+        raise DoesNotHold("a file that was written twice came back with another content or size")
+    return on_every_host(
+        [restored == saved for saved, restored in zip(stored.saved, stored.restored, strict=True)],
+        lambda _, is_same: is_same,
+        lambda is_same: f"a checkpoint came back {'as it was saved' if is_same else 'changed'}",
+    )
+
+
+def sigterm_handler(seen: Seen) -> str:
+    needs_jax(seen)
+    hosts = result_of(seen.handled_sigterm)
+    on_every_host(hosts, lambda _, ran: ran, lambda _: "the script's handler did not run")
+    needs_libtpu(seen)
+    return "the script's handler ran"
+
+
 def notice_keys(seen: Seen) -> str:
     not_checked_if(
         all(values is None for values in seen.notices), "no metadata server is asked, as on GKE and the emulator"
