@@ -10,6 +10,7 @@ import pytest
 import tpu_ray
 from tests.failures import failure_of
 from tests.standins.numpy_framework import DEVICE_BYTES
+from tests.standins.thread_hosts import sleep
 from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import STEPS, Linear, assert_same_training, rank, saved_steps, train
 from tpu_ray.core.errors import InputError
@@ -100,6 +101,16 @@ def test_a_host_that_differs_is_named_and_nothing_of_it_is_saved(tmp_path, quirk
         found = failure_of(train, pod, Quirky, {"quirk": quirk}, checkpoint_dir=tmp_path, checkpoint_every=6)
     assert (found.cause, found.hosts, pod.restarts, saved_steps(tmp_path)) == (cause, [1], [], [])
     assert evidence in found.evidence
+
+
+def test_a_long_check_of_the_state_is_not_a_slow_step(undisturbed, tmp_path):
+    with ThreadPod(slow_phase_s=120) as pod:
+        # Before step 1, and at a save. Each takes longer than a step may there.
+        for visit in (1, 3):
+            pod.at("checksums", 1, lambda runtime: sleep(50), visit)
+        assert_same_training(undisturbed, train(pod, checkpoint_dir=tmp_path), pod)
+    assert (pod.restarts, pod.seen.warnings) == ([], [])
+    assert pod.clock.now() >= 100
 
 
 def test_shapes_may_change_on_all_hosts_together(pod):

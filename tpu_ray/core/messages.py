@@ -51,6 +51,7 @@ class Phase(StrEnum):
     COMPILING = "compiling"
     SAVING = "saving"
     LOADING = "loading"
+    CHECKING = "checking its state"
 
 
 @dataclass(frozen=True)

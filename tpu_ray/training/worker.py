@@ -239,7 +239,8 @@ class TrainWorker:
         return self._engine.dispatch("evaluate", self._batch("evaluate", index))()
 
     def checksums(self) -> StateCheck:
-        return StateCheck(self._engine.checksums(), frozenset(self._engine.non_finite()))
+        with self._progress.phase(Phase.CHECKING):
+            return StateCheck(self._engine.checksums(), frozenset(self._engine.non_finite()))
 
     def read_block(self, name: str, index: int, max_bytes: int) -> Block:
         """An array's blocks are read in order, from a copy on the host that lasts until the last."""
