@@ -40,11 +40,14 @@ def _norm(inputs: Tensor, scale: Tensor) -> Tensor:
     return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + _NORM_EPSILON) * scale).to(inputs.dtype)
 
 
-def _rotate(heads: Tensor, base: float) -> Tensor:
+def _angles(length: int, config: ModelConfig) -> Tensor:
+    half = config.head_width // 2
+    frequencies: Tensor = config.rope_base ** (-torch.arange(half) / half)
+    return torch.arange(length)[:, None, None] * frequencies
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     """Rotary position embedding, on [row, position, head, feature]."""
-    half = heads.shape[-1] // 2
-    frequencies = base ** (-torch.arange(half) / half)
-    angles = (torch.arange(heads.shape[1])[:, None, None] * frequencies).to(heads.device)
     sin, cos = angles.sin(), angles.cos()
     first, second = heads.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
@@ -103,13 +106,13 @@ class Layer(nn.Module):
         self.gate_up = _uniform(2 * config.mlp_width, config.width)
         self.mlp_out = _uniform(config.width, config.mlp_width, residual_variance)
 
-    def forward(self, stream: Tensor) -> Tensor:
+    def forward(self, stream: Tensor, angles: Tensor) -> Tensor:
         config = self.config
         kv_width = config.num_kv_heads * config.head_width
         projected = _fused(_norm(stream, self.attention_scale), self.qkv, [config.width, kv_width, kv_width])
         queries, keys, values = (part.unflatten(-1, (-1, config.head_width)) for part in projected)
-        grouped = _rotate(queries, config.rope_base).unflatten(2, (config.num_kv_heads, -1))
-        attended = _in_blocks(_attend, config.attention_block, [grouped], _rotate(keys, config.rope_base), values)
+        grouped = _rotate(queries, angles).unflatten(2, (config.num_kv_heads, -1))
+        attended = _in_blocks(_attend, config.attention_block, [grouped], _rotate(keys, angles), values)
         stream = stream + _dense(attended.flatten(2), self.attention_out)
 
         gate, up = _fused(_norm(stream, self.mlp_scale), self.gate_up, [config.mlp_width] * 2)
@@ -133,6 +136,7 @@ class Transformer(nn.Module):
         stream = (functional.embedding(tokens, self.embedding) * config.width**0.5).to(
             getattr(torch, config.compute_dtype)
         )
+        angles = _angles(tokens.shape[1], config).to(stream.device)  # One transfer for all the layers.
         for layer in self.layers:
-            stream = _recomputed(layer, stream) if config.remat else layer(stream)
+            stream = _recomputed(layer, stream, angles) if config.remat else layer(stream, angles)
         return _in_blocks(_losses, config.loss_block, [_norm(stream, self.final_scale), targets], self.output)
