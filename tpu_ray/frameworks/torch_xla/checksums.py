@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from tpu_ray.frameworks.torch_xla.state import HostCopy, TensorAt
 
 MODULUS = 2**32
+ODD = np.uint32(2654435761)
 
-_ODD = np.uint32(2654435761)
 _WORDS = {1: torch.uint8, 2: torch.uint16}
 
 
-def _weights(positions: slice, axis: int) -> NDArray[np.uint32]:
+def axis_weights(positions: slice, axis: int) -> NDArray[np.uint32]:
     """Odd, so that they lose no bit, and scrambled, so that moving a value changes the sum."""
-    mixed = (np.arange(positions.start, positions.stop, dtype=np.uint32) * np.uint32(64) + np.uint32(axis + 1)) * _ODD
-    weights: NDArray[np.uint32] = (mixed ^ (mixed >> 15)) * _ODD | np.uint32(1)
+    mixed = (np.arange(positions.start, positions.stop, dtype=np.uint32) * np.uint32(64) + np.uint32(axis + 1)) * ODD
+    weights: NDArray[np.uint32] = (mixed ^ (mixed >> 15)) * ODD | np.uint32(1)
     return weights
 
 
@@ -31,7 +31,7 @@ def checksum(copy: HostCopy) -> int:
             words = words.astype(np.uint32, copy=False).reshape(*part.shape, -1)
             summed = words ^ (words >> 16)
             for axis, positions in enumerate((*index, slice(0, words.shape[-1]))):
-                summed = np.einsum("i,i...->...", _weights(positions, axis), summed)
+                summed = np.einsum("i,i...->...", axis_weights(positions, axis), summed)
             total += int(summed)
     return total % MODULUS
 

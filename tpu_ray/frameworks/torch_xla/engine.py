@@ -25,9 +25,11 @@ from tpu_ray.frameworks.stored import StoredArrays
 from tpu_ray.frameworks.torch_xla import shards, stepping
 from tpu_ray.frameworks.torch_xla.checkpoint import STEPS_TAKEN, TorchCheckpointer
 from tpu_ray.frameworks.torch_xla.checksums import MODULUS, as_tensor, checksum, is_finite
+from tpu_ray.frameworks.torch_xla.device_checksums import check_on_devices
 from tpu_ray.frameworks.torch_xla.exporting import lent_on_cpu, without_process_group
 from tpu_ray.frameworks.torch_xla.hyperparameters import reset_hyperparameters
 from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
+from tpu_ray.frameworks.torch_xla.scalars import settings_as_inputs
 from tpu_ray.frameworks.torch_xla.state import (
     Contents,
     HostCopy,
@@ -149,20 +151,9 @@ class TorchEngine:
         return self._run(kind, batch)
 
     def checksums(self) -> dict[str, int]:
-        shards.settle()
-        sums, split, self._non_finite = {}, [], []
-        tensors = self._contents().tensors
-        for name, tensor in self._arrays().items():
-            copy = shards.copy_to_host(tensor)
-            sums[name] = checksum(copy.first_copies())
-            split += [name] * copy.is_split
-            if name in tensors and name not in self._unfilled and not is_finite(copy):
-                self._non_finite.append(name)
-        if split and self._slice_mesh.hosts_in_mesh > 1:
-            totals = torch.tensor([sums[name] for name in split])
-            dist.all_reduce(totals)
-            sums.update(zip(split, (totals % MODULUS).tolist(), strict=True))
-        return sums
+        checks, tensors = self._check(self._arrays()), self._contents().tensors.keys() - self._unfilled
+        self._non_finite = [name for name, (_, finite) in checks.items() if name in tensors and not finite]
+        return {name: total for name, (total, _) in checks.items()}
 
     def non_finite(self) -> list[str]:
         return self._non_finite
@@ -254,10 +245,24 @@ class TorchEngine:
                 self._placed[array.name] = array
                 self._mesh.place(contents.tensors[array.name], array.spec)
 
-    def _require_filled(self) -> None:
+    def _check(self, tensors: dict[str, torch.Tensor]) -> dict[str, tuple[int, bool]]:
+        """Each one's checksum, and whether it is finite. Those that the devices can't sum come here one by one."""
         shards.settle()
+        checks, split = check_on_devices(tensors), []
+        for name in [name for name in tensors if name not in checks]:
+            copy = shards.copy_to_host(tensors[name])
+            checks[name] = checksum(copy.first_copies()), is_finite(copy)
+            split += [name] * self._is_shared_out(copy)
+        if split:
+            totals = torch.tensor([checks[name][0] for name in split])
+            dist.all_reduce(totals)
+            checks |= {name: (int(total) % MODULUS, checks[name][1]) for name, total in zip(split, totals, strict=True)}
+        return {name: checks[name] for name in tensors}
+
+    def _require_filled(self) -> None:
         tensors, unfilled, self._unfilled = self._contents().tensors, self._unfilled, set()
-        if missing := [name for name in sorted(unfilled) if not is_finite(shards.copy_to_host(tensors[name]))]:
+        checks = self._check({name: tensors[name] for name in sorted(unfilled)})
+        if missing := [name for name, (_, finite) in checks.items() if not finite]:
             raise InputError(f"`init` left {missing[0]} on the meta device, and no warm_start has given it values.")
 
     def _run(self, kind: str, batch: Any) -> Callable[[], dict[str, float]]:
@@ -286,7 +291,7 @@ class TorchEngine:
             slice_mesh.average([tensor.grad for tensor in trained if tensor.grad is not None])
 
         averaging = stepping.after_each_backward(average_gradients)
-        with stepping.settings_as_inputs(state), averaging if joined and not slice_mesh.spans_slice else nullcontext():
+        with settings_as_inputs(state), averaging if joined and not slice_mesh.spans_slice else nullcontext():
             result = self._workload.step(state, tensors)
         # No checkpoint has them, and keeping them would make them outputs of the program.
         for tensor in trained:

@@ -1,19 +1,16 @@
 """What makes a plain PyTorch step run as one unchanging program, with the same result on every host."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-import torch_xla
 import torch_xla.core.xla_model as xm
 
 from tpu_ray.frameworks.batches import flat_metrics
 from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
-from tpu_ray.frameworks.torch_xla.state import State, optimizers, submodules
-
-_XLA = torch_xla._XLAC
+from tpu_ray.frameworks.torch_xla.state import State, submodules
 
 
 def seed_step(slice_mesh: SliceMesh, seed: int, step: int, stream: int) -> None:
@@ -24,27 +21,6 @@ def seed_step(slice_mesh: SliceMesh, seed: int, step: int, stream: int) -> None:
     on_host, *on_devices = np.random.SeedSequence((seed % 2**64, step, stream)).generate_state(2 + host).tolist()
     torch.default_generator.manual_seed(on_host)
     xm.set_rng_state(on_devices[host])
-
-
-@contextmanager
-def settings_as_inputs(state: State) -> Iterator[None]:
-    """Makes each number in an optimizer's update an input of the program.
-
-    torch_xla builds a 0 or a 1 into it, and merges equal numbers. So it would compile again when the learning rate
-    is 0, or when Adam's bias correction reaches 1, hundreds of steps in.
-    """
-    before = _XLA._get_xla_handle_special_scalars(), _XLA._get_xla_enable_device_data_cache()
-
-    def fold_numbers(special: bool, equal: bool) -> None:
-        _XLA._set_xla_handle_special_scalars(special)
-        _XLA._set_xla_enable_device_data_cache(equal)
-
-    with ExitStack() as hooks:
-        hooks.callback(fold_numbers, *before)
-        for optimizer in optimizers(state):
-            hooks.enter_context(optimizer.register_step_pre_hook(lambda *_: fold_numbers(False, False)))
-            hooks.enter_context(optimizer.register_step_post_hook(lambda *_: fold_numbers(*before)))
-        yield
 
 
 @contextmanager
