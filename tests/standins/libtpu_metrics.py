@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
+from tpu_info.metrics import MetricName
 from tpu_info.proto import tpu_metric_service_pb2 as messages
 from tpu_info.proto import tpu_metric_service_pb2_grpc as service
 
-USED = "tpu.runtime.hbm.memory.usage.bytes"
-TOTAL = "tpu.runtime.hbm.memory.total.bytes"
-DUTY_CYCLE = "tpu.runtime.tensorcore.dutycycle.percent"
+USED = MetricName.MEMORY_USAGE.value
+TOTAL = MetricName.TOTAL_MEMORY.value
+DUTY_CYCLE = MetricName.DUTY_CYCLE_PCT.value
 HANGS = object()
 
 
@@ -28,7 +29,7 @@ class _Metrics(service.RuntimeMetricServiceServicer):
             metric = response.metric.metrics.add()
             metric.attribute.value.int_attr = device_id
             if value is not None:
-                metric.gauge.as_int = value
+                setattr(metric.gauge, "as_double" if request.metric_name == DUTY_CYCLE else "as_int", value)
         return response
 
 

@@ -11,8 +11,10 @@ TOTALS = {4: 100, 5: 200}
 
 
 def test_readings_are_those_that_tpu_info_shows(monkeypatch):
-    with metrics_service({USED: {5: 7, 4: 0}, TOTAL: TOTALS, DUTY_CYCLE: {4: 0, 5: 0}}) as port:
-        shown = [(each.memory_usage, each.total_memory) for each in get_chip_usage(TpuChip.V4, f"127.0.0.1:{port}")]
+    with metrics_service({USED: {5: 7, 4: 0}, TOTAL: TOTALS, DUTY_CYCLE: {4: 12.5, 5: 0.0}}) as port:
+        usage = get_chip_usage(TpuChip.V4, f"127.0.0.1:{port}")
+        assert [each.duty_cycle_pct for each in usage] == [12.5, 0]
+        shown = [(each.memory_usage, each.total_memory) for each in usage]
         monkeypatch.setenv("TPU_RUNTIME_METRICS_PORTS", f"{port},{port}")
         assert read_hbm(2) == shown == [(0, 100), (7, 200)]
 
