@@ -1,11 +1,14 @@
 """The real torch_xla, in bare processes on CPU devices."""
 
 import ctypes
+import io
 import os
 import pickle
 import subprocess
 import sys
+import traceback
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,12 +17,15 @@ import numpy as np
 import pytest
 
 from tests.standins.libtpu_metrics import TOTAL, USED, metrics_service
+from tests.standins.metadata import fake_metadata, gce_values
 from tests.standins.torch_runtime import forking_torch_xla
 from tests.waiting import wait_until
 from tpu_ray import frameworks
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.messages import Devices, Phase, Warned
 from tpu_ray.diagnosis.agreement import diagnose_devices
+from tpu_ray.diagnosis.explain import explain
+from tpu_ray.diagnosis.signatures import recognise
 from tpu_ray.frameworks.protocol import RuntimeConfig
 from tpu_ray.frameworks.torch_xla.framework import TorchXla
 from tpu_ray.runtime import serialization
@@ -257,6 +263,8 @@ def test_emulated_threads_of_launch_have_collectives(run, make):
             own = torch.arange(4.0).to("xla") + xm.runtime.global_ordinal()
             with pytest.raises(RuntimeError, match="unsupported_call"):
                 xm.all_to_all(own, 0, 0, 4)
+            with pytest.raises(RuntimeError, match="unsupported_call"):
+                xm.send(own, 1)
             in_one_graph = torch_xla.compile(xm.all_reduce, full_graph=True)
             results = (
                 in_one_graph("max", own[:1], groups=[[0, 1], [2, 3]]),
@@ -269,6 +277,87 @@ def test_emulated_threads_of_launch_have_collectives(run, make):
         return pjrt._run_thread_per_device(0, 1, collectives, pjrt.initialize_multiprocess)
 
     assert run(launch_threads) == {i: [[i | 1], [0, 1, 2, 3], [3 + 2 * i]] for i in range(4)}
+
+
+def test_emulated_collectives_refuse_what_torch_xlas_own_do(run, make):
+    def refusals(emulated):
+        import torch
+        import torch_xla.core.xla_model as xm
+        from torch_xla._internal import pjrt
+
+        def mistakes():
+            own, raised = torch.arange(6.0).to("xla"), []
+            for mistake in (
+                lambda: xm.all_gather(own[0]),
+                lambda: xm.all_gather([own, own]),
+                lambda: xm.all_reduce("sum", own, group=[[0, 1], [2, 3]]),
+                lambda: xm.reduce_scatter("sum", own, 1.0, 0, 4),
+            ):
+                with pytest.raises((IndexError, RuntimeError, TypeError)) as caught:
+                    mistake()
+                raised.append(caught.type)
+            return raised
+
+        if emulated:
+            make(UNLINKED)[0].start_on_import(when_imported)
+        return pjrt._run_thread_per_device(0, 1, mistakes, pjrt.initialize_multiprocess)
+
+    assert run(partial(refusals, True)) == run(partial(refusals, False))
+
+
+@pytest.fixture(scope="module")
+def on_gce(run):
+    """Runs a function of torch_xla's `tpu` module as on host 2 of a GCE slice, with no variable to tell it so."""
+
+    def on_gce(function, name="v4-32", old_endpoints=False):
+        def as_on_a_vm():
+            from torch_xla._internal import tpu
+
+            tpu._GCE_METADATA_ROOT_URL, os.environ["no_proxy"] = f"http://{address}/computeMetadata/v1", "*"
+            del os.environ["TPU_SKIP_MDS_QUERY"]
+            return function(tpu)
+
+        shape = resolve_slice(name)
+        hosts = [f"w-{index}" for index in range(shape.hosts)]
+        with fake_metadata(gce_values(shape, min(2, shape.hosts - 1), hosts, old_endpoints)) as server:
+            address = server.address
+            return run(as_on_a_vm)
+
+    return on_gce
+
+
+@pytest.mark.parametrize(("name", "hosts"), [("v4-32", ["w-0", "w-1", "w-2", "w-3"]), ("v4-8", ["localhost"])])
+def test_launch_is_set_up_alike_from_both_of_gces_lists_of_endpoints(on_gce, make, name, hosts):
+    def set_up(start, tpu):
+        import torch_xla.runtime as xr
+
+        framework = make(replace(ON_A_POD if start != "start" else ALONE, emulated=False))[0]
+        if start:
+            getattr(framework, start)(*[when_imported] * (start != "start"))
+        before = dict(os.environ)
+        tpu.TpuPlugin().configure_multiprocess(1, 4)
+        added = dict(os.environ.items() - before.items())
+        if not xr.is_spmd():
+            assert tpu.discover_master_worker_ip() == hosts[min(2, len(hosts) - 1)]
+        return added, tpu.num_tpu_workers(), "TPU_SKIP_MDS_QUERY" in os.environ
+
+    expected = on_gce(partial(set_up, None), name, old_endpoints=True)
+    assert expected[0]["TPU_PROCESS_ADDRESSES"].split(",")[::4] == [f"{host}:8476" for host in hosts]
+    assert on_gce(partial(set_up, "start_in_child"), name, old_endpoints=True) == expected
+    for start in ("start_in_child", "start_on_import", "start"):
+        assert on_gce(partial(set_up, start), name) == expected
+
+
+def test_what_torch_xla_raises_on_the_newer_list_by_itself_is_explained(on_gce):
+    def fail(tpu):
+        with pytest.raises(IndexError) as caught:
+            tpu.configure_topology(0, 4)
+        return "".join(traceback.format_exception(caught.value))
+
+    text = on_gce(fail)
+    [found] = explain(io.BytesIO(text.encode()))
+    assert found.cause == recognise(text).cause == "bad_environment"
+    assert "tpu-ray exec" in found.fix
 
 
 @pytest.mark.parametrize("cleared", [True, False])

@@ -142,6 +142,14 @@ SIGNATURES = (
     ),
     Signature(
         Cause.BAD_ENVIRONMENT,
+        Role.CAUSE,
+        "torch_xla can't read this VM's list of workers, which has bare host names.",
+        ["torch_xla/_internal/tpu.py ... in get_worker_ips ... IndexError: list index out of range"],
+        fix="Run the script with `tpu-ray exec`, which reads both forms of worker-network-endpoints. Or set "
+        "`TPU_SKIP_MDS_QUERY=1` with `TPU_WORKER_HOSTNAMES` and the slice's other `TPU_*` variables.",
+    ),
+    Signature(
+        Cause.BAD_ENVIRONMENT,
         Role.SYMPTOM,
         "The metadata server, which tells a host who it is, can't be reached.",
         [

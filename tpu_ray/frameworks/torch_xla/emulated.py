@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import reduce, wraps
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -78,11 +79,20 @@ class _Replicas:
         )
 
     def all_gather(
-        self, value: Tensors, dim: int = 0, groups: Groups = None, output: Tensors | None = None, *_: Any, **__: Any
+        self,
+        value: Tensors,
+        dim: int = 0,
+        groups: Groups = None,
+        output: Tensors | None = None,
+        pin_layout: bool = True,
+        *_: Any,
+        **__: Any,
     ) -> Tensors:
-        return self._exchange(
-            "all_gather", value, groups, output, lambda parts, _: torch.cat(torch.atleast_1d(parts), dim)
-        )
+        if pin_layout and not isinstance(value, torch.Tensor):
+            raise RuntimeError("torch_xla gathers a list of tensors only with pin_layout=False.")
+        if any(not own.ndim for own in _listed(value)):
+            raise IndexError("torch_xla can't gather a tensor that has no dimensions. Give it one, with reshape(1).")
+        return self._exchange("all_gather", value, groups, output, lambda parts, _: torch.cat(parts, dim))
 
     def reduce_scatter(
         self,
@@ -96,6 +106,9 @@ class _Replicas:
         *_: Any,
         **__: Any,
     ) -> Tensors:
+        if odd := [own.shape[scatter_dim] for own in _listed(input) if own.shape[scatter_dim] % shard_count]:
+            raise RuntimeError(f"torch_xla can't scatter a length of {odd[0]} in {shard_count} equal parts.")
+
         def own_part(parts: list[torch.Tensor], place: int) -> torch.Tensor:
             return _reduced(reduce_type, parts, scale).chunk(shard_count, scatter_dim)[place]
 
@@ -213,7 +226,7 @@ def link_replicas(config: RuntimeConfig, joining: Callable[[], AbstractContextMa
         from torch.testing._internal.distributed import multi_threaded_pg
 
         initialize(local_rank, local_world_size)
-        # A default process group for each thread, which is what torch_xla does on v2 and v3.
+        # A default process group for each thread, as torch_xla's pjrt_backend gives on v2 and v3.
         multi_threaded_pg._install_threaded_pg()
         c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
         with joining():
@@ -227,6 +240,8 @@ def link_replicas(config: RuntimeConfig, joining: Callable[[], AbstractContextMa
 
         @wraps(original)
         def collective(*args: Any, **kwargs: Any) -> Any:
+            if started:
+                signature(original).bind(*args, **kwargs)  # Ours pass over the arguments that they have no use for.
             if started and not hasattr(_Replicas, name):
                 summary = f"xm.{name} can't run under `launch` in the emulator"
                 raise GangError(Diagnosis(Cause.UNSUPPORTED_CALL, summary, "Run this script on a TPU."))
@@ -235,6 +250,6 @@ def link_replicas(config: RuntimeConfig, joining: Callable[[], AbstractContextMa
         setattr(xm, name, collective)
 
     pjrt.initialize_multiprocess = initialize_with_threads
-    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute"):
+    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute", "send", "recv"):
         divert(name)
     return lambda: started[0].finish() if started else None

@@ -57,8 +57,10 @@ class TorchXla:
             import torch_xla.runtime as xr
 
             from tpu_ray.frameworks.torch_xla.compiles import watch_compiles
+            from tpu_ray.frameworks.torch_xla.endpoints import accept_bare_endpoints
             from tpu_ray.frameworks.torch_xla.group import join_hosts
             from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
+        accept_bare_endpoints()
         # An isolated host leaves the default process group to the user, for whatever its stages send each other.
         if not self._config.isolated:
             with self._phases.phase(Phase.JOINING):

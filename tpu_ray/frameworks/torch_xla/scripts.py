@@ -50,9 +50,11 @@ class ScriptWatch:
     def _watch_torch_xla(self, torch_xla: ModuleType) -> None:
         from torch_xla._internal import pjrt
 
+        from tpu_ray.frameworks.torch_xla.endpoints import accept_bare_endpoints
         from tpu_ray.frameworks.torch_xla.without_jax import leave_jax_alone
 
         leave_jax_alone()
+        accept_bare_endpoints()
         self._watch_launch(pjrt)
         if self._config.emulated:
             from tpu_ray.frameworks.torch_xla.emulated import link_replicas
