@@ -47,9 +47,11 @@ def check_on_devices(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int
     on_every_device = native.OpSharding([], [], [], int(xs.ShardingType.REPLICATED))
     for name, tensor in tensors.items():
         if tensor.device.type == "xla" and tensor.dtype in _DTYPES and tensor.numel():
-            results[name] = _CHECK(tensor, dtype=tensor.dtype)
-            native._xla_mark_sharding(results[name], on_every_device)
+            result = _CHECK(tensor, dtype=tensor.dtype)
+            native._xla_mark_sharding(result, on_every_device)
             # One at a time, so that tensors of a kind share a small program, however deep the model is.
-            native._xla_sync_multi([results[name]], [], wait=False)
-    fetched = (result.tolist() for result in native._xla_get_cpu_tensors(list(results.values())))
-    return {name: (total % MODULUS, bool(finite)) for name, (total, finite) in zip(results, fetched, strict=True)}
+            # Each is waited for: the CPU's devices deadlock when many programs with collectives are under way.
+            native._xla_sync_multi([result], [], wait=True)
+            total, finite = result.cpu().tolist()
+            results[name] = total % MODULUS, bool(finite)
+    return results
