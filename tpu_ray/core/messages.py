@@ -53,6 +53,7 @@ class Phase(StrEnum):
     COMPILING = "compiling"
     SAVING = "saving"
     LOADING = "loading"
+    CHECKING = "checking its state"
 
 
 @dataclass(frozen=True)
