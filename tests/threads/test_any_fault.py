@@ -62,6 +62,8 @@ def test_each_fault_at_each_point_is_survived_and_named(tmp_path, undisturbed, p
     name, rank = place
     if fault == "sigterm" and name in ("export", "evaluate"):
         assert pod.restarts == [("host_crashed", [1])], "A notice after the last step needs no restart."
+    elif fault == "outage" and name == "import_compiled":
+        assert (pod.restarts, pod.visits[rank, "compile"]) == ([("host_crashed", [1])], 3), "It is compiled again."
     elif fault == "stall" and name in ("write_state", "written"):
         assert ("host_stalled", []) in pod.restarts, "The stacks don't show whose thread is still writing."
     else:

@@ -29,7 +29,7 @@ from tpu_ray.slices.shape import resolve_slice
 GIB = 2**30
 CANNOT_BE_TRIED = {"preemption", "torch_launch"}
 ONLY_WITH_JAX = {
-    *("multislice", "same_bits", "serialized_step", "mesh", "kernels"),
+    *("multislice", "serialized_step", "mesh", "kernels"),
     *("flags", "profiler", "snapshot", "bucket", "sigterm_handler"),
 }
 CALM = {"instance/preempted": "FALSE", "instance/maintenance-event": "NONE"}
@@ -76,6 +76,7 @@ def as_assumed(name="v4-16"):
         sums_after_restart=sums,
         trained_after_restart=trained,
         on_mesh=[OnMesh(Trained(1.5001, SUMS), (rank // 2,)) for rank in ranks],
+        summed_apart=[[]] * count,
         scratch=[SCRATCH] * count,
         kernel=[Kernel(True, "abc")] * count,
         traced=[True] * count,
@@ -166,6 +167,7 @@ WRONG = [
     ("memory_in_use", {"memory": memory(rise=0)}, "rose by 0 B"),
     ("metrics_port", host_2("metrics", [(None, None)] * 4), "0 devices"),
     ("same_bits", host_2("trained", ODD_BITS) | host_2("trained_after_restart", ODD_BITS), "host 2"),
+    ("same_bits", host_2("summed_apart", ["torch.float32"]) | {"framework": "torch_xla"}, "float32 differently"),
     ("dead_peer", {"death": Death(3, None)}, "the call returned"),
     ("dead_peer", {"death": Death(3, replace(FAILURE, cause=Cause.HOST_CRASHED))}, "on host 2"),
     ("dead_peer", {"death": Death(2, FAILURE)}, "topology_unavailable"),

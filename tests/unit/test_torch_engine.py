@@ -268,14 +268,15 @@ def _restored(location, sharded, width=64):
     return run.engine.checksums()
 
 
-@pytest.mark.parametrize("in_bucket", [False, True])
-def test_a_checkpoint_restores_exactly_on_any_slice(whole_slice, two_hosts, tmp_path, gcs, in_bucket):
-    root = "gs://bucket/run" if in_bucket else tmp_path
+@pytest.mark.parametrize("bucket", [None, "bucket", "zonal"])
+def test_a_checkpoint_restores_exactly_on_any_slice(whole_slice, two_hosts, tmp_path, gcs, bucket):
+    root = f"gs://{bucket}/run" if bucket else tmp_path
     [saved] = whole_slice(_continued, f"{root}/large")
     assert two_hosts(_restored, f"{root}/large", True) == [saved] * 2
     saved, _ = two_hosts(_continued, f"{root}/small")
     assert whole_slice(_restored, f"{root}/small", True) == whole_slice(_restored, f"{root}/small", False) == [saved]
-    assert ("bucket/run/small/.metadata" in gcs.objects) or not in_bucket
+    assert (f"{bucket}/run/small/.metadata" in gcs.objects) or not bucket
+    assert not gcs.unfinalized
 
 
 def _continued_from_a_snapshot(sharded):

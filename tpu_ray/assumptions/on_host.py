@@ -113,6 +113,26 @@ def train(compiled: bytes | None) -> tuple[Trained, bytes | None]:
     return _train(engine, batches), engine.export_compiled() if exports else None
 
 
+def sum_on_devices() -> list[str]:
+    """Under torch_xla. Gives the types whose checksum differs from the host's. Random bits hold NaNs and denormals."""
+    import torch
+    import torch_xla
+    import torch_xla.distributed.spmd as xs
+
+    from tpu_ray.frameworks.torch_xla.checksums import checksum
+    from tpu_ray.frameworks.torch_xla.device_checksums import check_on_devices
+    from tpu_ray.frameworks.torch_xla.mesh import SliceMesh
+    from tpu_ray.frameworks.torch_xla.state import HostCopy
+
+    mesh, differing = SliceMesh(this_runtime().config.emulated).mesh, []
+    bits = torch.from_numpy(np.random.default_rng(0).integers(256, size=(8 * mesh.size(), 4 * _WIDTH), dtype=np.uint8))
+    for tensor in (bits.view(torch.float32), bits.view(torch.bfloat16)):
+        xs.mark_sharding(placed := tensor.to(torch_xla.device()), mesh, ("data", None))
+        if check_on_devices({"": placed})[""][0] != checksum(HostCopy.of_whole(tensor)):
+            differing.append(str(tensor.dtype))
+    return differing
+
+
 def train_on_mesh() -> tuple[OnMesh, dict[Shard, bytes]]:
     """Also gives this host's shards, as a snapshot has them."""
     engine, batches = _engine(_Sharded())
@@ -163,7 +183,7 @@ def run_kernel() -> Kernel:
 
     runtime, values = this_runtime(), np.arange(8 * _WIDTH, dtype=np.float32).reshape(8, _WIDTH)
     (source := runtime.code_folder / "trial_kernel.py").write_text(_KERNEL)
-    result = jax.ShapeDtypeStruct(values.shape, values.dtype)  # type: ignore[no-untyped-call]
+    result = jax.ShapeDtypeStruct(values.shape, values.dtype)
     kernel = pallas.pallas_call(runpy.run_path(str(source))["double"], result, interpret=runtime.config.emulated)
     lowered = jax.jit(kernel).lower(values)
     fingerprint = hashlib.sha256(lowered.as_text().encode()).hexdigest()[:12]

@@ -113,6 +113,8 @@ class Seen:
     metrics: Trial[list[list[tuple[int | None, int | None]] | None]] = None
     """None for a host without tpu-info."""
     trained: Trial[list[Trained]] = None
+    summed_apart: Trial[list[list[str]]] = None
+    """Under torch_xla: the types for which the devices and the host found different checksums."""
     on_mesh: Trial[list[OnMesh]] = None
     scratch: Trial[list[dict[str, int]]] = None
     """What a device says of its memory while it has a program with temporaries."""

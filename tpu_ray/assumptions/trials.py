@@ -63,7 +63,7 @@ class _Trials:
             return
         seen.holders = running(lambda: gang.hosts.probe_all(chip_holders))
         seen.sums = running(lambda: self._call(sum_of_ranks))
-        if gang.dispatcher and not gang.dispatcher.failure:
+        if gang.dispatcher and not gang.dispatcher.failure:  # Nothing that follows works without collectives.
             seen.listening = _attempt(lambda: _listening(gang, started))
             self._try_devices()
             seen.death = running(self._kill_one)
@@ -87,6 +87,8 @@ class _Trials:
             seen.kernel = running(lambda: self._call(on_host.run_kernel))
             seen.traced = running(lambda: self._call(on_host.trace_a_sum))
             seen.stored = running(self._use_bucket) if seen.bucket else None
+        else:
+            seen.summed_apart = running(lambda: self._call(on_host.sum_on_devices))
 
     def _try_restarts(self) -> None:
         seen, running = self._seen, self._while_running
@@ -110,8 +112,11 @@ class _Trials:
 
     def _while_running(self, trial: Callable[[], T]) -> Trial[T]:
         gang = self._gang
-        if (gang.dispatcher is None or gang.dispatcher.failure) and _attempt(gang.start):
-            return None
+        if gang.dispatcher is None or gang.dispatcher.failure:
+            try:
+                gang.start()
+            except GangError:
+                return None
         return _attempt(trial)
 
     def _as_script(self, function: Callable[[], T]) -> list[T]:
@@ -154,7 +159,7 @@ class _Trials:
         def look_after(seconds: float) -> tuple[float, list[HostView]]:
             time.sleep(seconds)
             answers = gang.hosts.ask_all(lambda _, actor: actor.inspect.remote())[:late]
-            return time.monotonic(), [HostView(rank, *answer, False) for rank, answer in enumerate(answers)]
+            return time.monotonic(), [HostView(rank, *answer) for rank, answer in enumerate(answers)]
 
         (began, before), (ended, after) = look_after(_ARRIVAL_S), look_after(_WATCHED_S)
         gang.hosts.probe_one(late, Path.touch, gate)

@@ -35,6 +35,7 @@ class Program:
 def run_program(program: Program, shipped: str) -> NoReturn:
     os.makedirs(working_folder := os.path.join(shipped, program.folder), exist_ok=True)
     os.chdir(working_folder)
+    os.environ["PWD"] = os.getcwd()
     sys.argv = [program.target if program.form == "file" else program.form, *program.arguments]
     runtime, main = this_runtime(), _new_main(builtins)
     if program.launch and runtime.framework:

@@ -19,7 +19,12 @@ def _show_trained(trained: Trained) -> str:
 
 
 def same_bits(seen: Seen) -> str:
-    needs_jax(seen)
+    if seen.framework == "torch_xla":
+        return on_every_host(
+            result_of(seen.summed_apart),
+            lambda _, types: not types,
+            lambda types: f"devices and host sum {' and '.join(types)} differently" if types else "the checksums agree",
+        )
     hosts = result_of(seen.trained)
     return on_every_host(hosts, lambda _, trained: trained == hosts[0], _show_trained)
 

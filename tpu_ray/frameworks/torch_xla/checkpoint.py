@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.utils._pytree import tree_map_only
 
 from tpu_ray.core.errors import newer_format
-from tpu_ray.core.files import Folder, is_remote
+from tpu_ray.core.files import Folder, cloud_options, is_remote
 from tpu_ray.frameworks.checkpointer import (
     SAVE_TIMEOUT_S,
     BackgroundSave,
@@ -121,7 +121,7 @@ class _BucketWriter(FsspecWriter):
     """Writes a checkpoint's files to Cloud Storage."""
 
     def __init__(self, location: str) -> None:
-        super().__init__(location, sync_files=False, use_listings_cache=False)
+        super().__init__(location, sync_files=False, **cloud_options())
         # A bucket has no folders, and gcsfs would try to create the bucket itself.
         self.fs.mkdir = lambda path: None  # type: ignore[method-assign]
 
@@ -184,7 +184,7 @@ def _part(tensors: Mapping[str, HostCopy], index: MetadataIndex) -> torch.Tensor
 
 
 def _reader(location: str) -> dcp.FileSystemReader:
-    return FsspecReader(location, use_listings_cache=False) if is_remote(location) else dcp.FileSystemReader(location)
+    return FsspecReader(location, **cloud_options()) if is_remote(location) else dcp.FileSystemReader(location)
 
 
 def _load(location: str, into: Mapping[str, HostCopy]) -> None:
