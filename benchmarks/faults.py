@@ -12,8 +12,6 @@ from pathlib import Path
 import psutil
 
 from benchmarks.jobs import Run, wait_for
-from tpu_ray.cluster.ray_internals import drain_node
-from tpu_ray.cluster.survey import survey
 from tpu_ray.emulator.pod import Pod
 from tpu_ray.runtime.snapshot_file import SnapshotFile
 from tpu_ray.tracking.outcome import DIAGNOSED
@@ -107,8 +105,7 @@ class Faults:
             variables = actor.environ()
             name, worker = variables["TPU_NAME"], int(variables["TPU_WORKER_ID"])
             if kind == "drain":
-                live = next(live for live in survey() if live.name == name)
-                drain_node(self._pod.address, live.members[worker].node_id)
+                next(parent for parent in actor.parents() if parent.name() == "raylet").parent().terminate()
                 runtime.wait(120)
             self._pod.replace_host(int(name[-1]) * HOSTS_PER_SLICE + worker)
         self.kinds[kind] += 1

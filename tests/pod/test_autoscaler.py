@@ -16,7 +16,7 @@ from tpu_ray.slices.shape import resolve_slice
 
 JOB = ("train.steps=6", "pipeline=train")
 # Without the autoscaler's answer, each wait would end at once.
-IMPATIENT = {"slice_join_s": 0, "slice_busy_s": 0, "autoscaler_s": 100}
+IMPATIENT = {"slice_join_s": 0, "slice_busy_s": 1, "autoscaler_s": 100}
 
 
 def group(name, max_slices=4, **changes):
@@ -51,6 +51,10 @@ def test_the_manifest_scales_from_no_slice_to_the_one_that_the_main_job_needs(us
         assert_trained(user.small_job("slice=v4-16", f"cluster={gke.address}", *JOB).finish(), hosts=2)
         assert gke.slices == {"tpu-v4-16": 1}
         assert not live_placement_groups()
+
+        with tpu_ray.reserve("v4-16", framework=None):
+            busy = user.tpu_ray("doctor", "--slice", "v4-16", "--cluster", gke.address, "--json").finish(1)
+        assert (busy.json["findings"][0]["cause"], gke.slices) == ("slice_busy", {"tpu-v4-16": 1})
 
         # A run that is short of a slice asks for one while it holds the other, and can then take it.
         with tpu_ray.reserve("v4-16", framework=None):

@@ -5,17 +5,21 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
 import tpu_ray
 from tests.failures import failure_of
 from tests.pod.pods import is_running, live_placement_groups
+from tests.unit.test_actor import LAUNCH, call, returned
 from tests.waiting import wait_until
 from tpu_ray.cluster.local import registry
 from tpu_ray.cluster.survey import survey
 from tpu_ray.deploy.connect import joined
+from tpu_ray.host.actor import HostActor
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -189,17 +193,30 @@ def test_a_runtime_killed_for_host_memory_is_told_from_a_crash():
         pytest.skip(f"needs to make a version 1 memory cgroup: {error}")
 
     def outgrow():
+        """Host 1 is in a container of its own."""
         if tpu_ray.current_host().rank == 1:
-            for name, value in (("memory.limit_in_bytes", 2**26), ("cgroup.procs", os.getpid())):
+            actor = psutil.Process().parent().ppid()
+            for name, value in (
+                ("memory.limit_in_bytes", 2**29),
+                ("cgroup.procs", actor),
+                ("cgroup.procs", os.getpid()),
+            ):
                 with open(f"{group}/{name}", "w") as file:
                     file.write(str(value))
-            return len(b"x" * 2**29)
+            return len(b"x" * 2**30)
         return None
 
+    bystander = HostActor("in another container", None, {}, {})
     try:
+        bystander.start(1, LAUNCH, [])
+        pid = returned(call(bystander, 0, os.getpid))
         with tpu_ray.reserve("v4-16", framework=None) as gang:
             found = failure_of(gang.run, outgrow)
+        os.kill(pid, signal.SIGKILL)
+        assert not wait_until(lambda: bystander._buffer.exited).out_of_memory
     finally:
+        bystander.close()
+        wait_until(lambda: not Path(group, "cgroup.procs").read_text())
         os.rmdir(group)
     assert (found.cause, found.hosts) == ("host_memory_exhausted", [1])
 

@@ -3,6 +3,7 @@
 import signal
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.failures import failure_of
@@ -156,3 +157,15 @@ def test_maintenance_that_is_called_off_brings_no_more_saves(tmp_path, announce)
         train(pod, checkpoint_dir=tmp_path, checkpoint_every=100)
     first, last = saves(pod)
     assert (first < 10, last) == (True, STEPS)
+
+
+def test_without_checkpoints_the_notice_brings_the_weights_to_the_driver(tmp_path, announce):
+    kept = []
+    with ThreadPod(stock=1) as pod:
+        pod.at("step", 1, announce, visit=3)
+        pod.at("checksums", 0, lambda _: kept.append(pod.visits[0, "step"]), visit=2)
+        pod.at("step", 1, FAULTS["lost node"], visit=20)
+        assert failure_of(train, pod, output_dir=tmp_path).cause == "slice_busy"
+    with ThreadPod() as again:
+        train(again, output_dir=tmp_path / "again", steps=kept[0])
+    assert np.array_equal(*(np.load(folder / "weights.npz")["params/w"] for folder in (tmp_path, tmp_path / "again")))

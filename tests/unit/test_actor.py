@@ -6,7 +6,7 @@ import pickle
 import signal
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import psutil
@@ -110,15 +110,38 @@ def test_a_request_for_an_earlier_runtime_never_reaches_the_next(actor):
         assert returned(call(actor, 0, abs, -3, generation=generation)) == 3
 
 
-def test_an_idle_runtime_runs_its_exit_handlers_without_waiting_for_its_threads(actor):
+def test_an_idle_runtime_runs_its_exit_handlers_without_waiting_for_its_threads_and_pools(actor):
     def leave_things_behind():
         atexit.register(print, "closed the chips")
         threading.Thread(target=threading.Event().wait).start()
+        sys.pool = ProcessPoolExecutor(1)
+        sys.pool.submit(int).result()
 
     call(actor, 0, leave_things_behind)
     wait_until(lambda: actor.exit_runtime(1))
     output, exited = actor.stop()
     assert (output, exited.code) == ("closed the chips\n", 0)
+
+
+@pytest.mark.slow
+def test_a_thread_that_is_inside_jax_does_not_turn_the_exit_into_a_crash(actor):
+    def prefetch_for_ever():
+        import jax
+        import numpy as np
+
+        double, started = jax.jit(lambda x: x * 2), threading.Event()
+
+        def prefetch():
+            while True:
+                double(jax.device_put(np.ones((500, 500)))).block_until_ready()
+                started.set()
+
+        threading.Thread(target=prefetch, daemon=True).start()
+        started.wait()
+
+    call(actor, 0, prefetch_for_ever)
+    wait_until(lambda: actor.exit_runtime(1))
+    assert actor.stop()[0] == ""
 
 
 def test_a_runtime_that_does_not_exit_can_still_be_killed(actor):

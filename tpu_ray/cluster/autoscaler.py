@@ -12,6 +12,8 @@ from tpu_ray.slices.inventory import POD_TYPE_LABEL, SLICE_LABEL, WORKER_LABEL, 
 from tpu_ray.slices.shape import SliceShape
 
 _STATUS_EVERY_S = 1
+# A node is no longer pending a while before it has joined.
+_JOINING_S = 60
 _RELEASE_S, _POLL_S = 2, 0.05
 # Bundles of this size fit a v5e-8 of one VM as well as one of two.
 _CHIPS_PER_BUNDLE = 4
@@ -60,7 +62,7 @@ class SliceRequest:
         self._shape = shape
         self._forms: list[Callable[[SliceShape], Bundles]] = []
         self._asked: Bundles = []
-        self._due = 0.0
+        self._due = self._launch_seen = self.launch_began = 0.0
 
     def update(self, count: int, slices: list[LiveSlice], like: SliceShape | None) -> None:
         """`count` includes the slices that are free already, which the autoscaler would otherwise remove as idle."""
@@ -76,7 +78,11 @@ class SliceRequest:
             self.answer = Answer.ASKED if self._forms[1:] else Answer.REFUSED
             self._forms = self._forms[1:] or self._forms
         elif status.launching:
-            self.answer = Answer.LAUNCHING
+            if self.answer is not Answer.LAUNCHING:
+                self.answer, self.launch_began = Answer.LAUNCHING, time.monotonic()
+            self._launch_seen = time.monotonic()
+        elif self.answer is Answer.LAUNCHING and time.monotonic() - self._launch_seen > _JOINING_S:
+            self.answer = Answer.ASKED  # Those nodes were for another job.
         # Landing on a busy slice as it comes free would take it from a driver that is about to reserve it.
         unusable = ",".join(live.name for live in slices if not self._could_use(live, like))
         apart = {SLICE_LABEL: f"!in({unusable})"} if unusable else {}

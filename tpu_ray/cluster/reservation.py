@@ -76,9 +76,11 @@ def reserve_slices(
             findings = why_unavailable(slices, shape, count) or [_unplaceable(shape)]
             waited_s = time.monotonic() - started
             if waited_s > _MIN_WAIT_S:
-                if not chosen:
+                is_busy = findings[0].cause is Cause.SLICE_BUSY
+                # Who won't queue for a busy slice does not want to pay for a second one either.
+                if not chosen and (replacing or timeouts.slice_busy_s or not is_busy):
                     request.update(count, slices, like)
-                limit_s = _limit_s(timeouts, findings[0], request.answer, replacing)
+                limit_s = timeouts.new_slice_s if replacing else _limit_s(timeouts, is_busy, request, started)
                 if waited_s > limit_s:
                     findings[0] = _with_answer(findings[0], request.answer, shape)
                     raise GangError(findings[0], findings)
@@ -92,11 +94,12 @@ def reserve_slices(
         request.withdraw()
 
 
-def _limit_s(timeouts: Timeouts, finding: Diagnosis, answer: Answer, replacing: bool) -> float:
-    if replacing or answer is Answer.LAUNCHING:
-        return timeouts.new_slice_s
-    limit_s = timeouts.slice_busy_s if finding.cause is Cause.SLICE_BUSY else timeouts.slice_join_s
-    return max(limit_s, timeouts.autoscaler_s) if answer is Answer.ASKED else limit_s
+def _limit_s(timeouts: Timeouts, is_busy: bool, request: SliceRequest, started: float) -> float:
+    """An autoscaler only ever lengthens the wait."""
+    limit_s = timeouts.slice_busy_s if is_busy else timeouts.slice_join_s
+    if request.answer is Answer.LAUNCHING:
+        return max(limit_s, request.launch_began - started + timeouts.new_slice_s)
+    return max(limit_s, timeouts.autoscaler_s) if request.answer is Answer.ASKED else limit_s
 
 
 def _with_answer(finding: Diagnosis, answer: Answer, shape: SliceShape) -> Diagnosis:

@@ -142,10 +142,12 @@ class GangController:
 
     def avoid(self, ranks: Collection[int]) -> None:
         """Keeps away from these hosts for a while, once they have been given up."""
-        hosts, now = self.hosts, self.clock.now()
         for rank in ranks:
-            wait_s = _REHEARSED_LOSS_S if hosts.is_rehearsing_loss(rank) else _AVOID_S
-            self._avoid_until[hosts.nodes[rank].node_id] = now + wait_s
+            wait_s = _REHEARSED_LOSS_S if self.hosts.is_rehearsing_loss(rank) else _AVOID_S
+            self.avoid_nodes([self.hosts.nodes[rank].node_id], wait_s)
+
+    def avoid_nodes(self, node_ids: Collection[str], wait_s: float = _AVOID_S) -> None:
+        self._avoid_until.update(dict.fromkeys(node_ids, self.clock.now() + wait_s))
 
     def release(self) -> None:
         """Gives all slices up. It can reserve again."""

@@ -408,6 +408,7 @@ class CallDispatcher:
         while (left_s := deadline - self._clock.now()) > 0:
             exit_runtime = partial(_exit_runtime, min(left_s, _EXIT_ROUND_S))
             answers = self._actors.try_all(exit_runtime, _ANSWER_TIMEOUT_S)
+            self._show_output_so_far()
             late = [rank for rank, answer in enumerate(answers) if answer is False]
             if not late or any(isinstance(answer, Exception) for answer in answers):
                 return
@@ -416,6 +417,14 @@ class CallDispatcher:
                 f"The runtime has not exited within {limit_s:g} s (exit_s) on {name_hosts(late)}, and is killed there. "
                 "On v5e and later, libtpu closes slowly without transparent huge pages."
             )
+
+    def _show_output_so_far(self) -> None:
+        """Polls have taken it, and what the hosts give when they are stopped comes after it."""
+        for message in [self._inbox.get() for _ in range(self._inbox.qsize())]:
+            if isinstance(message, Answer) and isinstance(message.body, bytes):
+                self._handle(message)
+            else:
+                self._inbox.put(message)
 
     def _stop(self, findings: list[Diagnosis]) -> None:
         if self.failure:

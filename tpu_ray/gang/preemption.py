@@ -65,6 +65,7 @@ class PreemptionWatch:
         gang.maintenance_seen |= dict.fromkeys(nodes, now)
         needed = len(set(map(hosts.slice_of, reasons)))
         if self._may_move and gang.provider.count_free(gang.spec.shape, [*gang.nodes_to_avoid(), *known]) >= needed:
+            gang.avoid_nodes(known)
             moving = {rank: PreemptionNotice(reason, takes_host=True) for rank, reason in reasons.items()}
             self._dispatcher.notices.update(moving)
             return

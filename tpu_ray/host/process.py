@@ -210,7 +210,7 @@ class RuntimeProcess:
             self._channel.close()
             self._turn.notify_all()
         self._server.flush_output()
-        out_of_memory = code == -signal.SIGKILL and out_of_memory_kills() > kills_before
+        out_of_memory = code == -signal.SIGKILL and bool(out_of_memory_kills() - kills_before)
         self._post(Exited(code, self._output.output_tail(), out_of_memory))
 
     def _kill(self) -> None:

@@ -1,5 +1,9 @@
 """A runtime's life: take a call, run it, reply."""
 
+import atexit
+import ctypes
+import faulthandler
+import gc
 import importlib
 import os
 import pickle
@@ -8,6 +12,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -69,14 +74,31 @@ def serve(
     try:
         while fields := channel.receive():
             if fields == EXIT:
-                # A program would wait for its threads, but those of a gang's calls were never told to end.
-                threading._shutdown = lambda: None  # type: ignore[attr-defined]
-                return
+                _exit(runtime)
             call = Call(*fields)
             channel.send(tuple(Reply(call.number, run_call(runtime, call))))
     except Finished:
         return
     os._exit(0)
+
+
+def _exit(runtime: context.Runtime) -> None:
+    """Runs Python's exit handlers and then C's, which is where the frameworks close the chips.
+
+    What the calls have left running was never told to end. Python would wait for it, or abort on meeting it.
+    """
+    threading.excepthook = lambda _: None
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        for child in multiprocessing.active_children():
+            child.kill()
+    runtime.objects.clear()
+    atexit._run_exitfuncs()
+    gc.collect()
+    faulthandler.disable()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    ctypes.PyDLL(None).exit(0)  # It keeps the GIL, so no other thread runs Python meanwhile.
 
 
 def start_framework() -> Devices | None:

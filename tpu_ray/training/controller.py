@@ -251,11 +251,14 @@ class TrainController:
         return self._should_stop() or self._should_grow() or self._is_time_to_save() or self._maintenance_needs_save()
 
     def _maintenance_needs_save(self) -> bool:
-        is_expected = bool(self.checkpoints) and self._preemption.expects_maintenance
-        return is_expected and self._gang.clock.now() >= self._next_maintenance_save
+        return self._preemption.expects_maintenance and self._gang.clock.now() >= self._next_maintenance_save
 
     def _save_before_maintenance(self) -> None:
-        self._save()
+        if self.checkpoints:
+            self._save()
+        else:
+            self._check()
+            self._keep_weights()
         self._next_maintenance_save = self._gang.clock.now() + _MAINTENANCE_SAVE_S
 
     def _reason_to_stop(self) -> Diagnosis | None:
@@ -356,7 +359,8 @@ class TrainController:
             raise KeyboardInterrupt
         if self.steps.count == self._count_at_start and self._programs.may_have_caused(found):
             with suppress(GangError):  # With no restart left, the failure is reported as it is.
-                retried = GangError(replace(found, cause=Cause.UNKNOWN, permanent=False))
+                cause = Cause.UNKNOWN if found.cause is Cause.USER_ERROR else found.cause
+                retried = GangError(replace(found, cause=cause, permanent=False))
                 self._restart = self.recovery.plan(retried, self.steps.furthest, self._saved_step())
                 self._programs.discard("the hosts failed as soon as they had loaded it")
                 return State.RESTARTING

@@ -1,5 +1,6 @@
 """The host's RAM, as its control group allows it."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,6 +43,13 @@ def host_memory(pid: int | str = "self") -> HostMemory:
     return min(readings, key=lambda reading: reading.bytes_available)
 
 
-def out_of_memory_kills() -> int:
-    """How many processes the kernel has killed for memory. Only a rise means anything."""
-    return _counters(Path("/proc/vmstat")).get("oom_kill", 0)
+def out_of_memory_kills() -> Counter[Path]:
+    """How many processes of this control group the kernel has killed for memory. Only a rise means anything.
+
+    The machine's own count comes last, since it includes other containers.
+    """
+    files = [group / name for group in _memory_groups("self") for name in ("memory.events", "memory.oom_control")]
+    for file in (*files, Path("/proc/vmstat")):
+        if "oom_kill" in (counters := _counters(file)):
+            return Counter({file: counters["oom_kill"]})
+    return Counter()
