@@ -5,10 +5,13 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import settings
 
+from tests.environ import putenv
 from tests.speed import FOR_SPEED
 from tests.standins.compiler import standin_compiler
 from tests.standins.mlflow_server import mlflow_server
 from tpu_ray.core.settings import use_spellings
+
+os.putenv = putenv
 
 # Before any of these libraries is imported: by default each of them calls out.
 os.environ.update(

@@ -59,6 +59,7 @@ def run(pod, new_user, tmp_path_factory):
             *("+slice=v4-16", f"cluster={pod.address}", f"mlflow.tracking_uri={uri}", "mlflow.run_name=rehearsal"),
             *("fault=kill:host1:step5", "checkpoint.every=30", "train.steps=32", "stall_timeout_s=600"),
             *(f"runtime.env.GATE={gate}", "runtime.env.GATE_STEP=31", "memory.every_s=0"),
+            "train.compile_cache=false",
         )
         run.wait_for_step(30)
         run.job_id, run.tracking_uri = live_actors()[0].job_id, uri

@@ -160,6 +160,16 @@ def test_the_printed_commands_train_in_a_fresh_login(vms, first_up):
     assert "the hosts share no folder" in done.stdout
 
 
+def test_the_laptop_submits_through_a_tunnel_of_its_own(vms, first_up):
+    (vms.folder / "job").mkdir()
+    (vms.folder / "job/where.py").write_text("import mine, socket; print('on', socket.gethostname(), mine.word)")
+    output = tpu_ray(vms, "submit", "--follow", "--slice", "v4-32", "job/where.py")
+    assert sorted(re.findall(r"\] on (\w+) first", output)) == vms.names
+    assert vms.ssh("vm0", "cat .tpu-ray/token") not in output
+    [job] = json.loads(vms.ssh("vm0", ".tpu-ray/envs/jax/bin/tpu-ray jobs --json"))["jobs"]
+    assert (job["state"], job["command"]) == ("succeeded", "--slice v4-32 job/where.py")
+
+
 def test_a_script_gets_what_it_would_get_over_ssh(vms, first_up):
     (vms.folder / "surroundings").mkdir()
     (vms.folder / "surroundings/show.py").write_text(SHOW_SURROUNDINGS)
@@ -169,16 +179,6 @@ def test_a_script_gets_what_it_would_get_over_ssh(vms, first_up):
     for name, found in seen.items():
         expected = json.loads(vms.ssh(name, f"{ACTIVATE} && python -c {shlex.quote(SHOW_SURROUNDINGS)}"))
         assert {key for key in expected | found if expected.get(key) != found.get(key)} == NOT_AS_OVER_SSH
-
-
-def test_the_laptop_submits_through_a_tunnel_of_its_own(vms, first_up):
-    (vms.folder / "job").mkdir()
-    (vms.folder / "job/where.py").write_text("import mine, socket; print('on', socket.gethostname(), mine.word)")
-    output = tpu_ray(vms, "submit", "--follow", "--slice", "v4-32", "job/where.py")
-    assert sorted(re.findall(r"\] on (\w+) first", output)) == vms.names
-    assert vms.ssh("vm0", "cat .tpu-ray/token") not in output
-    [job] = json.loads(vms.ssh("vm0", ".tpu-ray/envs/jax/bin/tpu-ray jobs --json"))["jobs"]
-    assert (job["state"], job["command"]) == ("succeeded", "--slice v4-32 job/where.py")
 
 
 def test_the_dashboard_takes_the_printed_tunnel_and_token_and_nothing_less(vms, first_up):

@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import google_crc32c
 
-from tests.standins.gcs_access import HOST, client_env, in_this_process, server_context
+from tests.standins.gcs_access import HOST, client_env, close_clients, in_this_process, server_context
 from tests.standins.gcs_buckets import Buckets, Refusal, Request
 from tests.standins.gcs_grpc import grpc_server
 
@@ -252,8 +252,9 @@ def fake_gcs():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = stack.enter_context(_Server(("127.0.0.1", 0), _Handler))
         server.gcs, server.tls = FakeGcs(f"127.0.0.1:{server.server_port}", folder), server_context(folder)
+        stack.enter_context(in_this_process(server.gcs.env))
         server.grpc_port = stack.enter_context(grpc_server(server.gcs))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         stack.callback(server.shutdown)
-        stack.enter_context(in_this_process(server.gcs.env))
+        stack.callback(close_clients)
         yield server.gcs

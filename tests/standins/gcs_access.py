@@ -19,6 +19,7 @@ import grpc
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from fsspec.asyn import sync
 
 DOMAIN = "localhost"
 HOST = f"storage.{DOMAIN}"
@@ -91,14 +92,15 @@ def in_this_process(env):
         ),
     ):
         os.environ.pop("STORAGE_EMULATOR_HOST", None)
-        try:
-            yield
-        finally:
-            _forget_clients()
+        yield
 
 
-def _forget_clients():
+def close_clients():
+    """A stream that is left open would be tried again after its stand-in has gone."""
     if gcsfs := sys.modules.get("gcsfs"):
+        for client in list(gcsfs.GCSFileSystem._cache.values()):
+            if hasattr(client, "_close_resources"):
+                sync(client.loop, client._close_resources)
         gcsfs.GCSFileSystem.clear_instance_cache()
     if etils := sys.modules.get("etils.epath.backend"):
         etils.fsspec_backend._get_filesystem.cache_clear()

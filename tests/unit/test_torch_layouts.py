@@ -183,9 +183,10 @@ def _on_a_tpu(layout, ordinals):
 def test_on_a_tpu_the_order_is_jaxs_and_a_host_has_the_rows_of_its_devices(run):
     from jax.experimental.mesh_utils import create_device_mesh
 
-    from tests.unit.test_jax_layouts import Chip
+    from tests.standins.chips import Device
 
-    chips = [Chip(n, (x, y, z), 0, z) for n, (z, y, x) in enumerate(product(range(4), range(2), range(2)))]
+    places = product(range(4), range(2), range(2))
+    chips = [Device(n, (x, y, z), 0, z, 0, "TPU v4") for n, (z, y, x) in enumerate(places)]
     expected = np.vectorize(lambda chip: chip.id)(create_device_mesh((1, 4, 4), chips))
     order, rows = run(_on_a_tpu, Layout.of({"fsdp": 4, "tensor": 4}, False, 16), [4, 5, 6, 7])
     assert order == expected.tolist() != np.arange(16).reshape(1, 4, 4).tolist()
