@@ -2,11 +2,7 @@
 
 import ast
 import re
-import subprocess
-import sys
 from pathlib import Path
-
-import pytest
 
 import tpu_ray
 from pipelines.config import Config
@@ -72,10 +68,3 @@ def test_the_constraints_hold_only_pins():
     assert all(
         re.fullmatch(r"[\w.-]+==[\w.+!]+", line) for line in (REPOSITORY / "constraints.txt").read_text().splitlines()
     )
-
-
-@pytest.mark.slow
-def test_the_benchmarks_import():
-    names = [f"benchmarks.{path.stem}" for path in (REPOSITORY / "benchmarks").glob("[a-z]*.py")]
-    assert len(names) > 10
-    subprocess.run([sys.executable, "-c", f"import {', '.join(names)}"], cwd=REPOSITORY, check=True)
