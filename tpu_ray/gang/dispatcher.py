@@ -52,8 +52,8 @@ _FAILING_TICK_S = 0.1
 _ANSWER_TIMEOUT_S = 5
 _MAX_WARNINGS = 8
 _QUIET_S = 5
-# Hosts that are lost together rarely go in the same instant.
 _EXIT_ROUND_S = 1
+# Hosts that are lost together rarely go in the same instant.
 _LOST_TOGETHER_S = 1
 _HOST_GONE = (Cause.HOST_LOST, Cause.PREEMPTED)
 

@@ -1,7 +1,7 @@
 """What recovery in place rests on."""
 
 from tpu_ray.assumptions.judgements.runtimes import sum_is_right
-from tpu_ray.assumptions.seen import Seen, Trained
+from tpu_ray.assumptions.seen import Release, Seen, Trained
 from tpu_ray.assumptions.verdict import (
     DoesNotHold,
     NotChecked,
@@ -38,14 +38,17 @@ def dead_peer(seen: Seen) -> str:
     return death.diagnosis.headline
 
 
-def chips_released(seen: Seen) -> str:
-    release = result_of(seen.release)
+def _no_holder_is_left(release: Release, seen: Seen, otherwise: str) -> str:
     needs_libtpu(seen)
     return on_every_host(
         release.holders,
         lambda _, found: not found,
-        lambda found: f"after {release.seconds:.1f} s, {found[0] if found else 'they were free'}",
+        lambda found: f"after {release.seconds:.1f} s, {found[0] if found else otherwise}",
     )
+
+
+def chips_released(seen: Seen) -> str:
+    return _no_holder_is_left(result_of(seen.release), seen, "they were free")
 
 
 def restart(seen: Seen) -> str:
@@ -80,12 +83,7 @@ def clean_exit(seen: Seen) -> str:
     ended = result_of(seen.exit)
     if ended.seconds >= seen.exit_s:
         raise DoesNotHold(f"it took {ended.seconds:.0f} s")
-    needs_libtpu(seen)
-    return on_every_host(
-        ended.holders,
-        lambda _, found: not found,
-        lambda found: f"after {ended.seconds:.1f} s, {found[0] if found else 'the chips were free'}",
-    )
+    return _no_holder_is_left(ended, seen, "the chips were free")
 
 
 def bucket(seen: Seen) -> str:
