@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tests.standins.workers import forked_workers
 from tpu_ray.slices.layout import Layout
@@ -139,3 +140,62 @@ def compiles():
     from torch_xla.debug import metrics
 
     return metrics.counter_value("UncachedCompile")
+
+
+class Stacked(Assorted):
+    """Layers in two groups, whose rates are equal in every third step, when both are 0."""
+
+    def __init__(self, layers, optimizer, dtype="float32", **settings):
+        super().__init__(optimizer=optimizer, width=8, **settings)
+        self.layers, self.dtype = layers, dtype
+
+    def init(self, seed):
+        import torch
+
+        model = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(self.layers)]).to(getattr(torch, self.dtype))
+        groups = [{"params": [own.weight for own in model]}, {"params": [own.bias for own in model], "lr": 0.02}]
+        optimizer = getattr(torch.optim, self.optimizer, None) or _handwritten_optimizer()
+        optimizer = optimizer(groups, **self.settings)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: update % 3 / 2)
+        return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    def step(self, state, batch):
+        state["optimizer"].zero_grad()
+        loss = (state["model"](batch.to(state["model"][0].bias.dtype)) - batch).square().mean()
+        loss.backward()
+        state["optimizer"].step()
+        state["schedule"].step()
+        return state, {"loss": loss}
+
+
+def _handwritten_optimizer():
+    import torch
+
+    class Handwritten(torch.optim.Optimizer):
+        def __init__(self, groups, **settings):
+            super().__init__(groups, settings)
+
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                rate = torch.tensor(group["lr"], device=next(iter(group["params"]), torch.zeros(())).device)
+                for weight in group["params"]:
+                    weight.copy_(torch.add(weight - weight.grad * rate, weight.grad.sign(), alpha=-group["lr"]))
+
+    return Handwritten
+
+
+def trained(workload, steps, sharded=True):
+    """Each step's metrics, the compiles that they took, and the checksums."""
+    run = Driven(workload, sharded=sharded)
+    initial = run.engine.checksums()
+    run.engine.program("step", run.batch(1))
+    run.engine.compile("step", run.batch(1))
+    assert run.engine.checksums() == initial
+    before = compiles()
+    return run.steps(1, steps), compiles() - before, run.engine.checksums()
+
+
+def assert_like_plain_pytorch(found, workload, tolerance=1e-4):
+    for own, plain in zip(found, plain_steps(workload, len(found))[0], strict=True):
+        assert own == pytest.approx(plain, abs=tolerance)
