@@ -139,7 +139,11 @@ def test_a_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(user):
         first = next(live for live in survey() if live.state == "busy")
         evict(pod, 2 * int(first.name[-1]))
         run.wait_for(lambda: run.stdout.count("] up") == 4)
-        (cloud_b, cloud_a)[int(first.name[-1])].set("instance/preempted", "TRUE")
+        cloud = (cloud_b, cloud_a)[int(first.name[-1])]
+        cloud.set("instance/maintenance-event", "TERMINATE_ON_HOST_MAINTENANCE")
+        run.wait_for(lambda: "the run goes on here until then" in " ".join(run.output.split()))
+        assert len(list(user.folder.glob("saved-*"))) == 2, "An early notice does not stop the script."
+        cloud.set("instance/preempted", "TRUE")
         assert diagnosed(run) == ("preempted", [1])
     assert [event["diagnosis"]["cause"] for event in run.events("restart")] == ["preempted"]
     assert {path.name[6:] for path in user.folder.glob("saved-*")} == set(re.findall(r"\] up (\d+)", run.stdout))

@@ -12,8 +12,10 @@ import pytest
 import yaml
 from ray._private.accelerators import TPUAcceleratorManager
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.kuberay.utils import parse_quantity
 from typer.testing import CliRunner
 
+from pipelines.config import Config
 from tpu_ray.cli.main import app
 from tpu_ray.core.files import default_cache_dir
 from tpu_ray.emulator.hardware import host_variables
@@ -94,6 +96,15 @@ def test_ray_reads_a_drain_time_that_ends_just_before_kubernetes_kills_the_pod()
         subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables_of(group["template"]))
     )
     assert 300 < drain_s < group["template"]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_head_has_room_for_the_largest_model_that_passes_through_it():
+    head = manifest("v4-32")["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0]["resources"]
+    model_bytes = Config().register.max_gib * 2**30
+    # A download, the export in the run folder, and the default MLflow store's copy.
+    assert parse_quantity(head["requests"]["ephemeral-storage"]) > 3 * model_bytes
+    # Ray's object store may take 30% of the container's memory.
+    assert 0.7 * int(parse_quantity(head["limits"]["memory"])) > model_bytes
 
 
 def test_runs_of_submitted_jobs_and_the_caches_go_to_the_volume(monkeypatch, tmp_path):
