@@ -54,6 +54,23 @@ def test_calls_run_in_the_order_of_their_numbers_and_bring_their_output(actor):
     assert "".join(each.output for each in status).split() == [str(number) for number in replied]
 
 
+def test_a_reply_ends_an_open_line_unless_the_next_call_may_be_writing_it(actor, tmp_path):
+    def print_when_opened(gate, text):
+        gate.read_text()
+        print(text, end="")
+
+    for gate in (gates := [tmp_path / "first", tmp_path / "second"]):
+        os.mkfifo(gate)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(call, actor, 0, print_when_opened, gates[0], "one")
+        second = pool.submit(call, actor, 1, print_when_opened, gates[1], " line")
+        wait_until(lambda: actor._runtime._next_call == 2)
+        gates[0].write_text("")
+        before = first.result().output
+        gates[1].write_text("")
+    assert (before, second.result().output) == ("", "one line\n")
+
+
 def test_a_closed_actor_no_longer_looks_for_a_notice(actor):
     watchers = [thread for thread in threading.enumerate() if "_watch_for_notice" in thread.name]
     assert watchers

@@ -65,10 +65,14 @@ class ForkServer:
             os.close(printing)
         in_background(self._follow_output)
 
-    def flush_output(self) -> None:
-        """Afterwards the buffer has all that has been printed, as whole lines."""
-        self._read_output()
-        self._output.end_line()
+    def read_output(self) -> bool:
+        """Afterwards the buffer has all that has been printed. False once no process is left that could print."""
+        with self._reading:
+            chunk: bytes | None = b"" if self._printed.closed else self._printed.read(_PIPE_BYTES)
+            if chunk:
+                self._output.add(chunk)
+                self._on_output()
+        return chunk != b""
 
     def fork(self, config: RuntimeConfig, descriptors: list[int]) -> None:
         with suppress(OSError):  # If it has died, `answer` says so.
@@ -91,19 +95,10 @@ class ForkServer:
     def _follow_output(self) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(self._printed, selectors.EVENT_READ)
-            while selector.select() and self._read_output():
+            while selector.select() and self.read_output():
                 pass
         with self._reading:
             self._printed.close()
-
-    def _read_output(self) -> bool:
-        """False once no process is left that could print."""
-        with self._reading:
-            chunk: bytes | None = b"" if self._printed.closed else self._printed.read(_PIPE_BYTES)
-            if chunk:
-                self._output.add(chunk)
-                self._on_output()
-        return chunk != b""
 
 
 class RuntimeProcess:
@@ -143,9 +138,9 @@ class RuntimeProcess:
         """Waits for the calls before it, since Ray delivers them in any order."""
         with self._turn:
             self._turn.wait_for(lambda: self._next_call == call.number or self._ended)
+            self._next_call += 1  # First, since the runtime may run the call before `send` returns.
             with suppress(OSError):  # The runtime has gone, and its exit will say why.
                 self._channel.send(tuple(call))
-            self._next_call += 1
             self._turn.notify_all()
 
     def has_died(self) -> bool:
@@ -209,7 +204,8 @@ class RuntimeProcess:
             self._ended = True
             self._channel.close()
             self._turn.notify_all()
-        self._server.flush_output()
+        self._server.read_output()
+        self._output.end_line()
         out_of_memory = code == -signal.SIGKILL and bool(out_of_memory_kills() - kills_before)
         self._post(Exited(code, self._output.output_tail(), out_of_memory))
 
@@ -228,7 +224,9 @@ class RuntimeProcess:
     def _relay_messages(self) -> None:
         while message := self._channel.receive():
             if isinstance(message, tuple):
-                self._server.flush_output()
+                self._server.read_output()
+                # A call that was queued behind this one is running by now, and may be in the middle of a line.
+                self._output.end_line(may_go_on=lambda: self._next_call > self._replies + 1)
                 self._raised = next((part for part in message if isinstance(part, Raised)), None)
                 self._replies += 1
             self._post(message)

@@ -127,9 +127,10 @@ class OutputBuffer:
                 self._dropped_lines += self._unsent.count(b"\n", 0, cut) or 1
                 del self._unsent[:cut]
 
-    def end_line(self) -> None:
+    def end_line(self, may_go_on: Callable[[], bool] = lambda: False) -> None:
+        """`may_go_on` is asked while nothing can be added."""
         with self._lock:
-            if self._unsent and not self._unsent.endswith(b"\n"):
+            if self._unsent and not self._unsent.endswith(b"\n") and not may_go_on():
                 self._unsent += b"\n"
 
     def take_lines(self) -> str:
