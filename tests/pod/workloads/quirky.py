@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import jax
@@ -16,6 +17,7 @@ from jax.sharding import PartitionSpec
 
 import tpu_ray
 from tpu_ray.runtime.context import this_runtime
+from tpu_ray.training.loader import BatchLoader
 
 
 def _on(rank):
@@ -29,6 +31,11 @@ def _wait_until_needed(step):
         threading.current_thread() is not threading.main_thread() and progress._fields.get("dispatched", 0) < step - 1
     ):
         time.sleep(0.002)
+
+
+def _main_thread_awaits_a_batch():
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+    return any(frame.f_code is BatchLoader.peek.__code__ for frame, _ in stack)
 
 
 def _say_if_compiling(event, seconds, **details):
@@ -79,7 +86,8 @@ class Quirky:
         while (
             (gate := os.environ.get("GATE")) and rows.step == int(os.environ["GATE_STEP"]) and not os.path.exists(gate)
         ):
-            Path(f"{gate}.reached").touch()
+            if _main_thread_awaits_a_batch():  # Only then has the driver asked for this step.
+                Path(f"{gate}.reached").touch()
             time.sleep(0.02)
         if "leak" in self.quirk and _on(0):
             self.kept.append(jax.device_put(np.ones(2**25, np.uint8), jax.local_devices()[0]))
