@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 
 import tpu_ray
-from benchmarks import calls, footprint, imports, kills, scaling, starts, throughput
+from benchmarks import calls, footprint, imports, kills, programs, scaling, starts, throughput
 from benchmarks.jobs import Bench
 from tpu_ray.cluster.connection import ray_kept_quiet
 
 ON_A_V4_32 = {"calls": calls, "starts": starts, "kills": kills, "throughput": throughput, "footprint": footprint}
-OTHERS = {"scaling": scaling, "imports": imports}
+OTHERS = {"scaling": scaling, "imports": imports, "programs": programs}
 
 
 def main() -> int:

@@ -27,9 +27,14 @@ def greedy(losses, prompt, count, length):
 def jax_losses(config, params):
     import jax
 
-    from pipelines.workloads.jax_transformer import token_losses
+    from pipelines.workloads.jax_transformer import Transformer, logits
 
-    return partial(jax.jit(partial(token_losses, config.transformer(256))), {"params": params})
+    def losses(params, tokens, targets):
+        transformer = config.transformer(256)
+        scores = logits(transformer, params, Transformer(transformer).apply({"params": params}, tokens)[0])
+        return -jax.numpy.take_along_axis(jax.nn.log_softmax(scores), targets[..., None], axis=-1)[..., 0]
+
+    return partial(jax.jit(losses), params)
 
 
 def checkpoints_own(run, prompts, count):

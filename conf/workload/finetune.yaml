@@ -26,3 +26,4 @@ compute_dtype: bfloat16
 microbatches: 1
 lora_rank: 0
 lora_alpha: null
+remat: null

@@ -14,7 +14,8 @@ from pipelines.data.pretrained import Pretrained
 from pipelines.workloads.hf_architecture import stored_weights, transformer_config
 from pipelines.workloads.hf_config import FineTuning
 from pipelines.workloads.hf_export import HuggingFaceExport
-from pipelines.workloads.jax_transformer import token_losses
+from pipelines.workloads.jax_transformer import weighted_loss
+from pipelines.workloads.tpu_flags import recipe_flags
 from tpu_ray import Rows, load_weights
 
 State = dict[str, Any]
@@ -46,6 +47,8 @@ def _block(seq_len: int) -> int:
 class Finetune:
     """The workload `finetune`. Its state has `params`, with LoRA also `lora`, and the optimizer's."""
 
+    _compiler_flags = staticmethod(recipe_flags)
+
     def __init__(self, model: str, corpus: Corpus | Examples, steps: int, model_name: str, **settings: Any) -> None:
         """`model` is a folder that this host reads, and `model_name` what the user called it."""
         self._model, self._corpus = replace(Pretrained.find(model), name=model_name), corpus
@@ -53,7 +56,7 @@ class Finetune:
         self.config = config = replace(
             transformer_config(self._model),
             compute_dtype=own.compute_dtype or "float32",
-            remat=True,
+            remat=own.remat_policy,
             attention_block=_block(corpus.seq_len),
             loss_block=_block(corpus.seq_len),
             lora_scale=own.alpha / (own.lora_rank or 1),
@@ -115,6 +118,9 @@ class Finetune:
         loss, grads = self._mean_over_microbatches(lambda part: gradient(trained, part), batch)
         updates, opt_state = self._optimizer.update(grads, state["opt_state"], trained)
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads), "tokens": batch["lengths"].sum()}
+        is_token = jnp.arange(batch["positions"].shape[1]) < batch["lengths"][:, None]
+        seen = (batch["positions"] + 1.0) * is_token
+        metrics["model_flops"] = self.config.model_flops(seen, self._settings.lora_rank or 0)
         return {**state, self._trained: optax.apply_updates(trained, updates), "opt_state": opt_state}, metrics
 
     def evaluate(self, state: State, batch: Any) -> dict[str, Any]:
@@ -126,8 +132,7 @@ class Finetune:
 
     def _loss(self, state: State, batch: Any) -> jax.Array:
         variables, tokens = {name: state[name] for name in {"params", self._trained}}, batch["tokens"]
-        losses = token_losses(self.config, variables, tokens[:, :-1], tokens[:, 1:], batch["positions"])
-        return jnp.sum(losses * batch["weights"]) / len(tokens)
+        return weighted_loss(self.config, variables, tokens, batch["weights"] / len(tokens), batch["positions"])
 
     def _mean_over_microbatches(self, function: Any, batch: Any) -> Any:
         if (count := self._settings.microbatches or 1) == 1:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipelines.data.pretrained import Pretrained
 from pipelines.workloads.hf_architecture import OtherArchitecture, stored_weights, transformer_config
+from pipelines.workloads.transformer_config import remat_policy
 from tpu_ray.core import InputError
 
 ADAPTER_FOLDER = "adapter"
@@ -33,12 +34,14 @@ class FineTuning:
     microbatches: int | None = None
     lora_rank: int | None = None
     lora_alpha: float | None = None
+    remat: bool | str | None = None
 
     def __post_init__(self) -> None:
         if self.compute_dtype not in (None, "float32", "bfloat16"):
             raise InputError(f"workload.compute_dtype must be float32 or bfloat16, but is {self.compute_dtype!r}.")
+        remat_policy("workload.remat", self.remat or False)
         for name, value in vars(self).items():
-            if name == "compute_dtype" or (value is None and name not in ("weight_decay", "max_grad_norm")):
+            if name in ("compute_dtype", "remat") or (value is None and name not in ("weight_decay", "max_grad_norm")):
                 continue
             whole, may_be_zero = name in _WHOLE, name in _MAY_BE_ZERO
             is_number = type(value) is int or (type(value) is float and not whole and math.isfinite(value))
@@ -53,6 +56,10 @@ class FineTuning:
         return self.learning_rate or usual * min(_USUAL_WIDTH / width, _MOST_FASTER)
 
     @property
+    def remat_policy(self) -> str:
+        return "full" if self.remat is None else remat_policy("workload.remat", self.remat)
+
+    @property
     def alpha(self) -> float:
         return self.lora_alpha or 2 * (self.lora_rank or 0)
 
@@ -62,6 +69,8 @@ def check_arguments(model: str, **settings: Any) -> None:
     checked = FineTuning(**settings)
     if unset := [name for name in ("seq_len", "learning_rate", "warmup_steps") if getattr(checked, name) is None]:
         raise InputError(f"workload.{unset[0]} must be a number, but is None.")
+    if checked.remat is not None:
+        raise InputError("workload.remat is a setting of workload=finetune alone.")
     if "://" in str(model):
         raise InputError("transformers reads only local folders. Copy the model to one, or use workload=finetune.")
 

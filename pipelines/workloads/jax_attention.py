@@ -1,10 +1,17 @@
 """Causal attention whose memory grows with the sequence's length, not with its square."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from pipelines.workloads.transformer_config import ATTENDED, TransformerConfig
+
+_NO_WINDOW = 2**30
 
 
 def in_blocks(function: Callable[..., jax.Array], block: int, *arrays: jax.Array) -> jax.Array:
@@ -54,3 +61,60 @@ def causal_attention(
 
     grouped = queries.reshape(rows, queries.shape[1], kv_heads, -1, features)
     return in_blocks(attend, block, grouped, *bounds).reshape(queries.shape)
+
+
+def attend_in_row(
+    config: TransformerConfig,
+    layer: Any,
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    positions: jax.Array | None,
+) -> jax.Array:
+    """A token sees as many before it as its position says. On a TPU, the splash kernel does the work."""
+    length = queries.shape[1]
+    windows = [own if own and own < length else None for own in config.windows or (None,)]
+    kinds = list(dict.fromkeys(windows))
+    if (kernel := _kernel(queries, keys, positions is not None, kinds)) is not None:
+        branches = [partial(kernel, window=window) for window in kinds]
+        # A kernel's mask is fixed when it is compiled, and the layers are one loop.
+        kind = jnp.array([kinds.index(own) for own in windows])[layer] if len(kinds) > 1 else 0
+        attended: jax.Array = jax.lax.switch(kind, branches, queries, keys, values, positions)
+        return attended
+    bounds: tuple[jax.Array, ...] = ()
+    if positions is not None:
+        last = jnp.broadcast_to(jnp.arange(length), positions.shape)
+        bounds = last - _reach(config, layer, positions), last
+    attended = causal_attention(queries, keys, values, config.attention_block, *bounds)
+    return cast(jax.Array, checkpoint_name(attended, ATTENDED))
+
+
+def attend_to_cache(
+    config: TransformerConfig, layer: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array
+) -> jax.Array:
+    """`keys` and `values` are whole sequences, in which the queries stand at `positions`."""
+    first = positions - _reach(config, layer, positions)
+    return causal_attention(queries, keys, values, config.attention_block, first, positions)
+
+
+def _reach(config: TransformerConfig, layer: Any, positions: jax.Array) -> jax.Array:
+    """How many tokens back each one sees."""
+    if not config.windows:
+        return positions
+    return jnp.minimum(positions, jnp.array([own or _NO_WINDOW for own in config.windows])[layer] - 1)
+
+
+def _kernel(
+    queries: jax.Array, keys: jax.Array, is_packed: bool, windows: list[int | None]
+) -> Callable[..., jax.Array] | None:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is None or device.platform != "tpu":
+        return None
+    from pipelines.workloads import jax_splash  # Pallas takes a second to import.
+
+    # Without a TPU at hand, the step is only being lowered or sized.
+    if jax.default_backend() == "tpu":
+        row = [jax.ShapeDtypeStruct((1, *own.shape[1:]), own.dtype) for own in (queries, keys)]
+        if not all(jax_splash.compiles(*row, is_packed, window) for window in windows):
+            return None
+    return jax_splash.splash_attention

@@ -10,9 +10,10 @@ import optax
 from numpy.typing import NDArray
 
 from pipelines.data.corpus import Corpus
-from pipelines.workloads.jax_transformer import Transformer, token_losses
+from pipelines.workloads.jax_transformer import Transformer, weighted_loss
 from pipelines.workloads.lm_config import ModelConfig
 from pipelines.workloads.tensor_specs import table_spec, tensor_specs
+from pipelines.workloads.tpu_flags import recipe_flags
 from tpu_ray import Rows
 
 State = dict[str, Any]
@@ -37,10 +38,12 @@ def _decayed(params: Any) -> Any:
 class JaxLm:
     """The reference workload: a byte-level transformer in Flax."""
 
+    _compiler_flags = staticmethod(recipe_flags)
+
     def __init__(self, model: Mapping[str, Any], corpus: Corpus) -> None:
         self.config = config = ModelConfig.from_dict(model)
         self._corpus = corpus
-        self._transformer = config.transformer(corpus.vocab_size)
+        self.transformer = config.transformer(corpus.vocab_size)
         self._optimizer = optax.chain(
             optax.clip_by_global_norm(config.max_grad_norm),
             optax.adamw(learning_rate(config), b2=0.95, weight_decay=config.weight_decay, mask=_decayed),
@@ -50,7 +53,7 @@ class JaxLm:
         # No weight's shape depends on the batch's, and one row can't be split over the mesh.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             token = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-            params = Transformer(self._transformer).lazy_init(jax.random.key(seed), token)["params"]
+            params = Transformer(self.transformer).lazy_init(jax.random.key(seed), token)["params"]
         return {"params": params, "opt_state": self._optimizer.init(params)}
 
     def partition_specs(self, state: State) -> Any:
@@ -60,7 +63,7 @@ class JaxLm:
             {
                 "/(qkv|gate_up)/": (*layers, "fsdp", "tensor"),
                 "/(attention|mlp)_out/": (*layers, "tensor", "fsdp"),
-                "/(embedding|output)$": table_spec(self._transformer.vocab_size),
+                "/(embedding|output)$": table_spec(self.transformer.vocab_size),
             }
         )
 
@@ -71,10 +74,12 @@ class JaxLm:
         loss, grads = jax.value_and_grad(self._loss)(state["params"], batch)
         updates, opt_state = self._optimizer.update(grads, state["opt_state"], state["params"])
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads), "tokens": float(batch[:, 1:].size)}
+        metrics["model_flops"] = len(batch) * self.config.row_flops(self._corpus.vocab_size)
         return {"params": optax.apply_updates(state["params"], updates), "opt_state": opt_state}, metrics
 
     def evaluate(self, state: State, batch: jax.Array) -> dict[str, Any]:
         return {"loss": self._loss(state["params"], batch)}
 
     def _loss(self, params: Any, batch: jax.Array) -> jax.Array:
-        return jnp.mean(token_losses(self._transformer, {"params": params}, batch[:, :-1], batch[:, 1:]))
+        targets = batch[:, 1:]
+        return weighted_loss(self.transformer, {"params": params}, batch, jnp.full(targets.shape, 1 / targets.size))

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
-from pipelines.workloads.transformer_config import TransformerConfig, rotary_frequencies
+import numpy as np
+
+from pipelines.workloads.transformer_config import TransformerConfig, remat_policy, rotary_frequencies
 from tpu_ray.core import InputError
 
 _DTYPES = ("float32", "bfloat16")
@@ -60,12 +62,13 @@ class ModelConfig:
     """The longest wavelength of the rotary position embedding, in tokens over 2 pi."""
     compute_dtype: str = "float32"
     """Of activations and matrix products: float32 or bfloat16. Weights and optimizer state are always float32."""
-    remat: bool = False
-    """Keep only each layer's input, and compute the rest again for the backward pass."""
+    remat: bool | str = False
+    """What the backward pass computes again: full (or true), save_attention, minimal, or none (or false)."""
     scan_layers: bool = True
     """Compile one layer and loop over it, so that compile time doesn't grow with depth."""
     attention_block: int = 512
-    """Queries that attend at a time. Scores take attention_block x seq_len floats for each row and head."""
+    """Queries that attend at a time. Scores take attention_block x seq_len floats for each row and head.
+    A TPU's attention kernel has blocks of its own."""
     loss_block: int = 512
     """Positions whose logits exist at a time. They take loss_block x vocab_size floats for each row."""
 
@@ -79,6 +82,7 @@ class ModelConfig:
         self._require("weight_decay", _is_within(self.weight_decay, 0), "a number, 0 or more")
         self._require("final_rate_fraction", _is_within(self.final_rate_fraction, 0, 1), "between 0 and 1")
         self._require("compute_dtype", self.compute_dtype in _DTYPES, " or ".join(_DTYPES))
+        remat_policy("model.remat", self.remat)
         # Rotary embedding turns a head's features in pairs.
         self._require(
             "width", self.width % (2 * self.num_heads) == 0, f"a multiple of 2 x model.num_heads ({2 * self.num_heads})"
@@ -105,6 +109,12 @@ class ModelConfig:
     def head_width(self) -> int:
         return self.width // self.num_heads
 
+    def recomputes_layers(self) -> bool:
+        """For torch_lm, which recomputes whole layers or nothing."""
+        policy = remat_policy("model.remat", self.remat)
+        self._require("remat", policy in ("full", "none"), "full or none with torch_lm")
+        return policy == "full"
+
     def vocab_size_for(self, corpus_vocab_size: int) -> int:
         """Rows of the embedding, for a corpus with that many distinct tokens."""
         vocab_size = self.vocab_size or corpus_vocab_size
@@ -113,15 +123,19 @@ class ModelConfig:
 
     def transformer(self, corpus_vocab_size: int) -> TransformerConfig:
         shared = {field.name for field in fields(self)} & {field.name for field in fields(TransformerConfig)}
-        same: dict[str, Any] = {name: getattr(self, name) for name in shared - {"vocab_size"}}
+        same: dict[str, Any] = {name: getattr(self, name) for name in shared - {"vocab_size", "remat"}}
         return TransformerConfig(
             **same,
             vocab_size=self.vocab_size_for(corpus_vocab_size),
+            remat=remat_policy("model.remat", self.remat),
             head_width=self.head_width,
             frequencies=rotary_frequencies(self.rope_base, self.head_width),
             embedding_scale=self.width**0.5,
             is_fused=True,
         )
+
+    def row_flops(self, corpus_vocab_size: int) -> float:
+        return float(self.transformer(corpus_vocab_size).model_flops(np.arange(self.seq_len) + 1.0))
 
     def num_weights(self, corpus_vocab_size: int) -> int:
         tables = (1 if self.tie_embeddings else 2) * self.vocab_size_for(corpus_vocab_size)
@@ -144,3 +158,7 @@ def _is_within(value: object, low: float, high: float = math.inf) -> bool:
 def check_arguments(model: Mapping[str, Any]) -> None:
     """Runs on the driver, before there is a cluster."""
     ModelConfig.from_dict(model)
+
+
+def check_torch_arguments(model: Mapping[str, Any]) -> None:
+    ModelConfig.from_dict(model).recomputes_layers()

@@ -84,7 +84,8 @@ class TorchLm:
 
     def step(self, state: State, batch: torch.Tensor) -> tuple[State, dict[str, Any]]:
         metrics = update(state, [self.evaluate(state, batch)["loss"]], self.config.max_grad_norm)
-        return state, metrics | {"tokens": len(batch) * self.config.seq_len}
+        flops = len(batch) * self.config.row_flops(self._corpus.vocab_size)
+        return state, metrics | {"tokens": len(batch) * self.config.seq_len, "model_flops": flops}
 
     def evaluate(self, state: State, batch: torch.Tensor) -> dict[str, Any]:
         return {"loss": state["model"](batch[:, :-1], batch[:, 1:]).mean()}

@@ -138,5 +138,5 @@ class Transformer(nn.Module):
         )
         angles = _angles(tokens.shape[1], config).to(stream.device)  # One transfer for all the layers.
         for layer in self.layers:
-            stream = _recomputed(layer, stream, angles) if config.remat else layer(stream, angles)
+            stream = _recomputed(layer, stream, angles) if config.recomputes_layers() else layer(stream, angles)
         return _in_blocks(_losses, config.loss_block, [_norm(stream, self.final_scale), targets], self.output)

@@ -1,8 +1,22 @@
 """All that varies among the transformers that run in JAX here. Imports no framework."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+from tpu_ray.core import InputError
+
+# A layer's activations: the outputs of attention's four matrices, of attention itself, and of the MLP's first two.
+PROJECTED, ATTENDED, HIDDEN = "projected", "attended", "hidden"
+REMAT_POLICIES: dict[str, tuple[str, ...] | None] = {
+    "full": (),
+    "save_attention": (PROJECTED, ATTENDED),
+    "minimal": (PROJECTED, ATTENDED, HIDDEN),
+    "none": None,
+}
+"""What each keeps for the backward pass, beside a layer's input. The rest is computed again."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +47,15 @@ class TransformerConfig:
 
     # How it is computed. lm_config.py explains these.
     compute_dtype: str = "float32"
-    remat: bool = False
+    remat: str = "none"
     scan_layers: bool = True
     attention_block: int = 512
     loss_block: int = 512
     lora_scale: float = 1.0
+
+    @property
+    def output_table(self) -> str:
+        return "embedding" if self.tie_embeddings else "output"
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
@@ -88,6 +106,28 @@ class TransformerConfig:
         name = path.split("/")[1]
         along = "tensor" if self.is_split(name, tensor) else None
         return (None, along, across) if name in ("o_proj", "down_proj") else (None, across, along)
+
+    def model_flops(self, seen: Any, lora_rank: int = 0) -> Any:
+        """Of the matrix products that a forward and a backward pass need. What is computed again does not count.
+
+        `seen` is an array of floats: for each token, how many it sees if there is no window, and 0 for padding.
+        """
+        shapes = self.projections.values()
+        weights = self.num_layers * sum(inputs * outputs for inputs, outputs in shapes) + self.vocab_size * self.width
+        adapter = self.num_layers * lora_rank * sum(map(sum, shapes))
+        # A frozen matrix has no gradient of its own, which is one of the three products.
+        per_token = float(4 * weights + 6 * adapter if lora_rank else 6 * weights)
+        windows = Counter(self.windows or (None,) * self.num_layers)
+        pairs = sum(layers * seen.clip(0, window).sum() for window, layers in windows.items())
+        return per_token * (seen > 0).sum() + 12 * self.num_heads * self.head_width * pairs
+
+
+def remat_policy(key: str, value: object) -> str:
+    """The name of the policy that a setting asks for."""
+    name = {True: "full", False: "none"}[value] if isinstance(value, bool) else value
+    if not isinstance(name, str) or name not in REMAT_POLICIES:
+        raise InputError(f"{key} must be one of {', '.join(REMAT_POLICIES)}, true or false, but is {value!r}.")
+    return name
 
 
 def rotary_frequencies(base: float, head_width: int) -> tuple[float, ...]:

@@ -83,6 +83,25 @@ def plain(folder):
     return train_in_jax(folder)
 
 
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_the_flops_that_a_step_reports_are_those_of_its_programs_products(folder, lora_rank):
+    import jax
+
+    from pipelines.workloads.finetune import Finetune
+    from tpu_ray.fit.flops import count_flops
+
+    settings = SETTINGS | {"lora_rank": lora_rank, "remat": "none"}
+    workload = Finetune(str(folder / "model"), examples(folder), 2, "base/name", **settings)
+    config, state, batch = workload.config, workload.init(0), workload.batch(rows(1))
+    traced = count_flops(jax.make_jaxpr(workload.step)(state, batch)).count
+    # Plain attention scores every key of the row, and padding is computed like any token.
+    assert config.model_flops(np.full((BATCH, 128), 128.0), lora_rank) == pytest.approx(traced, rel=0.01)
+    seen = [own[:length] + 1.0 for own, length in zip(batch["positions"], batch["lengths"], strict=True)]
+    reported = jax.jit(lambda *inputs: workload.step(*inputs)[1]["model_flops"])(state, batch)
+    assert reported == pytest.approx(config.model_flops(np.concatenate(seen), lora_rank))
+    assert reported < traced / 2
+
+
 def test_the_loss_is_the_mean_over_counted_tokens_however_the_rows_are_filled_or_split(folder, plain):
     steps, held_out, _, _ = train_in_jax(folder, shares_rows=False, microbatches=4)
     assert plain[0][0]["loss"] == pytest.approx(transformers_loss(*load(folder / "model"), TRAIN), abs=1e-5)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from pipelines.workloads.lm_config import ModelConfig
+from pipelines.workloads.lm_config import ModelConfig, check_torch_arguments
 from pipelines.workloads.transformer_config import rotary_frequencies
 from tests.greedy import jax_losses
 from tpu_ray.core.errors import InputError
@@ -98,8 +98,9 @@ def test_losses_depend_on_neither_devices_nor_sharding(runs):
 @pytest.mark.slow
 def test_a_step_reports_its_tokens_and_gradient(runs):
     metrics = runs[1]["history"][-1]
-    assert metrics.keys() == {"loss", "grad_norm", "tokens"}
+    assert metrics.keys() == {"loss", "grad_norm", "tokens", "model_flops"}
     assert metrics["tokens"] == 32 * 64
+    assert metrics["model_flops"] == pytest.approx(32 * workload().config.row_flops(256))
     assert metrics["grad_norm"] > 0
 
 
@@ -124,10 +125,11 @@ def test_a_position_sees_only_the_tokens_before_it():
 
 
 @pytest.mark.slow
-def test_saving_memory_changes_neither_loss_nor_gradients():
+@pytest.mark.parametrize("remat", [True, "save_attention", "minimal"])
+def test_saving_memory_changes_neither_loss_nor_gradients(remat):
     import jax
 
-    plain, frugal = workload(), workload(remat=True, attention_block=16, loss_block=32)
+    plain, frugal = workload(), workload(remat=remat, attention_block=16, loss_block=32)
     params, batch = random_params(plain), plain.batch(rows(1, count=2))
 
     def loss_and_gradients(lm):
@@ -135,6 +137,27 @@ def test_saving_memory_changes_neither_loss_nor_gradients():
 
     for got, expected in zip(*(jax.tree.leaves(loss_and_gradients(lm)) for lm in (frugal, plain)), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tie_embeddings", [False, True])
+def test_the_gradients_that_the_loss_takes_itself_are_those_of_autodiff(tie_embeddings):
+    import jax
+
+    from pipelines.workloads.jax_transformer import weighted_loss
+
+    lm = workload(loss_block=16, tie_embeddings=tie_embeddings)
+    params, batch = random_params(lm), lm.batch(rows(1, count=2))
+    weights = np.random.default_rng(0).random((2, 64), np.float32) / 64
+    found, expected = (
+        jax.jit(jax.value_and_grad(loss))(params)
+        for loss in (
+            lambda own: 3 * weighted_loss(lm.transformer, {"params": own}, batch, weights),
+            lambda own: 3 * (jax_losses(lm.config, own)(batch[:, :-1], batch[:, 1:]) * weights).sum(),
+        )
+    )
+    for one, other in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -218,6 +241,8 @@ def test_presets_satisfy_the_typed_schema(name):
         ("final_rate_fraction", 2),
         ("compute_dtype", "float16"),
         ("attention_block", 48),
+        ("remat", "some"),
+        ("remat", 1),
         ("vocab_size", 0),
         ("widht", 64),
     ],
@@ -225,6 +250,12 @@ def test_presets_satisfy_the_typed_schema(name):
 def test_a_bad_setting_is_named(key, value):
     with pytest.raises(InputError, match=rf"model\.{key}\b"):
         ModelConfig.from_dict(preset("tiny", **{key: value}))
+
+
+def test_torch_lm_refuses_a_policy_that_it_lacks():
+    assert [ModelConfig(**preset("tiny", remat=own)).recomputes_layers() for own in (True, "none")] == [True, False]
+    with pytest.raises(InputError, match=r"model\.remat must be full or none with torch_lm"):
+        check_torch_arguments(preset("tiny", remat="minimal"))
 
 
 def test_a_missing_setting_is_named():

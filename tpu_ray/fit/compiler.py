@@ -12,6 +12,7 @@ from tpu_ray.core.errors import InputError
 from tpu_ray.fit.flops import count_flops
 from tpu_ray.fit.state import state_bytes_by_role
 from tpu_ray.frameworks.batches import first_row
+from tpu_ray.frameworks.jax.flags import compile_with
 from tpu_ray.frameworks.jax.programs import Programs, trace_state
 from tpu_ray.frameworks.jax.state import place_state, state_arrays
 from tpu_ray.slices.layout import Layout
@@ -54,7 +55,7 @@ def measure_step(
 
     limit, refusal = devices[0].device_memory_bytes_limit, ""
     try:
-        analysis: Any = lowered.compile().memory_analysis()
+        analysis: Any = compile_with(lowered, programs.flags).memory_analysis()
         needed = analysis.peak_memory_in_bytes
     except jax.errors.JaxRuntimeError as error:
         needed = bytes_in_refusal(str(error), argument_bytes=bytes_per_device((programs.state, batch)))

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 
 @dataclass(frozen=True, order=True)
@@ -22,14 +23,19 @@ class Flops:
         return Flops(self.count * times, self.lower_bound)
 
 
-def count_flops(jaxpr: Any) -> Flops:
-    """In matrix products and convolutions, which is what a chip's peak rate counts."""
-    return sum(map(_of_equation, jaxpr.eqns), Flops())
+def count_flops(jaxpr: Any, *, kernels: bool = True) -> Flops:
+    """In matrix products and convolutions, which is what a chip's peak rate counts. Unused results are left out."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    return _of_jaxpr(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0], kernels)
 
 
-def _of_equation(equation: Any) -> Flops:
+def _of_jaxpr(jaxpr: Any, kernels: bool) -> Flops:
+    return sum((_of_equation(equation, kernels) for equation in jaxpr.eqns), Flops())
+
+
+def _of_equation(equation: Any, kernels: bool) -> Flops:
     params = equation.params
-    inner = [count_flops(jaxpr) for jaxpr in jaxprs_in_params(params)]
+    inner = [_of_jaxpr(jaxpr, kernels) for jaxpr in jaxprs_in_params(params)]
     once = sum(inner, Flops())
     match equation.primitive.name:
         case "dot_general":
@@ -54,6 +60,8 @@ def _of_equation(equation: Any) -> Flops:
             return max(inner)
         case "shard_map":
             return once * prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+        case "pallas_call" if not kernels:
+            return Flops()
         case "pallas_call":
             if params["cost_estimate"] is not None:
                 return Flops(params["cost_estimate"].flops)

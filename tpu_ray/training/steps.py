@@ -22,6 +22,7 @@ from tpu_ray.training.config import Fault, TrainConfig
 from tpu_ray.training.goodput import Goodput
 from tpu_ray.training.inputs import InputTracker
 from tpu_ray.training.memory_watch import MemoryWatch
+from tpu_ray.training.rates import step_rates
 from tpu_ray.training.worker import FinishedStep, StepReport, TrainWorker
 
 # Short steps share a call of up to this length, and so its cost. Under a second, its answer is also the heartbeat.
@@ -151,8 +152,7 @@ class StepRunner:
         metrics["train/input_wait_s"] = longest_s = max(waits_s)
         if longest_s > _LEAST_WAIT_S:
             metrics["train/input_wait_host"] = waits_s.index(longest_s)
-        if "tokens" in first.metrics:
-            metrics["train/tokens_per_s"] = first.metrics["tokens"] / first.duration_s
+        metrics |= step_rates(first.metrics, first.duration_s, self._gang.slices)
         if self._gang.is_elastic:
             metrics["train/num_slices"] = self._gang.spec.num_slices
         entry = {"step": first.step, "metrics": metrics, "time": time.time()}

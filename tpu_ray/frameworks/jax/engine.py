@@ -62,7 +62,7 @@ class JaxEngine:
         for name, value in (lowered.out_info[1] if kind == "step" else lowered.out_info).items():
             if value.size != 1:
                 raise TypeError(f"The metric {name!r} must be one number, but has shape {value.shape}.")
-        return self._executables.add(_key(kind, batch), lowered)
+        return self._executables.add(_key(kind, batch), lowered, self._programs.flags)
 
     def cache_key(self, kind: str, batch: Any) -> str | None:
         self._lower_state_programs()

@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ import jaxlib.version
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.sharding import Mesh
 from jaxlib.xla_client import get_topology_for_devices
+
+from tpu_ray.frameworks.jax.flags import compile_with
 
 Key = tuple[str, str]
 Needs = dict[Key, int | None]
@@ -34,6 +36,7 @@ class Pending(NamedTuple):
     out_tree: Any
     lower: Callable[[], jax.stages.Lowered]
     """Not called if the cache has the executable."""
+    flags: Mapping[str, str] = {}
 
 
 class Executables:
@@ -50,12 +53,13 @@ class Executables:
     def knows(self, key: Key) -> bool:
         return key in self.ready or key in self._pending
 
-    def add(self, key: Key, lowered: jax.stages.Lowered) -> str:
+    def add(self, key: Key, lowered: jax.stages.Lowered, flags: Mapping[str, str] | None = None) -> str:
         """Returns its text."""
         text = lowered.as_text()
         # The text does not tell one kind of random key from another.
         dtypes = [str(result.dtype) for result in jax.tree.leaves(lowered.out_info)]
-        self.add_unlowered(key, Pending(f"{dtypes}\n{text}", lowered.in_tree, lowered.out_tree, lambda: lowered))
+        description = f"{dtypes} {flags}\n{text}"
+        self.add_unlowered(key, Pending(description, lowered.in_tree, lowered.out_tree, lambda: lowered, flags or {}))
         return text
 
     def add_unlowered(self, key: Key, program: Pending) -> None:
@@ -74,7 +78,7 @@ class Executables:
                 logging.getLogger("tpu_ray").warning("Compiling, since the cached program did not load: %s", error)
         for key, program in pending.items():
             self._serialized.pop(key, None)
-            compiled = self.ready[key] = program.lower().compile()
+            compiled = self.ready[key] = compile_with(program.lower(), program.flags)
             analysis = compiled.memory_analysis()
             self._just_compiled[key] = int(analysis.peak_memory_in_bytes) if analysis else None
         return self._just_compiled

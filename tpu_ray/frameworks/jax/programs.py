@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_ray.frameworks.batches import flat_metrics
+from tpu_ray.frameworks.jax.flags import flags_of
 from tpu_ray.frameworks.jax.mesh import abstract_mesh, make_mesh, partition_spec
 from tpu_ray.frameworks.jax.state import place_state, state_arrays
 from tpu_ray.frameworks.partitioning import checked_spec
@@ -70,6 +71,7 @@ class Programs:
         self.mesh = mesh = make_mesh(layout, devices)
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.by_row = NamedSharding(mesh, partition_spec((layout.row_axes,)))
+        self.flags = flags_of(workload, devices[0].device_kind)
         self._workload, self._layout, self._batch_size = workload, layout, batch_size
         # Jitted, so that one trace serves for the shapes and for the program.
         self._init = jax.jit(lambda: workload.init(seed), inline=True)
