@@ -8,7 +8,7 @@ from pipelines.config import Config
 from tpu_ray import TrainConfig
 
 REPOSITORY = Path(__file__).parents[2]
-PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("notebooks/*.ipynb")]
+PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md"), *REPOSITORY.glob("notebooks/*.ipynb")]
 
 
 def prose(page):
