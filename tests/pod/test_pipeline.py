@@ -130,7 +130,7 @@ def test_the_documented_example_with_a_users_stage_in_a_sweep_that_leaks_no_secr
 
 
 def test_the_docs_show_that_very_example():
-    page = (EXAMPLE.parents[1] / "workloads.md").read_text()
+    page = (EXAMPLE.parents[1] / "guides/train_a_model.md").read_text()
     assert (EXAMPLE / "spirals.py").read_text() in page
     assert (EXAMPLE / "conf/workload/spirals.yaml").read_text() in page
 
