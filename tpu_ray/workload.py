@@ -1,4 +1,4 @@
-"""What a user's model implements. docs/workloads.md has whole examples."""
+"""What a user's model implements. docs/workloads.md explains it, with examples."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
