@@ -10,8 +10,15 @@ from benchmarks import calls, footprint, imports, kills, programs, scaling, star
 from benchmarks.jobs import Bench
 from tpu_ray.cluster.connection import ray_kept_quiet
 
-ON_A_V4_32 = {"calls": calls, "starts": starts, "kills": kills, "throughput": throughput, "footprint": footprint}
-OTHERS = {"scaling": scaling, "imports": imports, "programs": programs}
+ON_A_V4_32 = {
+    "calls": calls.measure,
+    "starts": starts.measure,
+    "kills": kills.measure,
+    "sleeping": throughput.measure_sleeping,
+    "throughput": throughput.measure_cpu_bound,
+    "footprint": footprint.measure,
+}
+OTHERS = {"scaling": scaling.measure, "imports": imports.measure, "programs": programs.measure}
 
 
 def main() -> int:
@@ -22,10 +29,10 @@ def main() -> int:
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as scratch, ray_kept_quiet():
         bench = Bench(Path(scratch), options.rounds)
-        if shared := [module for name, module in ON_A_V4_32.items() if name in options.only]:
+        if shared := [measure for name, measure in ON_A_V4_32.items() if name in options.only]:
             with tpu_ray.emulate("v4-32", dashboard=False):
-                met += [outcome for module in shared for outcome in module.measure(bench)]
-        met += [outcome for name, module in OTHERS.items() if name in options.only for outcome in module.measure(bench)]
+                met += [outcome for measure in shared for outcome in measure(bench)]
+        met += [outcome for name, measure in OTHERS.items() if name in options.only for outcome in measure(bench)]
     print(f"\n{sum(met)} of {len(met)} met. All of this is emulated, and none of it is a TPU's figure.")
     return int(not all(met))
 

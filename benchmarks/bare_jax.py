@@ -1,4 +1,4 @@
-"""One of four bare JAX processes that run `Dense`. Process 0 notes some steps in a file, until it is killed."""
+"""One of four bare JAX processes that run a workload. Process 0 notes some steps in a file, until it is killed."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.dense import Dense
+from benchmarks.sleeping import Sleeping
 from tpu_ray import Rows
 from tpu_ray.frameworks.jax.emulated import link_hosts_at
 
@@ -18,9 +19,10 @@ HOSTS, DEVICES, BATCH_SIZE = 4, 4, 32
 # With no bound, gloo hangs.
 IN_FLIGHT = 4
 NOTE_EVERY_S = 0.2
+WORKLOADS = {"dense": Dense, "sleeping": Sleeping}
 
 
-def main(index: int, coordinator: str, arguments: dict, warm_up: int, path: str) -> None:
+def main(index: int, coordinator: str, name: str, arguments: dict, warm_up: int, path: str) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     jax.distributed.initialize(
@@ -29,7 +31,8 @@ def main(index: int, coordinator: str, arguments: dict, warm_up: int, path: str)
     link_hosts_at("127.0.0.1")
     mesh = Mesh(np.array(jax.devices()), "data")
     whole, by_row = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
-    workload, own = Dense(**arguments), tuple(range(BATCH_SIZE))[index * BATCH_SIZE // HOSTS :][: BATCH_SIZE // HOSTS]
+    workload = WORKLOADS[name](**arguments)
+    own = tuple(range(BATCH_SIZE))[index * BATCH_SIZE // HOSTS :][: BATCH_SIZE // HOSTS]
     state = jax.jit(lambda: workload.init(0), out_shardings=whole)()
     step = jax.jit(workload.step, out_shardings=whole, donate_argnums=0, keep_unused=True)
     losses: deque[jax.Array] = deque()

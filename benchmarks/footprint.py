@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 from benchmarks.figures import Samples, compare, judge
-from benchmarks.jobs import Bench, Run, dense_job, wait_for
+from benchmarks.jobs import Bench, Run, job_of, wait_for
 
 STEPS = 1000
 CORPUS_BYTES = 50 * 10**6
@@ -52,7 +52,7 @@ def measure(bench: Bench) -> list[bool]:
 
     def train(corpus_bytes: int, steps: int) -> Run:
         corpus = _write_corpus(bench.scratch / "corpus.txt", corpus_bytes)
-        job = (*dense_job({"width": 64, "repeats": 1, "linked": False}), "+workload._corpus_.seq_len=64")
+        job = (*job_of("dense", width=64, repeats=1, linked=False), "+workload._corpus_.seq_len=64")
         return bench.pipeline(*job, f"data.path={corpus}", f"train.steps={steps}", f"checkpoint.every={STEPS // 2}")
 
     more_steps, more_text = f"{STEPS} steps", f"a corpus of {CORPUS_BYTES // 10**6} MB"

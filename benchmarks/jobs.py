@@ -102,6 +102,5 @@ class Bench:
         return Run(folder, "benchmarks.jax_trainer", folder, steps, save_every)
 
 
-def dense_job(workload: dict[str, Any]) -> list[str]:
-    arguments = [f"workload.{name}={value}" for name, value in workload.items()]
-    return [CONFIG_DIR, "workload=dense", *arguments]
+def job_of(workload: str, **arguments: Any) -> list[str]:
+    return [CONFIG_DIR, f"workload={workload}", *(f"workload.{name}={value}" for name, value in arguments.items())]

@@ -17,8 +17,7 @@ from tpu_ray.gang.spec import GangSpec
 from tpu_ray.slices.shape import SliceShape, resolve_slice
 
 SLICES = [resolve_slice(name) for name in ("v4-32", "v4-64", "v4-128", "v4-256")]
-# Linear would be 1. The rest is for noise.
-MAX_GROWTH_PER_HOST = 1.15
+MAX_GROWTH_PER_HOST = 1
 # It has no target, and shows how much of the growth is Ray's and this machine's.
 CONTROL = "a fan-out to plain actors"
 

@@ -53,5 +53,5 @@ def measure(bench: Bench) -> list[bool]:
     compare("Cluster ready to first finished step with a cold compile cache, s", cold)
     return [
         compare("The same with warm caches, s", warm, at_most=0.5),
-        compare("Killed runtime to next finished step, s", killed, at_most=1 / 6),
+        compare("Killed runtime to next finished step, s", killed, at_most=1 / 10),
     ]

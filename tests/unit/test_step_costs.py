@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.collectives import collectives
-from benchmarks.programs import executed_flops, traffic
+from benchmarks.programs import executed_flops, finetune_like, traffic
 from tests.unit.test_jax_lm import ROOT, workload
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,16 @@ def known_program():
 
 def moved(num_slices, tie_embeddings):
     lm = workload(vocab_size=VOCABULARY, tie_embeddings=tie_embeddings, loss_block=16, remat=True)
-    found = traffic(lm, np.zeros((8 * num_slices, 65), np.int32), 4, num_slices)
+    return figures(traffic(lm, np.zeros((8 * num_slices, 65), np.int32), 4, num_slices))
+
+
+def moved_by_finetune(**settings):
+    sizes = {"num_layers": 2, "width": 128, "num_heads": 4, "num_kv_heads": 2, "mlp_width": 256, "seq_len": 64}
+    model = sizes | {"vocab_size": VOCABULARY, "tie_embeddings": True}
+    return figures(traffic(*finetune_like(model, 16, **settings), 4, 2))
+
+
+def figures(found):
     return {
         "over_needed": found.over_needed,
         "crossing": found.crossing_over_shards,
@@ -48,21 +57,31 @@ def moved(num_slices, tie_embeddings):
     }
 
 
+def read_programs():
+    return {
+        "known": known_program(),
+        "one slice, tied": moved(1, True),
+        "two slices": moved(2, False),
+        "finetune": moved_by_finetune(),
+        "LoRA": moved_by_finetune(lora_rank=8),
+    }
+
+
 @pytest.fixture(scope="module")
 def programs():
     # In its own process, because the number of devices is fixed when JAX starts.
-    code = f"from {__name__} import *; print(json.dumps([known_program(), moved(1, True), moved(2, False)]))"
+    code = f"from {__name__} import *; print(json.dumps(read_programs()))"
     output = subprocess.check_output(
         [sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
     )
-    return dict(zip(["known", "one slice, tied", "two slices"], json.loads(output), strict=True))
+    return json.loads(output)
 
 
 def test_collectives_are_read_with_their_turns_and_their_groups(programs):
     assert programs["known"] == [["all-gather", 3 * 4 * 5, False], ["all-reduce", 5, True]]
 
 
-@pytest.mark.parametrize("case", ["one slice, tied", "two slices"])
+@pytest.mark.parametrize("case", ["one slice, tied", "two slices", "finetune", "LoRA"])
 def test_a_step_moves_little_more_than_fsdp_needs(programs, case):
     assert 0.95 < programs[case]["over_needed"] < 1.15
 
@@ -70,11 +89,14 @@ def test_a_step_moves_little_more_than_fsdp_needs(programs, case):
 def test_a_table_is_gathered_once_and_its_gradient_summed_once(programs):
     assert programs["one slice, tied"]["of_tables"] == [["all-gather", 1], ["all-reduce", 1]]
     assert programs["two slices"]["of_tables"] == [["all-gather", 1]] * 2 + [["all-reduce", 1]] * 2
+    assert programs["finetune"]["of_tables"] == [["all-gather", 1], ["all-reduce", 1]]
+    assert programs["LoRA"]["of_tables"] == [["all-gather", 1]]
 
 
-def test_only_a_devices_part_of_the_gradient_crosses_between_slices(programs):
-    assert programs["two slices"]["crossing_unreduced"] == 0
-    assert programs["two slices"]["crossing"] == pytest.approx(1, abs=0.02)
+@pytest.mark.parametrize("case", ["two slices", "finetune", "LoRA"])
+def test_only_a_devices_part_of_the_gradient_crosses_between_slices(programs, case):
+    assert programs[case]["crossing_unreduced"] == 0
+    assert programs[case]["crossing"] == pytest.approx(1, abs=0.02)
 
 
 def test_each_policy_computes_less_again_than_the_one_before():

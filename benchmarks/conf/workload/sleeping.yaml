@@ -1,0 +1,3 @@
+_target_: benchmarks.sleeping.Sleeping
+step_ms: 50
+library: ???
