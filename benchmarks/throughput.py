@@ -87,6 +87,8 @@ def _race(bench: Bench, name: str, workload: dict[str, Any], target: float, turn
         if not math.isclose(*(losses := [_warm_loss(own.events) for own in (ours, bare)]), rel_tol=1e-3):
             raise AssertionError(f"The contenders do not train the same model: their losses are {losses}")
         contenders = {"tpu_ray": ours, "bare JAX": bare}
+        for contender in contenders.values():  # MLflow catches up on the steps that ran while it was starting.
+            contender.take_turn(TIMED_S / 2, 0.5)
         samples = in_turn({who: partial(own.take_turn, SETTLE_S, TIMED_S) for who, own in contenders.items()}, turns)
     show(f"Steps per second of `{name}`, at {1000 / fmean(samples['bare JAX']):.1f} ms a step", samples)
     for who, contender in contenders.items():

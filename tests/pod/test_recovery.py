@@ -63,8 +63,8 @@ class Gate:
 def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, user, two_v4_16):
     faults = "fault=[kill:host0:step2,kill:host1:step7,stall:host0:step14,preemption:host1:step19]"
     overrides = ("stall_timeout_s=12", "recovery.max_per_slice=9", "train.compile_cache=false")
-    # The hosts pause for a check soon after the notice, and no save is due there.
-    overrides += ("train.check_every=21", "checkpoint.snapshot_every=off")
+    # The hosts pause for an evaluation soon after the notice, and no save is due there.
+    overrides += ("runtime.env.EVALUATES=1", "train.eval_every=21", "checkpoint.snapshot_every=off")
     run = user.small_job(*JOB, f"cluster={two_v4_16}", faults, *overrides, "checkpoint.every=6").finish()
     assert restarts(run) == [("host_crashed", [0]), ("host_crashed", [1]), ("host_stalled", [0]), ("preempted", [1])]
     assert_same_training(undisturbed, run)
@@ -205,7 +205,8 @@ def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturb
         host_env = {1: cloud_a.env, 3: cloud_b.env}
         with tpu_ray.emulate("v4-16", 2, host_env, dashboard=False) as pod:
             gate = Gate(user, 6)
-            slowly = ("runtime.env.QUIRK=slow_host", "checkpoint.every=100", "train.check_every=3")
+            slowly = ("runtime.env.QUIRK=slow_host", "checkpoint.every=100")
+            slowly += ("runtime.env.EVALUATES=1", "train.eval_every=3")
             run = user.small_job(*JOB, f"cluster={pod.address}", *gate.overrides, *slowly)
             gate.wait_for(run)
             first = busy()

@@ -26,7 +26,7 @@ from quirky import Quirky
 
 ray.init()
 with tpu_ray.reserve("v4-16", env=dict(word.removeprefix("runtime.env.").split("=") for word in sys.argv[1:])) as gang:
-    config = tpu_ray.TrainConfig(steps={STEPS}, batch_size=32, sharding="fsdp", checkpoint_dir="saved", check_every=8)
+    config = tpu_ray.TrainConfig(steps={STEPS}, batch_size=32, sharding="fsdp", checkpoint_dir="saved", eval_every=8)
     tpu_ray.train(gang, partial(Quirky, learning_rate=0.05), config)
     print("finished")
 """
@@ -91,7 +91,7 @@ def test_sigterm_saves_and_then_ends_the_program_and_another_goes_on(gang, undis
     shutil.copy(TEST_WORKLOADS / "quirky.py", user.folder)
     gate, folder = Gate(user, 6), user.folder / "saved"
     variables = registry.client_variables(registry.pods()[two_v4_16], two_v4_16)
-    program = user.python("-c", PROGRAM, *gate.overrides, env={k: v for k, v in variables.items() if v})
+    program = user.python("-c", PROGRAM, *gate.overrides, "EVALUATES=1", env={k: v for k, v in variables.items() if v})
     program.wait_for(gate.is_reached)
     program.process.terminate()
     gate.open()

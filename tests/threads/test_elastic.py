@@ -19,7 +19,7 @@ from tests.threads.test_input import Streamed
 from tests.waiting import wait_until
 
 # The hosts pause every other step, so that a run grows soon after it can.
-train = partial(jobs.train, snapshot_every=3, mesh={"fsdp": -1}, backoff_s=0, check_every=2)
+train = partial(jobs.train, snapshot_every=3, mesh={"fsdp": -1}, backoff_s=0, eval_every=2, check_every=2)
 elastic = partial(ThreadPod, num_slices=2, min_slices=1, stock=2)
 
 
@@ -65,7 +65,7 @@ def test_two_slices_then_one_then_two(undisturbed, lost):
     assert len(pod.losses) == STEPS + 1, "Step 7 is repeated, and no step is for growing."
     by_step = {event["step"]: event["metrics"]["train/num_slices"] for event in pod.events("step")}
     assert by_step == {step: 1 if 6 < step <= grown_at else 2 for step in range(1, STEPS + 1)}
-    assert pod.visits[0, "compile"] == 3, "The step once for each size, and `evaluate`."
+    assert pod.visits[0, "compile"] == 4, "The step and `evaluate`, once for each size."
 
 
 def test_it_starts_with_what_there_is_and_the_state_is_split_anew_for_the_newcomer(undisturbed):

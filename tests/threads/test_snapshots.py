@@ -51,7 +51,7 @@ def test_without_any_folder_only_the_steps_since_the_last_snapshot_are_repeated(
 
 
 def test_a_notice_loses_no_step_without_any_folder(undisturbed, pod):
-    result = train(pod, snapshot_every=100, check_every=2, fault="preemption:host1:step9")
+    result = train(pod, snapshot_every=100, eval_every=2, fault="preemption:host1:step9")
     assert [source for _, source in restores(pod)] == ["memory"]
     assert (pod.losses, result.state_digest) == (list(enumerate(undisturbed.losses, 1)), undisturbed.state_digest)
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,14 @@ import pytest
 
 import tpu_ray
 from tests.failures import failure_of
+from tests.standins import numpy_framework
 from tests.standins.numpy_framework import DEVICE_BYTES
 from tests.standins.thread_hosts import sleep
 from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import STEPS, Linear, assert_same_training, rank, saved_steps, train
 from tpu_ray.core.errors import InputError
 from tpu_ray.runtime.context import this_runtime
+from tpu_ray.training import steps
 
 
 def test_the_losses_are_those_of_a_plain_loop_on_any_number_of_hosts(undisturbed):
@@ -143,6 +146,36 @@ def test_bad_steps_may_be_skipped_up_to_a_limit_and_no_save_falls_among_them(pod
     assert found.summary == "the loss is nan at step 12, and has not been finite since step 10"
     assert [(warning.cause, warning.severity) for warning in pod.seen.warnings] == [("diverged", "warning")]
     assert saved_steps(tmp_path) == [7]
+
+
+@pytest.mark.parametrize(("quirk", "cause"), [("own_update", "hosts_independent"), ("nan_update", "diverged")])
+def test_a_check_between_the_steps_of_a_call_stops_the_run_at_its_step(pod, quirk, cause):
+    found = failure_of(train, pod, Quirky, {"quirk": quirk}, check_every=6)
+    assert (found.cause, pod.losses[-1][0]) == (cause, 6)
+
+
+def test_a_check_that_falls_among_bad_steps_is_made_up_for(pod):
+    # Calls of one step each.
+    config = {"check_every": 10, "max_bad_steps": 1, "memory_every_s": 1e-9}
+    found = failure_of(train, pod, Quirky, {"quirk": "own_update", "nan_steps": [10]}, **config)
+    assert found.cause == "hosts_independent"
+    assert 10 < pod.losses[-1][0] < 20
+
+
+def test_the_devices_have_several_short_steps_to_work_on_but_the_first_is_reported_alone(pod, monkeypatch):
+    dispatch, in_flight, most = numpy_framework.Engine.dispatch, Counter(), []
+
+    def counted(engine, kind, batch):
+        wait = dispatch(engine, kind, batch)
+        in_flight[rank()] += 1
+        if rank() == 0:
+            most.append(in_flight[0])
+        return lambda: in_flight.subtract([rank()]) or wait()
+
+    monkeypatch.setattr(numpy_framework.Engine, "dispatch", counted)
+    monkeypatch.setattr(steps, "_AHEAD_S", 100)
+    train(pod)
+    assert (most[:2], max(most)) == ([1, 1], 5)
 
 
 def test_a_last_update_that_is_not_finite_is_found_although_no_loss_shows_it(pod, tmp_path):

@@ -1,13 +1,18 @@
 """Which of the user's files travel to the hosts."""
 
+import compileall
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from tpu_ray.cli.scripts.bundle import MAX_BYTES, bundle_program
+from tpu_ray.core import transfer
 from tpu_ray.core.errors import InputError
 from tpu_ray.frameworks import imported_in
 from tpu_ray.gang.local_code import LocalCode
+from tpu_ray.runtime import context
+from tpu_ray.runtime.main import write_code
 from tpu_ray.runtime.script import Program
 
 
@@ -50,6 +55,21 @@ def test_local_modules_are_sent_once_and_installed_or_compiled_ones_never(tmp_pa
     __import__("shipped_b.sub.deep")
     assert [file.name for file in code.unsent()] == ["shipped_b/sub/deep.py"]
     assert code.unsent() == []
+
+
+def test_code_that_is_sent_again_keeps_its_bytecode_unless_it_has_changed(tmp_path, monkeypatch):
+    def send(**texts):
+        write(tmp_path / "driver", {f"{name}.py": text for name, text in texts.items()})
+        [chunk] = transfer.split(transfer.files_below(tmp_path / "driver"))
+        write_code(transfer.read(chunk))
+
+    host = tmp_path / "host"
+    monkeypatch.setattr(context, "this_runtime", lambda: SimpleNamespace(code_folder=host))
+    send(same="A = 1", edited="A = 1")
+    compileall.compile_dir(host, quiet=1)
+    send(edited="A = 2")
+    assert (host / "edited.py").read_text() == "A = 2"
+    assert [path.name.partition(".")[0] for path in host.glob("__pycache__/*")] == ["same"]
 
 
 @pytest.fixture

@@ -117,11 +117,16 @@ def start_framework() -> Devices | None:
 def write_code(chunk: transfer.Chunk) -> None:
     """Takes in some of the user's local modules."""
     folder = context.this_runtime().code_folder
-    transfer.write(folder, chunk)
-    # Python takes a file of the same size, written in the same second, for unchanged.
-    for path in (folder / part.file.name for part in chunk):
-        for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
-            compiled.unlink()
+    for part in chunk:
+        path = folder / part.file.name
+        if path.is_file():
+            # After a restart most are here already, and keep their bytecode.
+            if part.length == part.file.num_bytes and path.read_bytes() == part.data:
+                continue
+            # Python takes a file of the same size, written in the same second, for unchanged.
+            for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+                compiled.unlink()
+        transfer.write(folder, [part])
     importlib.invalidate_caches()
 
 

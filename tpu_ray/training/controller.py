@@ -34,7 +34,6 @@ from tpu_ray.training.goodput import Goodput
 from tpu_ray.training.profiling import Profiler
 from tpu_ray.training.restoring import Restorer
 from tpu_ray.training.schedule import Entry, Periodic, Rehearsal, Timer, When
-from tpu_ray.training.state_checks import StateChecker
 from tpu_ray.training.steps import StepRunner
 from tpu_ray.training.worker import TrainWorker, WorkerFacts
 from tpu_ray.workload import Workload
@@ -92,7 +91,7 @@ class TrainController:
             location = os.fspath(config.checkpoint_dir)
             self.checkpoints = CheckpointManager(gang, location, context.claim, config.checkpoint_keep)
         self.steps = StepRunner(gang, config, self.checkpoints, context.goodput)
-        self.checker, self._snapshots = StateChecker(), self.steps.snapshots
+        self.checker, self._snapshots = self.steps.checker, self.steps.snapshots
         retry = RetryPolicy(config.max_failures, config.max_preemptions, config.max_without_progress, config.backoff_s)
         self.recovery = Recovery(gang, retry, ScalingPolicy(config.max_per_slice, config.backoff_s))
         self._resizer = self.recovery.resizer
@@ -189,7 +188,7 @@ class TrainController:
             Periodic(config.eval_every, lambda: self.evaluator.step, self._evaluate) if config.eval_every else None,
             saving if self.checkpoints else None,
             When(self._maintenance_needs_save, self._save_before_maintenance),
-            Periodic(config.check_every, lambda: self.checker.step, self._check),
+            When(lambda: self.steps.is_check_due, self._check),
             self.profiler,
         ]
         return [entry for entry in entries if entry]
@@ -199,7 +198,7 @@ class TrainController:
         self._run_due(schedule)
         while steps.step < last and not self._should_stop() and not self._should_grow():
             pauses = [*(entry.next_pause(steps.step) for entry in schedule), *self._rehearsal.pauses(steps.step)]
-            until = max(steps.step + 1, min(last, *(pause for pause in pauses if pause is not None)))
+            until = max(steps.step + 1, min([last, *(pause for pause in pauses if pause is not None)]))
             if steps.run_to(self._workers, until, self._rehearsal.take(steps.step + 1), self._should_pause):
                 self._compile_step(steps.step + 1)
             self._run_due(schedule)

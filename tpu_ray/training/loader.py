@@ -68,6 +68,9 @@ class BatchLoader:
     def load_ahead(self) -> None:
         """Only once steps run: before that a restore may move the position, and no short deadline would apply."""
         room = min(self._depth, max(1, MAX_QUEUED_BYTES // max(1, self.peek().num_bytes)))
+        # Several at a time, since waking the thread can cost more than a batch does.
+        if room - len(self._later) <= room // 8:
+            return
         for step in range(self._step + 1 + len(self._later), min(self._step + room, self._config.steps) + 1):
             self._later.append(self._thread.submit(self._training_batch, step))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 
 from tpu_ray.core.errors import Cause, GangError
 from tpu_ray.core.messages import StateCheck
@@ -27,17 +28,15 @@ class StateChecker:
 
     def inspect(self, workers: WorkerGroup, step: int) -> StateCheck:
         """Raises if the hosts' copies differ."""
-        by_host: list[StateCheck] = workers.watched(TrainWorker.checksums).result()
-        skipped, checksums = workers.gang.spec.skip_checks, [host.checksums for host in by_host]
-        if "state" not in skipped and (finding := diagnose_state(step, checksums)):
-            raise GangError(finding)
-        self.checksums, self.step = checksums[0], step
-        non_finite = frozenset(name for host in by_host for name in host.non_finite if "finite" not in skipped)
-        return StateCheck(self.checksums, non_finite.difference(self.exempt or ()))
+        return self._compare(workers.watched(TrainWorker.checksums).result(), step, workers.gang.spec.skip_checks)
 
     def check(self, workers: WorkerGroup, step: int) -> None:
         """Also raises if the state is not finite."""
-        if non_finite := self.inspect(workers, step).non_finite:
+        self.judge(workers.watched(TrainWorker.checksums).result(), step, workers.gang.spec.skip_checks)
+
+    def judge(self, by_host: list[StateCheck], step: int, skipped: Collection[str]) -> None:
+        """As `check`, for what the hosts have found already."""
+        if non_finite := self._compare(by_host, step, skipped).non_finite:
             raise GangError(diverged_state(step, non_finite))
 
     def find_fault(self, workers: WorkerGroup, step: int) -> str | None:
@@ -53,3 +52,11 @@ class StateChecker:
             self.checksums = before
             return "its arrays do not have the checksums that they had"
         return f"{min(found.non_finite)} has NaN or infinity in it" if found.non_finite else None
+
+    def _compare(self, by_host: list[StateCheck], step: int, skipped: Collection[str]) -> StateCheck:
+        checksums = [host.checksums for host in by_host]
+        if "state" not in skipped and (finding := diagnose_state(step, checksums)):
+            raise GangError(finding)
+        self.checksums, self.step = checksums[0], step
+        non_finite = frozenset(name for host in by_host for name in host.non_finite if "finite" not in skipped)
+        return StateCheck(self.checksums, non_finite.difference(self.exempt or ()))

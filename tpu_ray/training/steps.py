@@ -23,7 +23,8 @@ from tpu_ray.training.goodput import Goodput
 from tpu_ray.training.inputs import InputTracker
 from tpu_ray.training.memory_watch import MemoryWatch
 from tpu_ray.training.rates import step_rates
-from tpu_ray.training.worker import FinishedStep, StepReport, TrainWorker
+from tpu_ray.training.state_checks import StateChecker
+from tpu_ray.training.worker import FinishedStep, StepReport, StepRequest, TrainWorker
 
 # Short steps share a call of up to this length, and so its cost. Under a second, its answer is also the heartbeat.
 # A longer one would delay the save after a notice.
@@ -31,6 +32,9 @@ _CALL_S = 0.9
 _MAX_STEPS_PER_CALL = 100
 # One runs while the next waits on the hosts, so the devices never wait for the driver.
 _CALLS_IN_FLIGHT = 2
+# A host keeps about this much work on its devices, so that they don't notice when it is held up for a moment.
+_AHEAD_S = 0.025
+_MAX_STEPS_AHEAD = 4
 # Taking a batch that is ready is quicker than this.
 _LEAST_WAIT_S = 0.001
 
@@ -50,25 +54,34 @@ class StepRunner:
         """Of steps 1 to `step`."""
         self.memory = MemoryWatch(gang.observer, config.memory_every_s)
         self.inputs = InputTracker(gang, config.batch_size)
+        self.checker = StateChecker()
         self.snapshots = SnapshotManager(gang, config.snapshot_every)
         self._gang, self._config, self._checkpoints, self._goodput = gang, config, checkpoints, goodput
         self.count = 0
         """Of the steps that this driver has seen finish, with repeats."""
         self._recent: deque[tuple[FinishedStep, ...]] = deque(maxlen=STEPS_COMPARED)
         self._warned: set[str] = set()
+        self._is_under_way = False
+        """The first step on a new state is reported by itself, since it shows that the start has succeeded."""
 
     @property
     def bad_steps(self) -> int:
         """How many steps in a row, up to now, had a loss that is not finite."""
         return 0 if "finite" in self._gang.spec.skip_checks else self.step - self.last_finite
 
+    @property
+    def is_check_due(self) -> bool:
+        """The hosts check the state as they go. That leaves the last step of a stretch, and those after a bad one."""
+        every = self._config.check_every
+        return self.step // every > self.checker.step // every and not self.bad_steps
+
     def run_to(self, workers: WorkerGroup, last: int, faults: list[Fault], should_stop: Callable[[], bool]) -> bool:
         """Leaves the hosts idle. True if they hold the next step back, because its batch has new shapes."""
         if self.furthest > self.step:  # The time of repeated steps is booked apart.
             last = min(last, self.furthest)
         pending: deque[PendingCall] = deque()
-        unsent = range(self.step + 1, last + 1)
-        while steps := unsent[: self._steps_per_call()]:
+        unsent, checks = range(self.step + 1, last + 1), range(0, last, self._config.check_every)
+        while steps := unsent[: self._steps_per_call() if self._is_under_way else 1]:
             due = self.snapshots.next_step(self.step, steps[0], self._step_s())
             snapshot = None
             if due is not None and due <= steps[-1] and due < self._config.steps:
@@ -76,11 +89,13 @@ class StepRunner:
                     break
                 # It ends its call, so the driver has every step that a snapshot has.
                 steps, snapshot = range(steps[0], due + 1), self.snapshots.request()
-            pending.append(workers.watched(TrainWorker.train, steps, faults, self.memory.is_due(steps[0]), snapshot))
+            ahead, self._is_under_way = self._steps_ahead() if self._is_under_way else 0, True
+            request = StepRequest(steps, ahead, checks, faults, self.memory.is_due(steps[0]), snapshot)
+            pending.append(workers.watched(TrainWorker.train, request))
             unsent, faults = unsent[len(steps) :], []
             if len(pending) == _CALLS_IN_FLIGHT and self._record_results(pending.popleft()):
                 break
-            if should_stop():
+            if should_stop() or self.is_check_due:
                 break
         pending.append(workers.watched(TrainWorker.drain))
         held = [self._record_results(call) for call in pending]
@@ -90,6 +105,7 @@ class StepRunner:
     def rewind(self, step: int) -> None:
         """To a state that has been restored, or made anew."""
         self.step, self.last_finite = step, min(self.last_finite, step)
+        self._is_under_way = False
         del self.losses[step:]
         if self._recent and len(self._recent[0]) != self._gang.num_hosts:  # Steps now take another time.
             self._recent.clear()
@@ -113,6 +129,9 @@ class StepRunner:
 
     def _step_s(self) -> float:
         return fmean(hosts[0].duration_s for hosts in self._recent) if self._recent else 0
+
+    def _steps_ahead(self) -> int:
+        return min(math.ceil(_AHEAD_S / step_s), _MAX_STEPS_AHEAD) if (step_s := self._step_s()) else 1
 
     def _steps_per_call(self) -> int:
         call_s = min(max(_CALL_S, self._gang.hosts.round_s), self._config.memory_every_s)
@@ -163,6 +182,9 @@ class StepRunner:
         self._require_finite(losses[0])
         if self._checkpoints:
             self._checkpoints.record(entry)
+        # Bad steps may yet turn out to be where the run diverged, so the check waits for a good one.
+        if (states := [host.state for host in by_host if host.state]) and not self.bad_steps:
+            self.checker.judge(states, first.step, self._gang.spec.skip_checks)
 
     def _require_finite(self, loss: float) -> None:
         if math.isfinite(loss):

@@ -4,7 +4,7 @@ import gc
 import hashlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,6 +33,20 @@ _MAX_INPUTS = 10_000
 
 
 @dataclass(frozen=True)
+class StepRequest:
+    """What the driver asks of every host in one call."""
+
+    steps: range
+    ahead: int
+    """How many steps a host leaves on its devices while it gets the next one ready."""
+    checks: Collection[int]
+    """The steps after which the state is checked."""
+    faults: list[Fault]
+    read_memory: bool
+    snapshot: SnapshotRequest | None
+
+
+@dataclass(frozen=True)
 class FinishedStep:
     """One host's result of one step."""
 
@@ -41,6 +55,7 @@ class FinishedStep:
     duration_s: float
     input_wait_s: float
     batch_digest: int
+    state: StateCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -203,15 +218,13 @@ class TrainWorker:
         with self._progress.phase(Phase.LOADING):
             self._engine.reset_hyperparameters()
 
-    def train(
-        self, steps: range, faults: list[Fault], read_memory: bool, snapshot: SnapshotRequest | None
-    ) -> StepReport:
-        """Dispatches each step and waits only for the one before, so that the devices always have work."""
-        finished, memory = [], []
+    def train(self, request: StepRequest) -> StepReport:
+        """Dispatches each step and waits only for earlier ones, so that the devices always have work."""
+        steps, snapshot, finished, memory = request.steps, request.snapshot, [], []
         for step in steps:
             if self._held:
                 break
-            for fault in faults:
+            for fault in request.faults:
                 if (fault.step, fault.host) == (step, this_runtime().config.rank):
                     fault.strike()
             if not self._in_flight:
@@ -221,7 +234,7 @@ class TrainWorker:
             self._waited_s += time.monotonic() - began  # A step that is held comes here twice.
             self._loader.load_ahead()
             if (inputs := describe_batch(batch.arrays)) == self._inputs:
-                if read_memory and step == steps[0]:
+                if request.read_memory and step == steps[0]:
                     memory = self._framework.device_memory()
                 self._progress.dispatched(step)
                 with self._mark_step(step):
@@ -232,7 +245,10 @@ class TrainWorker:
             else:
                 self._held = True
                 self._progress.hold(NewInputs(step, self._inputs[:_MAX_INPUTS], inputs[:_MAX_INPUTS]))
-            finished += self._finish_steps(leave=0 if self._held else 1)
+            is_checked = step in request.checks and not self._held
+            finished += self._finish_steps(leave=0 if self._held or is_checked else request.ahead)
+            if is_checked:
+                finished[-1] = replace(finished[-1], state=self.checksums())
         if snapshot is None or self._held:
             return self._report(finished, memory)
         report = self._report(finished + self._finish_steps(leave=0), memory)

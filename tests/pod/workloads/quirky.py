@@ -57,6 +57,8 @@ class Quirky:
         if (marker := os.environ.get("DIE_IF_EXISTS")) and _on(1) and os.path.exists(marker):
             Path(marker).unlink()
             os.abort()
+        if os.environ.get("EVALUATES"):  # An evaluation pauses the steps.
+            self.evaluate = lambda state, batch: {"loss": jnp.zeros(())}
 
         if "pool" in self.quirk:
             with multiprocessing.get_context("fork").Pool(2) as pool:

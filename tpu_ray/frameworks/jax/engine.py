@@ -82,11 +82,16 @@ class JaxEngine:
         return self._executables.export()
 
     def import_compiled(self, exported: bytes) -> None:
-        self._executables.load(exported)
-        self._programs.state = self._executables.ready[_INIT].out_info
+        self._executables.load(exported, later=_INIT)
+        checks = self._executables.ready[_CHECKSUMS]
+        self._programs.state = jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            checks.args_info[0][0],
+            checks.input_shardings[0][0],
+        )
 
     def initialize(self) -> None:
-        self._state = self._executables.ready[_INIT]()
+        self._state = self._executables.get(_INIT)()
 
     def warm_start(self) -> bool:
         if warm_start := optional_method(self._workload, "warm_start"):

@@ -51,7 +51,7 @@ class Executables:
         self._just_compiled: Needs = {}
 
     def knows(self, key: Key) -> bool:
-        return key in self.ready or key in self._pending
+        return key in self.ready or key in self._pending or key in self._serialized
 
     def add(self, key: Key, lowered: jax.stages.Lowered, flags: Mapping[str, str] | None = None) -> str:
         """Returns its text."""
@@ -90,11 +90,19 @@ class Executables:
 
     def export(self) -> bytes:
         # In one pickle: tree structures that hold functions are equal only if these are the same objects.
-        return bytes(cloudpickle.dumps({key: self._serialize(key) for key in self.ready}))
+        return bytes(cloudpickle.dumps({key: self._serialize(key) for key in self.ready | self._serialized}))
 
-    def load(self, exported: bytes) -> None:
-        for key, serialized in pickle.loads(exported).items():
+    def load(self, exported: bytes, later: Key) -> None:
+        """`later` is left for `get`, since it may never be needed."""
+        programs = pickle.loads(exported)
+        self._serialized[later] = programs.pop(later)
+        for key, serialized in programs.items():
             self._load(key, serialized)
+
+    def get(self, key: Key) -> jax.stages.Compiled:
+        if key not in self.ready:
+            self._load(key, self._serialized[key])
+        return self.ready[key]
 
     def _load_cached(self, pending: dict[Key, Pending], cached: bytes) -> Needs:
         entry = pickle.loads(cached)
