@@ -39,7 +39,7 @@ class FineTuning:
     def __post_init__(self) -> None:
         if self.compute_dtype not in (None, "float32", "bfloat16"):
             raise InputError(f"workload.compute_dtype must be float32 or bfloat16, but is {self.compute_dtype!r}.")
-        remat_policy("workload.remat", self.remat or False)
+        remat_policy("workload.remat", self.remat)
         for name, value in vars(self).items():
             if name in ("compute_dtype", "remat") or (value is None and name not in ("weight_decay", "max_grad_norm")):
                 continue

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from pipelines.workloads.jax_sharding import row_parts
 from pipelines.workloads.transformer_config import ATTENDED, TransformerConfig
 
 _NO_WINDOW = 2**30
@@ -114,7 +115,8 @@ def _kernel(
 
     # Without a TPU at hand, the step is only being lowered or sized.
     if jax.default_backend() == "tpu":
-        row = [jax.ShapeDtypeStruct((1, *own.shape[1:]), own.dtype) for own in (queries, keys)]
-        if not all(jax_splash.compiles(*row, is_packed, window) for window in windows):
+        rows = len(queries) // (row_parts() if len(queries) % row_parts() == 0 else 1)
+        shapes = [jax.ShapeDtypeStruct((rows, *own.shape[1:]), own.dtype) for own in (queries, keys)]
+        if not all(jax_splash.compiles(*shapes, is_packed, window) for window in windows):
             return None
     return jax_splash.splash_attention

@@ -86,7 +86,7 @@ def kernel(length: int, heads: int, window: int | None, interpret: bool = False)
 
 @cache
 def compiles(queries: jax.ShapeDtypeStruct, keys: jax.ShapeDtypeStruct, is_packed: bool, window: int | None) -> bool:
-    """Whether this host's compiler takes the kernel for one row of such arrays, forward and backward. Warns if not."""
+    """Whether this host's compiler takes the kernel for arrays of these shapes, forward and backward. Warns if not."""
     starts = jax.ShapeDtypeStruct(queries.shape[:2], jnp.int32) if is_packed else None
     gradients = jax.grad(lambda *inputs: _on_one_device(*inputs, window=window).sum(), argnums=(0, 1, 2))
     # Another thread is outside the trace and the mesh of the step.

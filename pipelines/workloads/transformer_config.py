@@ -124,7 +124,7 @@ class TransformerConfig:
 
 def remat_policy(key: str, value: object) -> str:
     """The name of the policy that a setting asks for."""
-    name = {True: "full", False: "none"}[value] if isinstance(value, bool) else value
+    name = ("full" if value else "none") if value in (None, 0, 1) else value
     if not isinstance(name, str) or name not in REMAT_POLICIES:
         raise InputError(f"{key} must be one of {', '.join(REMAT_POLICIES)}, true or false, but is {value!r}.")
     return name

@@ -49,6 +49,7 @@ def test_torch_lm_matches_on_two_slices_and_plain_pytorch(user, v4_32, v4_8, tmp
                 [own[name].item() for own in plain], abs=1e-3
             )
         assert steps[0]["train/tokens_per_s"] * steps[0]["train/step_time_s"] == pytest.approx(32 * 64)
+        assert steps[0]["train/model_flops"] == pytest.approx(float(plain[0]["model_flops"]))
         assert len(run.events("compiled")) == 1
         assert run.summary["model_uri"].startswith("models:/torch_lm/")
         with np.load(f"{run.summary['model']}/weights.npz") as stored:

@@ -154,6 +154,14 @@ def test_a_check_between_the_steps_of_a_call_stops_the_run_at_its_step(pod, quir
     assert (found.cause, pod.losses[-1][0]) == (cause, 6)
 
 
+def test_a_host_with_other_shapes_is_named_when_the_others_have_run_ahead(pod, monkeypatch):
+    # As on a TPU, a dispatch waits for no other host.
+    monkeypatch.setattr(numpy_framework.Engine, "dispatch", lambda *_: lambda: {"loss": 1.0})
+    monkeypatch.setattr(steps, "_AHEAD_S", 100)
+    found = failure_of(train, pod, Quirky, {"quirk": "own_shape"})
+    assert (found.cause, found.hosts) == ("program_mismatch", [1])
+
+
 def test_a_check_that_falls_among_bad_steps_is_made_up_for(pod):
     # Calls of one step each.
     config = {"check_every": 10, "max_bad_steps": 1, "memory_every_s": 1e-9}

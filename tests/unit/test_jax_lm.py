@@ -268,3 +268,8 @@ def test_the_embedding_holds_the_corpus_vocabulary():
     assert ModelConfig.from_dict(preset("8b")).vocab_size_for(256) == 128256
     with pytest.raises(InputError, match=r"vocab_size must be at least the corpus's \(256\)"):
         ModelConfig(**preset("tiny", vocab_size=100)).vocab_size_for(256)
+
+
+@pytest.mark.parametrize(("value", "policy"), [(True, "full"), (1, "full"), (False, "none"), (0, "none"), (None, "none")])
+def test_remat_may_be_given_as_a_truth_value(value, policy):
+    assert workload(remat=value).transformer.remat == policy

@@ -3,15 +3,18 @@
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.unit.test_jax_lm import ROOT, workload
+from tpu_ray.frameworks.jax.framework import Jax
 
 pytestmark = pytest.mark.slow
 
@@ -115,7 +118,11 @@ def test_layers_with_different_windows_each_get_their_own_kernel(monkeypatch):
         np.testing.assert_allclose(one, other, atol=1e-5)
 
 
-def kernel_calls(lm, generation, rows, positions=None, **axes):
+def kernel_calls(*arguments, **axes):
+    return lowered_text(*arguments, **axes).count("custom_call @tpu_custom_call")
+
+
+def lowered_text(lm, generation, rows, positions=None, **axes):
     import jax
 
     tokens = np.zeros((rows, lm.config.seq_len + 1), np.int32)
@@ -125,7 +132,7 @@ def kernel_calls(lm, generation, rows, positions=None, **axes):
             traced = jax.jit(lambda *inputs: lm.step(*inputs)).trace(state, tokens)
         else:
             traced = loss_and_gradients(lm.transformer, tokens, positions).trace(state["params"])
-        return traced.lower(lowering_platforms=("tpu",)).as_text().count("custom_call @tpu_custom_call")
+        return traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 @pytest.mark.parametrize("generation", CHIPS)
@@ -138,6 +145,24 @@ def test_a_presets_step_lowers_with_the_kernel(generation):
 def test_packed_rows_of_an_odd_length_and_narrow_heads_lower_on_a_tensor_axis(generation):
     lm = workload(width=256, seq_len=192, compute_dtype="bfloat16", remat="save_attention")
     assert kernel_calls(lm, generation, 4, packed(4, 192), data=1, fsdp=4, tensor=4) == 3
+
+
+def test_hosts_that_have_the_code_in_different_folders_lower_the_same_program(tmp_path):
+    code = (
+        f"import pipelines; from {__name__} import *; "
+        "print(pipelines.__file__, lowered_text(workload(num_layers=1), 'v4', 8, data=4), sep='\\n')"
+    )
+    variables, texts = Jax.variables(SimpleNamespace(for_script=False, emulated=False)), []
+    for seed in "12":
+        folder = tmp_path / f"tpu-ray-host{seed}/code"
+        shutil.copytree(ROOT / "pipelines", folder / "pipelines", ignore=shutil.ignore_patterns("__pycache__"))
+        env = os.environ | variables | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT), "PYTHONHASHSEED": seed}
+        output = subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=env, text=True)
+        source, _, text = output.partition("\n")
+        assert source.startswith(str(folder))
+        texts.append(text)
+    assert "tpu_custom_call" in texts[0]
+    assert len(set(texts)) == 1
 
 
 def test_a_kernel_that_the_compiler_refuses_is_left_out_with_a_warning(monkeypatch, caplog):

@@ -135,6 +135,12 @@ class CallDispatcher:
     def is_busy(self) -> bool:
         return bool(self._calls)
 
+    def require_same_inputs(self) -> None:
+        """For a caller whose replies may have come before the next look at the deadlines."""
+        if mismatch := diagnose_new_inputs(self._watchdog.progress):
+            self.stop(mismatch)
+            raise self.failure or GangError(mismatch)
+
     def raise_if_stopped(self) -> None:
         if self.failure:
             raise _stopped_earlier(self.failure)

@@ -136,12 +136,15 @@ class StepRunner:
     def _steps_per_call(self) -> int:
         call_s = min(max(_CALL_S, self._gang.hosts.round_s), self._config.memory_every_s)
         step_s = self._step_s()
-        # The first steps say little: their batches were loaded ahead.
-        return max(1, min(int(call_s / step_s) if step_s else 1, self.count // 2, _MAX_STEPS_PER_CALL))
+        # The first steps say little: their batches were loaded ahead. And no step's time includes a check's.
+        most = min(self.count // 2, self._config.check_every, _MAX_STEPS_PER_CALL)
+        return max(1, min(int(call_s / step_s) if step_s else 1, most))
 
     def _record_results(self, call: PendingCall) -> bool:
         """True if the hosts are holding a step back."""
         reports: list[StepReport] = call.result()
+        if any(report.held for report in reports):
+            self._gang.running().require_same_inputs()
         if answers := [report.snapshot for report in reports if report.snapshot]:
             self._goodput.book_part("snapshots", max(taken.cost_s for taken, _ in answers))
         for by_host in zip(*(report.finished for report in reports), strict=True):
@@ -171,12 +174,14 @@ class StepRunner:
         metrics["train/input_wait_s"] = longest_s = max(waits_s)
         if longest_s > _LEAST_WAIT_S:
             metrics["train/input_wait_host"] = waits_s.index(longest_s)
-        metrics |= step_rates(first.metrics, first.duration_s, self._gang.slices)
+        self._recent.append(by_host)
+        # Where several steps are in flight, a host may learn of their ends together.
+        seconds = self._step_s() if self._steps_ahead() > 1 else first.duration_s
+        metrics |= step_rates(first.metrics, seconds, self._gang.slices)
         if self._gang.is_elastic:
             metrics["train/num_slices"] = self._gang.spec.num_slices
         entry = {"step": first.step, "metrics": metrics, "time": time.time()}
         self._gang.observer.event("step", **entry)
-        self._recent.append(by_host)
         self.count += 1
         self._warn_if_slow()
         self._require_finite(losses[0])

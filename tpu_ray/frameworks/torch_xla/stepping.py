@@ -78,7 +78,7 @@ class Metrics:
             if (shape := tuple(np.shape(value) if not torch.is_tensor(value) else value.shape)) and set(shape) != {1}:
                 raise TypeError(f"The metric {name!r} must be one number, but has shape {shape}.")
         self._names = sorted(given)
-        self._counts = {name for name, value in given.items() if name == "tokens" or _is_whole(value)}
+        self._counts = {name for name, value in given.items() if name in ("tokens", "model_flops") or _is_whole(value)}
         lazy = {name: value for name, value in given.items() if torch.is_tensor(value) and value.device.type == "xla"}
         self._known = {name: float(value) for name, value in given.items() if name not in lazy}
         self._lazy_names = list(lazy)
