@@ -1,4 +1,4 @@
-"""The fine-tuning guide's two commands on SmolLM2-135M-Instruct, and what they must show. Exits 1 if a target is missed."""
+"""The guide's two commands on SmolLM2-135M-Instruct, and what they must show. Exits 1 if a target is missed."""
 
 import argparse
 import json

@@ -46,11 +46,12 @@ def _costs(shape: SliceShape, rounds: int) -> Samples:
 
 
 def measure(bench: Bench) -> list[bool]:
-    samples: dict[str, Samples] = defaultdict(dict)
-    for shape in SLICES:
+    samples: dict[str, Samples] = defaultdict(lambda: {f"{shape.hosts} hosts": [] for shape in SLICES})
+    # The smallest comes before the largest and after it, so that a machine that drifts favours neither.
+    for shape in (*SLICES[1:-1], SLICES[0], SLICES[-1], SLICES[0]):
         with tpu_ray.emulate(shape.name, dashboard=False):
             for what, values in _costs(shape, bench.rounds).items():
-                samples[what][f"{shape.hosts} hosts"] = values
+                samples[what][f"{shape.hosts} hosts"] += values
     met = []
     for what, by_size in samples.items():
         show(f"The driver's CPU time for {what}, ms", by_size)

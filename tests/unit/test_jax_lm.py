@@ -242,7 +242,7 @@ def test_presets_satisfy_the_typed_schema(name):
         ("compute_dtype", "float16"),
         ("attention_block", 48),
         ("remat", "some"),
-        ("remat", 1),
+        ("remat", 2),
         ("vocab_size", 0),
         ("widht", 64),
     ],
@@ -270,6 +270,8 @@ def test_the_embedding_holds_the_corpus_vocabulary():
         ModelConfig(**preset("tiny", vocab_size=100)).vocab_size_for(256)
 
 
-@pytest.mark.parametrize(("value", "policy"), [(True, "full"), (1, "full"), (False, "none"), (0, "none"), (None, "none")])
+@pytest.mark.parametrize(
+    ("value", "policy"), [(True, "full"), (1, "full"), (False, "none"), (0, "none"), (None, "none")]
+)
 def test_remat_may_be_given_as_a_truth_value(value, policy):
     assert workload(remat=value).transformer.remat == policy
