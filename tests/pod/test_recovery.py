@@ -205,8 +205,8 @@ def test_rays_drain_and_the_clouds_notice_each_bring_a_save_and_a_move(undisturb
         host_env = {1: cloud_a.env, 3: cloud_b.env}
         with tpu_ray.emulate("v4-16", 2, host_env, dashboard=False) as pod:
             gate = Gate(user, 6)
-            slowly = ("runtime.env.QUIRK=slow_host", "checkpoint.every=100")
-            slowly += ("runtime.env.EVALUATES=1", "train.eval_every=3")
+            # A call has at most one check, so few steps are queued when a notice comes.
+            slowly = ("runtime.env.QUIRK=slow_host", "checkpoint.every=100", "train.check_every=1")
             run = user.small_job(*JOB, f"cluster={pod.address}", *gate.overrides, *slowly)
             gate.wait_for(run)
             first = busy()
