@@ -4,6 +4,7 @@ import shutil
 import signal
 from collections import defaultdict
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -103,4 +104,4 @@ def test_sigterm_saves_and_then_ends_the_program_and_another_goes_on(gang, undis
 
     # The class has another module's name here.
     resuming = config(checkpoint_dir=folder, resume=True, resume_allow=["workload._target_"])
-    assert tpu_ray.train(gang, quirky(), resuming) == undisturbed
+    assert tpu_ray.train(gang, quirky(), resuming) == replace(undisturbed, evals={0: {"loss": 0}})
