@@ -27,9 +27,9 @@ class Plain:
 
 
 @contextmanager
-def plain_actors() -> Iterator[list[Any]]:
-    """One on each host."""
-    hosts = [node["NodeID"] for node in ray.nodes() if node["Resources"].get("TPU")]
+def plain_actors(count: int) -> Iterator[list[Any]]:
+    """One on each of this many hosts."""
+    hosts = [node["NodeID"] for node in ray.nodes() if node["Resources"].get("TPU")][:count]
     actors = [Plain.options(scheduling_strategy=NodeAffinitySchedulingStrategy(id, False)).remote() for id in hosts]
     try:
         yield actors
@@ -52,7 +52,7 @@ def _median_ms(call: Callable[[], object]) -> float:
 
 
 def measure(bench: Bench) -> list[bool]:
-    with plain_actors() as actors, tpu_ray.reserve("v4-32") as gang:
+    with plain_actors(4) as actors, tpu_ray.reserve("v4-32") as gang:
         contenders = {
             "tpu_ray": lambda: _median_ms(lambda: gang.run(lambda: None)),
             "plain actors": lambda: _median_ms(lambda: fan_out(actors)),

@@ -79,7 +79,7 @@ def finetune_like(model: dict[str, Any], rows: int, **settings: Any) -> tuple[An
     """The workload for a Llama model of a preset's size, and a batch. Only shapes are read, so it has no weights."""
     from pipelines.workloads.finetune import Finetune
 
-    config = {"model_type": "llama", **{theirs: model[ours] for ours, theirs in _LLAMA_KEYS.items()}}
+    config = {"model_type": "llama", **{theirs: model.get(ours) for ours, theirs in _LLAMA_KEYS.items()}}
     seq_len = model["seq_len"]
     corpus: Any = SimpleNamespace(seq_len=seq_len, vocab_size=BlankCorpus.vocab_size)
     usual = {"learning_rate": None, "warmup_steps": None, "weight_decay": 0, "max_grad_norm": 1, "seq_len": seq_len}
