@@ -1,6 +1,5 @@
 """An empty gang call, against a fan-out to plain Ray actors on the same hosts."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,9 +20,6 @@ CALLS = 500
 class Plain:
     def nothing(self) -> None:
         pass
-
-    def pid(self) -> int:
-        return os.getpid()
 
 
 @contextmanager

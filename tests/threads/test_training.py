@@ -15,9 +15,11 @@ from tests.standins.numpy_framework import DEVICE_BYTES
 from tests.standins.thread_hosts import sleep
 from tests.standins.thread_pod import ThreadPod
 from tests.threads.jobs import STEPS, Linear, assert_same_training, rank, saved_steps, train
+from tests.unit.test_rates import slices
 from tpu_ray.core.errors import InputError
 from tpu_ray.runtime.context import this_runtime
 from tpu_ray.training import steps
+from tpu_ray.training.rates import step_rates
 
 
 def test_the_losses_are_those_of_a_plain_loop_on_any_number_of_hosts(undisturbed):
@@ -184,6 +186,23 @@ def test_the_devices_have_several_short_steps_to_work_on_but_the_first_is_report
     monkeypatch.setattr(steps, "_AHEAD_S", 100)
     train(pod)
     assert (most[:2], max(most)) == ([1, 1], 5)
+
+
+class Counting(Linear):
+    def step(self, state, batch):
+        state, metrics = super().step(state, batch)
+        return state, metrics | {"tokens": 64, "model_flops": 1e9}
+
+
+@pytest.mark.parametrize(("short_s", "window"), [(1e-9, 1), (100, 20)])
+def test_a_run_on_chips_logs_mfu_from_its_step_time_or_the_mean_of_short_steps(pod, monkeypatch, short_s, window):
+    monkeypatch.setattr(steps, "_AHEAD_S", short_s)
+    monkeypatch.setattr(steps, "step_rates", lambda *args: step_rates(*args[:2], slices("v4-16", 1, {})))
+    train(pod, Counting)
+    logged = [event["metrics"] for event in pod.events("step")]
+    seconds = np.mean([own["train/step_time_s"] for own in logged[-window:]])
+    assert logged[-1]["train/tokens_per_s_per_chip"] == pytest.approx(64 / seconds / 8)
+    assert logged[-1]["train/mfu"] == pytest.approx(1e9 / seconds / (8 * 275e12))
 
 
 def test_a_last_update_that_is_not_finite_is_found_although_no_loss_shows_it(pod, tmp_path):

@@ -81,7 +81,7 @@ class StepRunner:
             last = min(last, self.furthest)
         pending: deque[PendingCall] = deque()
         unsent, checks = range(self.step + 1, last + 1), range(0, last, self._config.check_every)
-        while steps := unsent[: self._steps_per_call() if self._is_under_way else 1]:
+        while steps := unsent[: self._steps_per_call()]:
             due = self.snapshots.next_step(self.step, steps[0], self._step_s())
             snapshot = None
             if due is not None and due <= steps[-1] and due < self._config.steps:
@@ -89,9 +89,9 @@ class StepRunner:
                     break
                 # It ends its call, so the driver has every step that a snapshot has.
                 steps, snapshot = range(steps[0], due + 1), self.snapshots.request()
-            ahead, self._is_under_way = self._steps_ahead() if self._is_under_way else 0, True
-            request = StepRequest(steps, ahead, checks, faults, self.memory.is_due(steps[0]), snapshot)
+            request = StepRequest(steps, self._steps_ahead(), checks, faults, self.memory.is_due(steps[0]), snapshot)
             pending.append(workers.watched(TrainWorker.train, request))
+            self._is_under_way = True
             unsent, faults = unsent[len(steps) :], []
             if len(pending) == _CALLS_IN_FLIGHT and self._record_results(pending.popleft()):
                 break
@@ -131,9 +131,13 @@ class StepRunner:
         return fmean(hosts[0].duration_s for hosts in self._recent) if self._recent else 0
 
     def _steps_ahead(self) -> int:
+        if not self._is_under_way:
+            return 0
         return min(math.ceil(_AHEAD_S / step_s), _MAX_STEPS_AHEAD) if (step_s := self._step_s()) else 1
 
     def _steps_per_call(self) -> int:
+        if not self._is_under_way:
+            return 1
         call_s = min(max(_CALL_S, self._gang.hosts.round_s), self._config.memory_every_s)
         step_s = self._step_s()
         # The first steps say little: their batches were loaded ahead. And no step's time includes a check's.
@@ -176,7 +180,7 @@ class StepRunner:
             metrics["train/input_wait_host"] = waits_s.index(longest_s)
         self._recent.append(by_host)
         # Where several steps are in flight, a host may learn of their ends together.
-        seconds = self._step_s() if self._steps_ahead() > 1 else first.duration_s
+        seconds = mean_s if (mean_s := self._step_s()) < _AHEAD_S else first.duration_s
         metrics |= step_rates(first.metrics, seconds, self._gang.slices)
         if self._gang.is_elastic:
             metrics["train/num_slices"] = self._gang.spec.num_slices
