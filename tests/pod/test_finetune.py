@@ -86,7 +86,8 @@ def test_lora_recovers_on_a_mesh_and_goes_from_a_bucket_to_a_bucket(owner, two_v
         for file in (owner.folder / "base").iterdir():
             gcs.put(f"bucket/base/{file.name}", file.read_bytes())
         cloud = ("workload.model=gs://bucket/base", *(f"runtime.env.{name}={own}" for name, own in gcs.env.items()))
-        killing = ("fault=kill:host1:step4", "checkpoint.snapshot_every=off")
+        # Only the start of the second save makes sure that the first is whole.
+        killing = ("train.epochs=3", "fault=kill:host1:step6", "checkpoint.snapshot_every=off")
         run = tune(owner, two_v4_16, *lora, *large, *cloud, *killing).finish()
         location = run.summary["model"]
         fetched = ModelSource("models:/by_location/1", owner.tracking_uri).fetch(tmp_path / "scratch")
@@ -99,6 +100,7 @@ def test_lora_recovers_on_a_mesh_and_goes_from_a_bucket_to_a_bucket(owner, two_v
     assert_held_out_losses_are_transformers_own(owner, run, tmp_path / "model")
     assert_the_adapter_gives_the_same(owner, run, tmp_path / "model")
     assert run.summary["restarts"] == 1
+    assert [event["step"] for event in run.events("restored")] in ([2], [4])
     assert len(run.losses) > len(dict(run.losses)) == len(set(run.losses)) == run.summary["steps"]
 
 
