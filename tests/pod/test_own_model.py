@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import ray
 
 import tpu_ray
 from tests.pod.commands import REPOSITORY
@@ -158,6 +159,10 @@ def test_data_prepared_with_ray_data_is_shuffled_by_epoch_with_grain(user, two_v
     assert Counter(epochs[0]) == Counter(epochs[1]) == Counter(expected)
     assert epochs[0] != epochs[1]
 
+    with joined(two_v4_16):
+        # Ray Data leaves actors that would poll for as long as the pod lasts.
+        for actor in ray.util.list_named_actors(all_namespaces=True):
+            ray.kill(ray.get_actor(**actor))
     with joined(two_v4_16), tpu_ray.reserve("v4-16") as gang:
         losses = tpu_ray.train(gang, partial(Bigrams, prepared), tpu_ray.TrainConfig(steps=12, batch_size=32)).losses
     state = workload.init(0)

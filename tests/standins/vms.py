@@ -148,6 +148,7 @@ def _set_up_ssh(folder, names):
     _write(folder / "known_hosts", f"* {(folder / 'key.pub').read_text()}")
     aliases = "".join(f"Host {name}\nHostName {address}\n" for name, address in names.items())
     common = f'User tpu\nIdentityFile "{folder}/key"\nUserKnownHostsFile "{folder}/known_hosts"\nIdentityAgent none\n'
+    common += "KexAlgorithms curve25519-sha256\n"  # The default is most of what a login costs.
     _write(folder / "ssh_config", f"{aliases}Host *\n{common}")
     # ssh finds its settings through the password file, not through HOME.
     for program in ("ssh", "scp"):
