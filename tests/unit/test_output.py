@@ -1,5 +1,7 @@
 """One log from many hosts."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -74,3 +76,15 @@ def test_output_goes_on_after_a_failure_to_show_it():
         output.flush()
     output.close()
     assert shown == [([0], "one"), ([0], "two")]
+
+
+def test_a_library_imported_while_ray_is_kept_quiet_does_not_close_stderr():
+    script = """
+import logging.config, sys
+from tpu_ray.cluster.connection import ray_kept_quiet
+with ray_kept_quiet():
+    import absl.logging
+logging.config.dictConfig({"version": 1})
+print("still open", file=sys.stderr)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == "still open\n"

@@ -50,6 +50,9 @@ class _WithoutRay:
             logging.getLogger("tpu_ray.ray").info("%s", text.rstrip())
         return len(text)
 
+    def close(self) -> None:
+        """The stream is only borrowed. absl closes the one that it was imported under when logging is set up anew."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
