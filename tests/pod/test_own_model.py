@@ -163,8 +163,9 @@ def test_data_prepared_with_ray_data_is_shuffled_by_epoch_with_grain(user, two_v
         # Ray Data leaves actors that would poll for as long as the pod lasts.
         for actor in ray.util.list_named_actors(all_namespaces=True):
             ray.kill(ray.get_actor(**actor))
-    with joined(two_v4_16), tpu_ray.reserve("v4-16") as gang:
-        losses = tpu_ray.train(gang, partial(Bigrams, prepared), tpu_ray.TrainConfig(steps=12, batch_size=32)).losses
+        with tpu_ray.reserve("v4-16") as gang:
+            config = tpu_ray.TrainConfig(steps=12, batch_size=32)
+            losses = tpu_ray.train(gang, partial(Bigrams, prepared), config).losses
     state = workload.init(0)
     for step in (1, 2):
         state, metrics = workload.step(state, workload.batch(tpu_ray.Rows(0, step, "train", 32, tuple(range(32)))))
