@@ -21,6 +21,7 @@ from tpu_ray.gang.controller import GangController
 from tpu_ray.gang.device_checks import measure, parse_probe, prove_collective
 from tpu_ray.gang.gang import Gang
 from tpu_ray.gang.spec import GangSpec
+from tpu_ray.host.probes.network import free_port
 from tpu_ray.session import Session
 from tpu_ray.slices.identity import is_loopback
 from tpu_ray.slices.shape import SliceShape, resolve_slice
@@ -73,6 +74,7 @@ __all__ = [
     "examine",
     "fetch_model",
     "find_cluster",
+    "free_port",
     "git_tags",
     "hosts_see_drivers_folder",
     "is_loopback",

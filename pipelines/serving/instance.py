@@ -9,7 +9,7 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
-from tpu_ray.app import is_loopback, ray_kept_quiet, serve_http_options, serve_only_listens_at
+from tpu_ray.app import free_port, is_loopback, ray_kept_quiet, serve_http_options, serve_only_listens_at
 from tpu_ray.core import InputError, host_and_port
 
 _LOOPBACK, _USUAL_PORT = "127.0.0.1", 8000
@@ -68,8 +68,9 @@ def _require_match(their_host: str | None, their_port: int, host: str | None, po
 def _free(host: str, port: int) -> int:
     """Serve itself would retry a port that is taken for a minute, or share it with another cluster's Serve."""
     try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return int(probe.getsockname()[1])
+        chosen = port or free_port(host)
+        with socket.create_server((host, chosen), family=socket.AF_INET6 if ":" in host else socket.AF_INET):
+            return chosen
     except OSError as error:
         raise InputError(f"Can't listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 
 from tests.waiting import wait_until
+from tpu_ray.host.probes.network import free_port
 
 START_TIMEOUT_S = 180
 
@@ -17,8 +18,7 @@ START_TIMEOUT_S = 180
 @contextmanager
 def mlflow_server(folder):
     """Yields the server's URL. Its store, artifacts and log are kept in `folder`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port("127.0.0.1")
     log = folder / "server.log"
     command = [
         *(sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"),

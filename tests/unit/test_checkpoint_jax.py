@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import re
-import socket
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from tests.standins.workers import WorkerDied, forked_workers
 from tpu_ray.checkpoint.store import CheckpointStore
 from tpu_ray.core.errors import InputError
 from tpu_ray.core.files import grpc_fix
+from tpu_ray.host.probes.network import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -27,8 +27,7 @@ def _call(name, *args):
 
 def joined(workers, count, devices):
     """Gives a function that calls one from checkpoint_hosts in every process."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port("127.0.0.1")
     workers.each(_call, [("join", port, count, index, devices) for index in range(count)])
     return partial(workers, _call)
 

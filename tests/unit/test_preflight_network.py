@@ -221,3 +221,8 @@ def test_a_port_blocked_between_namespaces():
 def test_free_ports_that_nobody_has_bound_yet_differ():
     for _ in range(50):
         assert len({free_port("127.0.0.1") for _ in range(60)}) == 60
+
+
+def test_a_free_port_is_none_that_linux_ray_or_kubernetes_gives_out_by_default():
+    given_out = {*range(32768, 61000), *RAY_WORKER_PORTS, *range(30000, 32768)}
+    assert given_out.isdisjoint(free_port(HERE) for _ in range(200))

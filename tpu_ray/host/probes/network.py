@@ -1,6 +1,7 @@
 """Stands in for the runtimes' servers and clients, before they start, to see whether the hosts reach each other."""
 
 import errno
+import random
 import selectors
 import socket
 import struct
@@ -18,11 +19,13 @@ from tpu_ray.diagnosis.facts import Target
 from tpu_ray.slices.identity import is_loopback
 
 RAY_WORKER_PORTS = range(10002, 20000)
+# Below Kubernetes' node ports and Linux's ephemeral ones, which any socket may get before the server has started.
+_UNASSIGNED_PORTS = range(RAY_WORKER_PORTS.stop, 30000)
 _BACKLOG = 4096
 _MAX_PORT_TRIES = 200
 _PAUSE_BEFORE_RETRY_S = 0.1
 _LOOKUP_GRACE_S = 0.5
-# The kernel may offer a port again before whoever was given it has bound it.
+# A port may be drawn again before whoever was given it has bound it.
 _promised: deque[int] = deque(maxlen=64)
 
 
@@ -67,14 +70,16 @@ class Listeners:
 
 def free_port(address: str, preferred: int | None = None) -> int:
     """A port that nothing has now, and that no Ray worker will take."""
-    for wanted in ([preferred] if preferred else []) + [0] * _MAX_PORT_TRIES:
-        if server := _listen(address, wanted):
-            with server:
-                port: int = server.getsockname()[1]
-            if port not in RAY_WORKER_PORTS and (wanted or port not in _promised):
-                _promised.append(port)
-                return port
-    raise OSError(errno.EADDRINUSE, f"{address} has no free port outside the range of Ray's workers")
+    # Processes whose user has seeded `random` must not all draw the same.
+    drawn = [port for port in random.SystemRandom().sample(_UNASSIGNED_PORTS, _MAX_PORT_TRIES) if port not in _promised]
+    for port in [preferred, *drawn] if preferred and preferred not in RAY_WORKER_PORTS else drawn:
+        if server := _listen(address, port):
+            server.close()
+            _promised.append(port)
+            return port
+    raise OSError(
+        errno.EADDRINUSE, f"{address} has no free port from {_UNASSIGNED_PORTS[0]} to {_UNASSIGNED_PORTS[-1]}"
+    )
 
 
 def listening_ports(pid: int) -> list[int]:
