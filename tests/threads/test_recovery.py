@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 import urllib.error
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -25,7 +26,8 @@ from tests.threads.jobs import (
 )
 from tests.waiting import wait_until
 from tpu_ray.checkpoint.store import CheckpointStore
-from tpu_ray.core.errors import InputError
+from tpu_ray.core.errors import GangError, InputError
+from tpu_ray.training.controller import TrainController
 
 
 def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, pod, tmp_path):
@@ -41,6 +43,19 @@ def test_kills_a_stall_and_a_preemption_in_one_run(undisturbed, pod, tmp_path):
     # A notice loses no step: all hosts save at the one that they stop at.
     assert [step for step, _ in pod.losses if step >= 17] == list(range(17, STEPS + 1))
     assert 17 <= pod.events("restored")[-1]["step"] < STEPS
+
+
+@pytest.mark.parametrize(
+    ("max_failures", "afterwards"),
+    [(1, ["restarting", "starting", "loading", "running", "saving", "trained"]), (0, ["stopped"])],
+)
+def test_the_controller_goes_through_its_documented_states(pod, monkeypatch, max_failures, afterwards):
+    states = []
+    recorded = property(lambda _: states[-1], lambda _, state: states.append(state))
+    monkeypatch.setattr(TrainController, "state", recorded, raising=False)
+    with nullcontext() if max_failures else pytest.raises(GangError):
+        train(pod, fault="kill:host1:step9", max_failures=max_failures)
+    assert states == ["starting", "loading", "running", *afterwards]
 
 
 def test_without_checkpoints_a_restart_begins_again(undisturbed, pod):
