@@ -1,5 +1,7 @@
 """Secrets that the user's code prints, or raises."""
 
+from contextlib import suppress
+
 from tpu_ray.cluster.local import registry
 
 SCRIPT = """
@@ -10,10 +12,20 @@ raise ValueError(os.environ["WANDB_API_KEY"] + " " + sys.argv[2])
 """
 
 
+def read_actor_logs(address):
+    """Ray moves an ended worker's log to `old` at any moment. In this order, one that moves meanwhile is still read."""
+    content = b""
+    for folder in ("logs", "logs/old"):
+        for path in registry.pods()[address].rglob(f"{folder}/worker-*.out"):
+            with suppress(FileNotFoundError):
+                content += path.read_bytes()
+    return content
+
+
 def test_what_hosts_inherit_and_what_a_script_is_given_reach_no_log(user, two_v4_16):
     (user.folder / "leaky.py").write_text(SCRIPT)
     run = user.exec("v4-16", two_v4_16, "leaky.py", "--hf-token", "hushed", "--split", "validation").finish(1)
-    actor_logs = b"".join(path.read_bytes() for path in registry.pods()[two_v4_16].rglob("logs/worker-*.out"))
+    actor_logs = read_actor_logs(two_v4_16)
     assert "inherited *** given --hf-token *** --split validation and a token" in run.stdout
     assert b"inherited ***" in actor_logs
     stored = user.mlflow().get_run(run.summary["mlflow_run_id"])
